@@ -1,0 +1,152 @@
+//! `codealign compile`.
+
+use crate::arguments::TargetOption;
+use crate::output::{self, printable};
+use anyhow::Result;
+use codealign::{Detail, FunctionReport, Policy, Report, Rules};
+use codealign_core::CACHE_LINE;
+use codealign_driver::listing::{Item, Text};
+use codealign_driver::{Compiled, Input, compile};
+use serde::Serialize;
+use std::fmt::Write;
+use std::path::PathBuf;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// A .clif, .wasm or .wat file, or - for standard input
+    input: PathBuf,
+    #[command(flatten)]
+    target: TargetOption,
+    /// Where to write the object, the .cwasm or the listing
+    #[arg(short, long, value_name = "OUT", required_unless_present_any = ["listing", "report"])]
+    output: Option<PathBuf>,
+    /// Write a listing, with each pad and its reason, in place of the code
+    #[arg(short = 'S', long)]
+    listing: bool,
+    /// Also write a JSON report of sizes, pads, loops and times
+    #[arg(long, value_name = "R.json")]
+    report: Option<PathBuf>,
+}
+
+pub fn run(options: &Options, policy: &Policy) -> Result<()> {
+    output::refuse_overwrite(
+        &options.input,
+        [&options.output, &options.report].into_iter().flatten().map(PathBuf::as_path),
+    )?;
+    let detail =
+        if options.listing || options.report.is_some() { Detail::Pads } else { Detail::Sizes };
+    let compiled = compile(&Input::load(&options.input)?, &options.target.get()?, policy, detail)?;
+    compiled.report.warnings().for_each(output::warning);
+    if options.listing {
+        output::write_or_print(options.output.as_deref(), &listing(&compiled)?)?;
+    } else if let Some(path) = &options.output {
+        output::write_file(path, &compiled.file)?;
+    }
+    match &options.report {
+        Some(path) => {
+            output::write_file(path, report_json(&compiled.report, &compiled.rules)?.as_bytes())
+        }
+        None => Ok(()),
+    }
+}
+
+fn report_json(report: &Report, rules: &Rules) -> Result<String> {
+    #[derive(Serialize)]
+    struct Json<'a> {
+        target: String,
+        #[serde(flatten)]
+        totals: codealign::Totals,
+        codegen_seconds: f64,
+        pass_seconds: f64,
+        check_seconds: f64,
+        settings: &'a [codealign_core::Explanation],
+        notes: &'a [codealign::Note],
+        by_function: &'a [FunctionReport],
+    }
+    output::json(Json {
+        target: report.arch.to_string(),
+        totals: report.totals(),
+        codegen_seconds: report.codegen_time.as_secs_f64(),
+        pass_seconds: report.pass_time.as_secs_f64(),
+        check_seconds: report.check_time.as_secs_f64(),
+        settings: rules.explanations(),
+        notes: &report.notes,
+        by_function: &report.functions,
+    })
+}
+
+fn listing(Compiled { file, report, rules }: &Compiled) -> Result<String> {
+    let text = Text::of_file(file, report.arch, &report.functions)?;
+    let mut out = String::new();
+    for function in &report.functions {
+        list_function(&mut out, &text, function, rules)?;
+    }
+    for note in &report.notes {
+        writeln!(out, "; note: {}", note.text)?;
+    }
+    let totals = report.totals();
+    writeln!(
+        out,
+        "; text {} bytes, padding {} ({} executed)",
+        totals.text_bytes, totals.padding_bytes, totals.executed_padding_bytes
+    )?;
+    writeln!(
+        out,
+        "; loops {}, needless {CACHE_LINE}-byte crossings {}",
+        totals.loops, totals.needless_crossings
+    )?;
+    Ok(out)
+}
+
+fn list_function(
+    out: &mut String,
+    text: &Text,
+    function: &FunctionReport,
+    rules: &Rules,
+) -> Result<()> {
+    if function.gap > 0 {
+        let reason = function.gap_setting.map_or_else(
+            || format!("the host, or its boundary of {}", function.alignment),
+            |setting| rules.source_of(setting).to_owned(),
+        );
+        writeln!(
+            out,
+            "{:6x}    ; pad {} bytes, dead: function ({reason})",
+            function.address - u64::from(function.gap),
+            function.gap
+        )?;
+    }
+    writeln!(out, "{}:", printable(&function.name))?;
+    if let Some(reason) = &function.skipped {
+        writeln!(out, "          ; left unaligned: {reason}")?;
+    }
+    let mut loops = function.loops.iter().peekable();
+    for line in text.list(function) {
+        let address = function.address + u64::from(line.range.start);
+        match line.item {
+            Item::Label(label) => writeln!(out, "        {label}:")?,
+            Item::Text(text) => {
+                if let Some(found) = loops.next_if(|found| found.offset == line.range.start) {
+                    let verdict = if found.crosses_needlessly(function.address) {
+                        "crosses a line needlessly"
+                    } else {
+                        "fits its lines"
+                    };
+                    writeln!(out, "          ; loop of {} bytes: {verdict}", found.size)?;
+                }
+                writeln!(out, "{address:6x}    {}", printable(&text))?;
+            }
+            Item::Pad(pad) => {
+                let fate = if pad.executed { "executed" } else { "dead" };
+                writeln!(
+                    out,
+                    "{address:6x}    ; pad {} bytes, {fate}: {} ({})",
+                    pad.len,
+                    pad.cause,
+                    rules.source_of(pad.setting)
+                )?;
+            }
+        }
+    }
+    Ok(writeln!(out)?)
+}

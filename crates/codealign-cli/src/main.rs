@@ -1,0 +1,36 @@
+//! The `codealign` command: arguments and rendering.
+
+mod arguments;
+mod commands;
+mod output;
+
+use arguments::Cli;
+use std::process::ExitCode;
+
+/// The status for a check that failed. Bad usage or input is [`BAD_INPUT`].
+const CHECK_FAILED: u8 = 1;
+const BAD_INPUT: u8 = 2;
+
+fn main() -> ExitCode {
+    let filter = tracing_subscriber::EnvFilter::builder()
+        .with_default_directive(tracing_subscriber::filter::LevelFilter::OFF.into());
+    tracing_subscriber::fmt()
+        .with_env_filter(filter.from_env_lossy())
+        .with_writer(std::io::stderr)
+        .without_time()
+        .init();
+    // Cranelift panics on some IR that it cannot compile. To a user that is bad input.
+    std::panic::set_hook(Box::new(|_| {}));
+    let outcome = codealign_driver::without_panics(|| {
+        let (cli, policy) = Cli::parse_with_policy()?;
+        commands::run(cli.command, &policy)
+    });
+    match outcome {
+        Ok(status) => status,
+        Err(error) if output::is_closed_pipe(&error) => ExitCode::SUCCESS,
+        Err(error) => {
+            output::error(&format!("{error:#}"));
+            BAD_INPUT.into()
+        }
+    }
+}

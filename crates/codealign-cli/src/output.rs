@@ -1,0 +1,117 @@
+//! Where results and messages go.
+
+use anstyle::{AnsiColor, Style};
+use anyhow::{Context, Result, ensure};
+use comfy_table::{CellAlignment, Table};
+use serde::Serialize;
+use std::io::{self, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+/// Text from a user's file, made safe for a terminal: control characters become escapes.
+pub fn printable(text: &str) -> String {
+    let mut safe = String::with_capacity(text.len());
+    for letter in text.chars() {
+        if letter.is_control() { safe.extend(letter.escape_default()) } else { safe.push(letter) }
+    }
+    safe
+}
+
+fn message(kind: &str, colour: AnsiColor, text: &str) {
+    let style = Style::new().bold().fg_color(Some(colour.into()));
+    let one_line = text.lines().map(str::trim).collect::<Vec<_>>().join(" ");
+    // There is nowhere left to report a failure to write a message.
+    let _ = writeln!(anstream::stderr(), "{style}{kind}:{style:#} {}", printable(&one_line));
+}
+
+pub fn warning(text: impl AsRef<str>) {
+    message("warning", AnsiColor::Yellow, text.as_ref());
+}
+
+pub fn error(text: &str) {
+    message("error", AnsiColor::Red, text);
+}
+
+/// Writes to standard output, with colour only if that is a terminal.
+pub fn print(text: &str) -> Result<()> {
+    let mut stdout = anstream::stdout().lock();
+    stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()).context("standard output")
+}
+
+pub fn is_closed_pipe(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+}
+
+/// Writes `text` to `path`, or with none to standard output.
+pub fn write_or_print(path: Option<&Path>, text: &str) -> Result<()> {
+    path.map_or_else(|| print(text), |path| write_file(path, text.as_bytes()))
+}
+
+/// Replaces `path` whole or not at all. `-` is standard output.
+pub fn write_file(path: &Path, bytes: &[u8]) -> Result<()> {
+    let write = || {
+        if path == "-" {
+            return io::stdout().write_all(bytes);
+        }
+        // A link is written through, and a device or pipe is not replaced.
+        let path = path.canonicalize().unwrap_or_else(|_| path.to_owned());
+        let old = path.metadata().ok();
+        if old.as_ref().is_some_and(|old| !old.is_file()) {
+            return std::fs::write(path, bytes);
+        }
+        let folder =
+            path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        folder.metadata()?;
+        let permissions = old.map_or(PermissionsExt::from_mode(0o666), |old| old.permissions());
+        let mut file = tempfile::Builder::new().permissions(permissions).tempfile_in(folder)?;
+        file.as_file_mut().write_all(bytes)?;
+        file.persist(path).map(drop).map_err(|error| error.error)
+    };
+    write().with_context(|| path.display().to_string())
+}
+
+/// Refuses to write over a file that the command reads.
+pub fn refuse_overwrite<'a>(
+    input: &Path,
+    outputs: impl IntoIterator<Item = &'a Path>,
+) -> Result<()> {
+    for output in outputs {
+        let is_same = output
+            .canonicalize()
+            .is_ok_and(|output| input.canonicalize().is_ok_and(|input| input == output));
+        ensure!(!is_same, "{}: the output would replace the input", output.display());
+    }
+    Ok(())
+}
+
+/// A JSON report: `body`'s keys, after the format version.
+pub fn json(body: impl Serialize) -> Result<String> {
+    #[derive(Serialize)]
+    struct Versioned<T> {
+        format_version: u32,
+        #[serde(flatten)]
+        body: T,
+    }
+    Ok(serde_json::to_string_pretty(&Versioned { format_version: 1, body })? + "\n")
+}
+
+/// A plain table. A heading that starts with `>` is right-aligned, as is its column.
+pub fn table<R: IntoIterator<Item = String>>(
+    headings: &[&str],
+    rows: impl IntoIterator<Item = R>,
+) -> String {
+    let mut table = Table::new();
+    table
+        .load_preset(comfy_table::presets::NOTHING)
+        .set_header(headings.iter().map(|heading| heading.trim_start_matches('>')));
+    for row in rows {
+        table.add_row(row.into_iter().map(|cell| printable(&cell)));
+    }
+    for (column, heading) in table.column_iter_mut().zip(headings) {
+        column.set_padding((0, 2));
+        if heading.starts_with('>') {
+            column.set_cell_alignment(CellAlignment::Right);
+        }
+    }
+    table.trim_fmt() + "\n"
+}

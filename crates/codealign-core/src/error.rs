@@ -1,0 +1,51 @@
+//! Why a function could not be aligned.
+
+use crate::{CheckError, MAX_FUNCTION_BYTES, MAX_OUTPUT_BYTES};
+
+/// Why a function could not be aligned. Offsets are into the source.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The bytes at this offset are no instruction.
+    #[error("no instruction decodes at offset {0:#x}")]
+    Undecodable(u32),
+    /// A target, label or span names a place inside an instruction or outside the code.
+    #[error("offset {0:#x} is not the start of an instruction")]
+    Misplaced(u32),
+    /// The instruction here names a place outside the function, with no relocation.
+    #[error("the instruction at offset {0:#x} leaves the function without a relocation")]
+    Escapes(u32),
+    /// An indirect jump here may go anywhere.
+    #[error("the indirect jump at offset {0:#x} is neither a jump table nor a tail call")]
+    ComputedJump(u32),
+    /// The jump table here has no certain end.
+    #[error("the end of the jump table at offset {0:#x} is unknown")]
+    UnboundedTable(u32),
+    /// The instruction here has no form that reaches its target.
+    #[error("the instruction at offset {0:#x} cannot reach its target")]
+    OutOfReach(u32),
+    /// A request names a place where nothing may be inserted.
+    #[error("the alignment requested at offset {0:#x} is inside a sequence that must stay whole")]
+    SplitsSequence(u32),
+    /// A fill pattern is not made of whole instructions.
+    #[error("the fill requested at offset {0:#x} is not made of whole instructions")]
+    PartialFill(u32),
+    /// [`Builder::refer`](crate::Builder::refer) got an instruction that names no place.
+    #[error("the instruction at offset {0:#x} has no pc-relative operand")]
+    NotRelative(u32),
+    /// A label was used but never bound.
+    #[error("label {0} was never bound")]
+    UnboundLabel(u32),
+    /// The rules were resolved for another architecture than the code's.
+    #[error("the policy was resolved for another architecture")]
+    WrongArch,
+    /// The source is over [`MAX_FUNCTION_BYTES`].
+    #[error("the function is over the limit of {} MiB", MAX_FUNCTION_BYTES >> 20)]
+    TooLarge,
+    /// The padded code would be over [`MAX_OUTPUT_BYTES`].
+    #[error("padding would take the function over the limit of {} MiB", MAX_OUTPUT_BYTES >> 20)]
+    OutputTooLarge,
+    /// The checker refused the output.
+    #[error("the checker refused the output: {0}")]
+    Check(#[from] CheckError),
+}

@@ -1,0 +1,113 @@
+//! The policy language: flags are parsed into a [`Policy`], which a target and an
+//! optimisation level resolve into [`Rules`].
+
+mod gcc;
+mod parse;
+mod preset;
+mod resolve;
+mod rules;
+
+use crate::Fill;
+use gcc::GccAlignment;
+use preset::Preset;
+pub(crate) use rules::BranchSizes;
+pub use rules::{Explanation, Host, Note, Rules, Setting};
+
+/// How hard the compiler optimises, which decides whether a preset's alignments apply.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OptLevel {
+    /// `-O0`: a preset aligns functions only.
+    None,
+    /// `-O1`, `-O2` and `-O3`.
+    Speed,
+    /// `-Os`: a preset aligns nothing.
+    Size,
+}
+
+/// A flag that cannot be used.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum PolicyError {
+    /// The word is not one of our flags.
+    #[error("{flag} is not an alignment flag{}", closest.map_or(String::new(), |name| format!(": did you mean {name}?")))]
+    Unknown {
+        /// The word.
+        flag: String,
+        /// A flag that is spelled much like it.
+        closest: Option<&'static str>,
+    },
+    /// The flag's value is wrong, or wrong for the target.
+    #[error("{flag} {problem}")]
+    Invalid {
+        /// The flag as typed.
+        flag: String,
+        /// What is wrong, and the likely fix.
+        problem: String,
+    },
+    /// Under `--strict`, the host or target cannot do what a flag asks.
+    #[error("--strict: {0}")]
+    Unmet(String),
+}
+
+/// A value, and the flag that gave it, as typed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct Flagged<T> {
+    value: T,
+    flag: String,
+}
+
+impl<T> Flagged<T> {
+    fn invalid(&self, problem: impl Into<String>) -> PolicyError {
+        PolicyError::Invalid { flag: self.flag.clone(), problem: problem.into() }
+    }
+}
+
+/// An alignment as one family of flags spells it. Its range depends on the target.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Spelling {
+    /// `-malign-X=N`.
+    Machine(i64),
+    /// `-falign-X=n:m:n2:m2`.
+    Gcc(GccAlignment),
+    /// `-align-all-X=N`, `-prefalign=N`.
+    Llvm(i64),
+}
+
+/// Alignment flags, parsed but not yet tied to a target. The default changes nothing on
+/// x86-64 and aarch64.
+///
+/// ```
+/// use codealign_core::Policy;
+///
+/// let (policy, rest) = Policy::from_args(["-o", "out.o", "--preset=gcc", "-malign-loops=5"])?;
+/// assert_eq!(policy, "--preset=gcc -malign-loops=5".parse()?);
+/// assert_eq!(rest, ["-o", "out.o"]);
+/// # Ok::<(), codealign_core::PolicyError>(())
+/// ```
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Policy {
+    preset: Option<Flagged<Preset>>,
+    functions: Option<Flagged<Spelling>>,
+    jumps: Option<Flagged<Spelling>>,
+    loops: Option<Flagged<Spelling>>,
+    labels: Option<Flagged<Spelling>>,
+    all_blocks: Option<Flagged<Spelling>>,
+    no_fallthrough_blocks: Option<Flagged<Spelling>>,
+    prefalign: Option<Flagged<Spelling>>,
+    min_functions: Option<Flagged<Spelling>>,
+    limit_functions: Option<Flagged<bool>>,
+    max_bytes: Option<Flagged<u32>>,
+    short_branches: Option<Flagged<bool>>,
+    fill: Option<Flagged<Fill>>,
+    opt_level: Option<Flagged<OptLevel>>,
+    ecoff: Option<Flagged<bool>>,
+    strict: bool,
+    unchecked: bool,
+}
+
+impl Policy {
+    /// The level that an `-O` flag set, if there was one.
+    pub fn opt_level(&self) -> Option<OptLevel> {
+        self.opt_level.as_ref().map(|level| level.value)
+    }
+}

@@ -1,0 +1,204 @@
+//! Reads flags into a [`Policy`].
+
+use super::{Flagged, GccAlignment, OptLevel, Policy, PolicyError, Preset, Spelling};
+use crate::Boundary;
+use std::ffi::OsStr;
+use std::str::FromStr;
+
+/// One use of a flag: the whole word, and what follows its `=`.
+struct Use<'a> {
+    flag: &'a str,
+    value: Option<&'a str>,
+}
+
+type Parsed<T> = Result<Option<Flagged<T>>, String>;
+type Setter = fn(&mut Policy, &Use) -> Result<(), String>;
+
+macro_rules! set {
+    ($field:ident = $read:ident($($argument:expr)?)) => {
+        |policy, used| used.$read($($argument)?).map(|parsed| policy.$field = parsed)
+    };
+}
+
+const OFF: Spelling = Spelling::Gcc(GccAlignment::OFF);
+
+const FLAGS: &[(&str, Setter)] = &[
+    ("-malign-functions", set!(functions = log2(Spelling::Machine))),
+    ("-malign-jumps", set!(jumps = log2(Spelling::Machine))),
+    ("-malign-loops", set!(loops = log2(Spelling::Machine))),
+    ("-falign-functions", set!(functions = gcc())),
+    ("-falign-jumps", set!(jumps = gcc())),
+    ("-falign-loops", set!(loops = gcc())),
+    ("-falign-labels", set!(labels = gcc())),
+    ("-fno-align-functions", set!(functions = bare(OFF))),
+    ("-fno-align-jumps", set!(jumps = bare(OFF))),
+    ("-fno-align-loops", set!(loops = bare(OFF))),
+    ("-fno-align-labels", set!(labels = bare(OFF))),
+    ("-flimit-function-alignment", set!(limit_functions = bare(true))),
+    ("-fno-limit-function-alignment", set!(limit_functions = bare(false))),
+    ("-fmin-function-alignment", set!(min_functions = floor())),
+    ("-align-all-functions", set!(functions = log2(Spelling::Llvm))),
+    ("-align-all-blocks", set!(all_blocks = log2(Spelling::Llvm))),
+    ("-align-all-nofallthru-blocks", set!(no_fallthrough_blocks = log2(Spelling::Llvm))),
+    ("-max-bytes-for-alignment", set!(max_bytes = bytes())),
+    ("-prefalign", set!(prefalign = log2(Spelling::Llvm))),
+    ("-mshort-branches", set!(short_branches = bare(true))),
+    ("-mno-short-branches", set!(short_branches = bare(false))),
+    ("--fill", set!(fill = fill())),
+    ("--preset", set!(preset = preset())),
+    ("-O0", set!(opt_level = bare(OptLevel::None))),
+    ("-O", set!(opt_level = bare(OptLevel::Speed))),
+    ("-O1", set!(opt_level = bare(OptLevel::Speed))),
+    ("-O2", set!(opt_level = bare(OptLevel::Speed))),
+    ("-O3", set!(opt_level = bare(OptLevel::Speed))),
+    ("-Os", set!(opt_level = bare(OptLevel::Size))),
+    // As in GCC, `-g` asks for debug output and leaves the choice of format alone.
+    ("-g", |_, used| used.bare(()).map(drop)),
+    ("-gdwarf", set!(ecoff = bare(false))),
+    ("-gcoff", set!(ecoff = bare(true))),
+    ("-gecoff", set!(ecoff = bare(true))),
+    ("--strict", |policy, used| used.bare(()).map(|_| policy.strict = true)),
+    ("--no-check", |policy, used| used.bare(()).map(|_| policy.unchecked = true)),
+];
+
+/// The flags whose value may be the next word.
+const TAKE_NEXT_WORD: [&str; 2] = ["--preset", "--fill"];
+
+impl Use<'_> {
+    fn with<T>(&self, value: T) -> Parsed<T> {
+        Ok(Some(Flagged { value, flag: self.flag.to_owned() }))
+    }
+
+    fn bare<T>(&self, value: T) -> Parsed<T> {
+        if self.value.is_some() { Err("takes no value".into()) } else { self.with(value) }
+    }
+
+    fn number<T: FromStr>(&self, expected: &str) -> Result<T, String> {
+        self.value.and_then(|text| text.parse().ok()).ok_or_else(|| format!("needs {expected}"))
+    }
+
+    fn log2(&self, spelling: fn(i64) -> Spelling) -> Parsed<Spelling> {
+        self.with(spelling(
+            self.number("one whole number, the log2 of the boundary: =4 for 16 bytes")?,
+        ))
+    }
+
+    fn bytes(&self) -> Parsed<u32> {
+        self.with(self.number("a number of bytes, such as =8")?)
+    }
+
+    fn gcc(&self) -> Parsed<Spelling> {
+        self.with(Spelling::Gcc(self.value.map_or(Ok(GccAlignment::default()), str::parse)?))
+    }
+
+    fn floor(&self) -> Parsed<Spelling> {
+        match self.number("a number of bytes, such as =16")? {
+            bytes if bytes <= Boundary::MAX.bytes() => {
+                self.with(Spelling::Llvm(Boundary::covering(bytes).log2().into()))
+            }
+            _ => Err(format!("is not between 0 and {} bytes", Boundary::MAX)),
+        }
+    }
+
+    fn fill(&self) -> Parsed<crate::Fill> {
+        self.with(self.value.unwrap_or_default().parse()?)
+    }
+
+    fn preset(&self) -> Parsed<Preset> {
+        match Preset::NAMES.iter().find(|(name, _)| Some(*name) == self.value) {
+            Some(&(_, preset)) => self.with(preset),
+            None => {
+                Err(format!("is not one of {}", Preset::NAMES.map(|(name, _)| name).join(", ")))
+            }
+        }
+    }
+}
+
+/// The setter for `word`, and its value. LLVM's options take one dash or two.
+fn look_up(word: &str) -> Option<(Setter, Option<&str>)> {
+    let (name, value) =
+        word.split_once('=').map_or((word, None), |(name, value)| (name, Some(value)));
+    let is_llvm = ["--align-all-", "--max-bytes-", "--prefalign"]
+        .iter()
+        .any(|prefix| name.starts_with(prefix));
+    let name = if is_llvm { &name[1..] } else { name };
+    FLAGS.iter().find(|(known, _)| *known == name).map(|&(_, setter)| (setter, value))
+}
+
+impl Policy {
+    /// Picks our flags out of a command line, and returns the other arguments in order.
+    /// Nothing after `--` is taken.
+    pub fn from_args<A: AsRef<OsStr>>(
+        args: impl IntoIterator<Item = A>,
+    ) -> Result<(Self, Vec<A>), PolicyError> {
+        let mut policy = Self::default();
+        let rest = policy.take_flags(args)?;
+        Ok((policy, rest))
+    }
+
+    /// Like [`from_args`](Self::from_args), on top of the flags already set.
+    pub fn take_flags<A: AsRef<OsStr>>(
+        &mut self,
+        args: impl IntoIterator<Item = A>,
+    ) -> Result<Vec<A>, PolicyError> {
+        let mut args = args.into_iter().peekable();
+        let mut rest = Vec::new();
+        while let Some(arg) = args.next() {
+            let word = arg.as_ref().to_str().unwrap_or_default();
+            let next = args.peek().and_then(|next| next.as_ref().to_str());
+            let taken = match (word, next) {
+                ("--", _) => {
+                    rest.extend([arg].into_iter().chain(args));
+                    break;
+                }
+                ("-mllvm", Some(next)) if look_up(next).is_some() => true,
+                ("-mllvm", _) => false,
+                (_, Some(next)) if TAKE_NEXT_WORD.contains(&word) => {
+                    self.set(&format!("{word}={next}"))?;
+                    args.next();
+                    true
+                }
+                _ => self.set(word.strip_prefix("-mllvm=").unwrap_or(word))?,
+            };
+            if !taken {
+                rest.push(arg);
+            }
+        }
+        Ok(rest)
+    }
+
+    /// Applies `flag` if it is one of ours.
+    fn set(&mut self, flag: &str) -> Result<bool, PolicyError> {
+        let Some((setter, value)) = look_up(flag) else { return Ok(false) };
+        setter(self, &Use { flag, value })
+            .map_err(|problem| PolicyError::Invalid { flag: flag.to_owned(), problem })?;
+        Ok(true)
+    }
+}
+
+impl PolicyError {
+    /// The error for a word that is not one of our flags, with the closest that is.
+    pub fn unknown(flag: &str) -> Self {
+        let name = flag.split('=').next().unwrap_or(flag);
+        let distances =
+            FLAGS.iter().map(|&(known, _)| (strsim::damerau_levenshtein(name, known), known));
+        let closest = distances
+            .min()
+            .filter(|&(distance, _)| distance <= name.len() / 4)
+            .map(|(_, known)| known);
+        Self::Unknown { flag: flag.to_owned(), closest }
+    }
+}
+
+impl FromStr for Policy {
+    type Err = PolicyError;
+
+    /// Parses flags that are separated by white space. Any other word is an error.
+    fn from_str(flags: &str) -> Result<Self, PolicyError> {
+        let (policy, rest) = Self::from_args(flags.split_whitespace())?;
+        match rest.iter().find(|&&word| word != "-mllvm").or(rest.first()) {
+            Some(word) => Err(PolicyError::unknown(word)),
+            None => Ok(policy),
+        }
+    }
+}

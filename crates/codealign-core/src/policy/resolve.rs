@@ -1,0 +1,343 @@
+//! Resolves a [`Policy`] for a target: presets, the exceptions, ranges and precedence.
+
+use super::preset::Defaults;
+use super::{
+    BranchSizes, Explanation, Flagged, GccAlignment, OptLevel, Policy, PolicyError, Preset, Rules,
+    Setting, Spelling,
+};
+use crate::{Arch, Boundary, Extent, Request};
+
+/// A policy part of the way to being rules.
+struct Resolver<'a> {
+    policy: &'a Policy,
+    rules: Rules,
+    defaults: Defaults,
+    /// The preset's flag, or that there was none.
+    preset: String,
+    /// The flag or setting behind the optimisation level.
+    level: String,
+}
+
+impl Policy {
+    /// Resolves the policy for `arch`. `host_level` applies if there was no `-O` flag.
+    ///
+    /// Fails if a value or preset does not exist on the target.
+    pub fn resolve(&self, arch: Arch, host_level: OptLevel) -> Result<Rules, PolicyError> {
+        let mut resolver = Resolver::new(self, arch, host_level)?;
+        resolver.functions()?;
+        resolver.blocks()?;
+        resolver.branches()?;
+        resolver.fill()?;
+        resolver.level();
+        Ok(resolver.rules)
+    }
+}
+
+impl<'a> Resolver<'a> {
+    fn new(policy: &'a Policy, arch: Arch, host_level: OptLevel) -> Result<Self, PolicyError> {
+        let preset = policy
+            .preset
+            .clone()
+            .unwrap_or(Flagged { value: Preset::Stock, flag: "--preset=stock".into() });
+        let defaults = preset.value.defaults(arch);
+        let defaults = defaults.ok_or_else(|| {
+            preset
+                .invalid(format!("follows a compiler that has no {arch} target: try --preset=gcc"))
+        })?;
+        let level =
+            policy.opt_level.as_ref().map_or(flag_of(host_level), |level| &level.flag).to_owned();
+        let rules = Rules {
+            arch,
+            opt_level: policy.opt_level().unwrap_or(host_level),
+            requests: Vec::new(),
+            branch_sizes: BranchSizes::Keep,
+            fill: None,
+            is_stock: preset.value == Preset::Stock,
+            strict: policy.strict,
+            checks: !policy.unchecked,
+            explanations: Vec::new(),
+            notes: Vec::new(),
+        };
+        Ok(Self { policy, rules, defaults, preset: preset.flag, level })
+    }
+
+    fn functions(&mut self) -> Result<(), PolicyError> {
+        let policy = self.policy;
+        let dropped = match (&policy.prefalign, self.rules.opt_level) {
+            (Some(prefalign), _) => Some(prefalign.flag.clone()),
+            (None, OptLevel::Size) => Some(self.level.clone()),
+            (None, _) => None,
+        };
+        self.with_default(
+            "functions",
+            Setting::Functions,
+            &policy.functions,
+            self.defaults.functions,
+            dropped,
+        )?;
+        if let Some(limit) = policy.limit_functions.as_ref().filter(|limit| limit.value) {
+            // The planner fills in each function's end.
+            self.rules.requests.iter_mut().for_each(|request| request.extent = Extent::Limited(0));
+            self.explain(
+                "function skip limit",
+                "less than the function's size".into(),
+                &limit.flag,
+                None,
+                true,
+            );
+        }
+        self.if_given("function floor", Setting::MinFunctions, &policy.min_functions)?;
+        self.if_given("functions, by size", Setting::Prefalign, &policy.prefalign)
+    }
+
+    fn blocks(&mut self) -> Result<(), PolicyError> {
+        let policy = self.policy;
+        let dropped = self.exception();
+        self.with_default(
+            "jumps",
+            Setting::Jumps,
+            &policy.jumps,
+            self.defaults.jumps,
+            dropped.clone(),
+        )?;
+        self.with_default("loops", Setting::Loops, &policy.loops, self.defaults.loops, dropped)?;
+        self.if_given("labels", Setting::Labels, &policy.labels)?;
+        self.if_given("all blocks", Setting::AllBlocks, &policy.all_blocks)?;
+        self.if_given(
+            "no-fall-through blocks",
+            Setting::NoFallthroughBlocks,
+            &policy.no_fallthrough_blocks,
+        )?;
+        if let Some(most) = policy.max_bytes.as_ref().filter(|most| most.value > 0) {
+            self.explain(
+                "block and loop skip limit",
+                format!("{} bytes", most.value),
+                &most.flag,
+                None,
+                true,
+            );
+        }
+        Ok(())
+    }
+
+    /// The flag that drops a preset's jump and loop alignments, if one does.
+    fn exception(&self) -> Option<String> {
+        let ecoff = self
+            .policy
+            .ecoff
+            .as_ref()
+            .filter(|ecoff| ecoff.value)
+            .map(|ecoff| format!("{} (ECOFF symbols)", ecoff.flag));
+        if self.rules.opt_level == OptLevel::Speed { ecoff } else { Some(self.level.clone()) }
+    }
+
+    fn branches(&mut self) -> Result<(), PolicyError> {
+        let flag = self.policy.short_branches.as_ref();
+        if self.rules.arch != Arch::X86_64 {
+            let unused = flag.map(|flag| {
+                format!(
+                    "{} has no effect on {}, whose branches have one size",
+                    flag.flag, self.rules.arch
+                )
+            });
+            return unused.map_or(Ok(()), |text| self.rules.note(false, text));
+        }
+        let (sizes, value) =
+            match flag.map(|flag| flag.value).or(self.defaults.short_branches.then_some(true)) {
+                Some(true) => (BranchSizes::Short, "short where they reach"),
+                Some(false) => (BranchSizes::Long, "long"),
+                None => (BranchSizes::Keep, "as compiled"),
+            };
+        self.rules.branch_sizes = sizes;
+        let source = flag.map_or(&self.preset, |flag| &flag.flag).clone();
+        self.explain("branches", value.into(), &source, None, flag.is_some());
+        Ok(())
+    }
+
+    fn fill(&mut self) -> Result<(), PolicyError> {
+        match &self.policy.fill {
+            Some(fill) if !self.rules.arch.accepts(fill.value) => {
+                let arch = self.rules.arch;
+                return Err(fill.invalid(format!(
+                    "is not whole {arch} instructions: give 4, 8, 12 or 16 bytes, or --fill=trap"
+                )));
+            }
+            Some(fill) => {
+                self.rules.fill = Some(fill.value);
+                self.explain("fill", fill.value.to_string(), &fill.flag, None, true);
+            }
+            None => self.explain("fill", "nop".into(), "default", None, false),
+        }
+        Ok(())
+    }
+
+    fn level(&mut self) {
+        let flag = self.policy.opt_level.as_ref();
+        self.explain(
+            "optimisation",
+            self.level.clone(),
+            flag.map_or("default", |flag| &flag.flag),
+            None,
+            flag.is_some(),
+        );
+    }
+
+    /// Resolves a setting that presets have a default for, unless `dropped_by` drops it.
+    fn with_default(
+        &mut self,
+        name: &'static str,
+        setting: Setting,
+        flag: &Option<Flagged<Spelling>>,
+        default: GccAlignment,
+        dropped_by: Option<String>,
+    ) -> Result<(), PolicyError> {
+        if flag.is_some() {
+            return self.if_given(name, setting, flag);
+        }
+        let (requests, preset) = (default.requests(self.rules.arch, setting), self.preset.clone());
+        match dropped_by.filter(|_| requests.iter().any(|request| self.has_effect(request))) {
+            Some(cause) => {
+                self.add(
+                    name,
+                    setting,
+                    Vec::new(),
+                    &format!("{cause}, which drops the preset's"),
+                    false,
+                );
+                self.rules.note(
+                    false,
+                    format!("{cause} drops the alignment that {preset} gives {name}"),
+                )?;
+            }
+            None => self.add(name, setting, requests, &preset, false),
+        }
+        Ok(())
+    }
+
+    fn if_given(
+        &mut self,
+        name: &'static str,
+        setting: Setting,
+        flag: &Option<Flagged<Spelling>>,
+    ) -> Result<(), PolicyError> {
+        let Some(flag) = flag else { return Ok(()) };
+        let arch = self.rules.arch;
+        let requests = match flag.value {
+            Spelling::Machine(log2) => {
+                let most = if arch == Arch::Alpha { 6 } else { Boundary::MAX.log2() };
+                vec![Request::new(in_range(flag, log2, arch.instruction_boundary().log2(), most)?)]
+            }
+            Spelling::Llvm(log2) => {
+                vec![Request::new(in_range(flag, log2, 0, Boundary::MAX.log2())?)]
+            }
+            Spelling::Gcc(value) if value.is_target_default() => {
+                let gcc = Preset::Gcc.defaults(arch).expect("GCC has every target");
+                let default = match setting {
+                    Setting::Functions => gcc.functions,
+                    Setting::Jumps => gcc.jumps,
+                    Setting::Loops => gcc.loops,
+                    _ => GccAlignment::OFF,
+                };
+                default.requests(arch, setting)
+            }
+            Spelling::Gcc(value) => value.requests(arch, setting),
+        };
+        self.add(name, setting, requests, &flag.flag, true);
+        Ok(())
+    }
+
+    fn has_effect(&self, request: &Request) -> bool {
+        request.boundary > self.rules.arch.instruction_boundary()
+    }
+
+    fn add(
+        &mut self,
+        name: &'static str,
+        setting: Setting,
+        mut requests: Vec<Request>,
+        source: &str,
+        explicit: bool,
+    ) {
+        requests.retain(|request| self.has_effect(request));
+        let is_capped =
+            matches!(setting, Setting::Loops | Setting::AllBlocks | Setting::NoFallthroughBlocks);
+        let cap = self
+            .policy
+            .max_bytes
+            .as_ref()
+            .map(|most| most.value)
+            .filter(|&most| is_capped && most > 0);
+        for request in &mut requests {
+            request.setting = setting;
+            request.max_skip = request
+                .max_skip
+                .into_iter()
+                .chain(cap)
+                .min()
+                .filter(|&most| most < request.boundary.bytes() - 1);
+            if setting == Setting::Prefalign {
+                request.extent = Extent::Proportional(0);
+            }
+        }
+        let words: Vec<_> = requests.iter().map(describe).collect();
+        let value = if words.is_empty() { "none".into() } else { words.join(", then ") };
+        self.explain(name, value, source, Some(setting), explicit);
+        self.rules.requests.extend(requests);
+    }
+
+    fn explain(
+        &mut self,
+        name: &'static str,
+        value: String,
+        source: &str,
+        setting: Option<Setting>,
+        explicit: bool,
+    ) {
+        self.rules.explanations.push(Explanation {
+            name,
+            value,
+            source: source.to_owned(),
+            setting,
+            explicit,
+        });
+    }
+}
+
+fn flag_of(level: OptLevel) -> &'static str {
+    match level {
+        OptLevel::None => "-O0",
+        OptLevel::Speed => "-O2",
+        OptLevel::Size => "-Os",
+    }
+}
+
+fn describe(request: &Request) -> String {
+    let boundary = request.boundary;
+    match (request.extent, request.max_skip) {
+        (Extent::Proportional(_), _) => format!("up to {boundary} bytes"),
+        (_, Some(most)) => format!("{boundary} bytes if that takes at most {most}"),
+        (_, None) => format!("{boundary} bytes"),
+    }
+}
+
+/// Checks an exponent. One that is out of range was most likely meant as bytes.
+fn in_range(
+    flag: &Flagged<Spelling>,
+    log2: i64,
+    least: u32,
+    most: u32,
+) -> Result<Boundary, PolicyError> {
+    let checked = |log2: u32| Boundary::from_log2(log2).filter(|_| (least..=most).contains(&log2));
+    let given = u32::try_from(log2).ok();
+    given.and_then(checked).ok_or_else(|| {
+        let name = flag.flag.split('=').next().unwrap_or_default();
+        let fix = match given
+            .filter(|bytes| bytes.is_power_of_two())
+            .and_then(|bytes| checked(bytes.ilog2()))
+        {
+            Some(meant) => format!(": it takes log2, so {meant} bytes is {name}={}", meant.log2()),
+            None => String::new(),
+        };
+        flag.invalid(format!("is not between {least} and {most}{fix}"))
+    })
+}

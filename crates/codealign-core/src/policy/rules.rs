@@ -1,0 +1,210 @@
+//! A policy made definite for one target.
+
+use super::PolicyError;
+use crate::{Arch, Boundary, Extent, Fill, OptLevel, Request};
+use serde::Serialize;
+
+/// Who asked for an alignment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Setting {
+    /// `-malign-functions`, `-falign-functions`, `-align-all-functions`, or the preset's.
+    Functions,
+    /// `-fmin-function-alignment`.
+    MinFunctions,
+    /// `-prefalign`.
+    Prefalign,
+    /// `-malign-jumps`, `-falign-jumps`, or the preset's.
+    Jumps,
+    /// `-malign-loops`, `-falign-loops`, or the preset's.
+    Loops,
+    /// `-falign-labels`.
+    Labels,
+    /// `-align-all-blocks`.
+    AllBlocks,
+    /// `-align-all-nofallthru-blocks`.
+    NoFallthroughBlocks,
+    /// Correctness or the host: constants, instruction width, Wasmtime's floor.
+    Required,
+    /// The compiler, through [`Builder::align`](crate::Builder::align).
+    Host,
+}
+
+impl Setting {
+    /// Whether it aligns function entries.
+    pub fn is_for_functions(self) -> bool {
+        matches!(self, Self::Functions | Self::MinFunctions | Self::Prefalign)
+    }
+}
+
+/// The size that resizable branches start from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum BranchSizes {
+    Keep,
+    Short,
+    Long,
+}
+
+/// One resolved value, and where it came from.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Explanation {
+    /// What the value is for, such as `loops`.
+    pub name: &'static str,
+    /// The value, in words.
+    pub value: String,
+    /// The flag, preset or exception that gave it.
+    pub source: String,
+    /// The setting that it resolves, if it is an alignment.
+    #[serde(skip)]
+    pub setting: Option<Setting>,
+    /// Whether a flag of its own gave it.
+    pub explicit: bool,
+}
+
+/// An exception that applied, or something that the host or target cannot do.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Note {
+    /// The fact, as a sentence.
+    pub text: String,
+    /// Whether an explicit flag asked for what cannot be done.
+    pub is_unmet_request: bool,
+}
+
+/// What places functions, where that is not the pass.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Host {
+    /// Its name, for notes.
+    pub name: &'static str,
+    /// The boundary that it gives every function anyway.
+    pub floor: Boundary,
+}
+
+/// A [`Policy`](crate::Policy) resolved for one target and optimisation level.
+#[derive(Clone, Debug)]
+pub struct Rules {
+    pub(super) arch: Arch,
+    pub(super) opt_level: OptLevel,
+    pub(super) requests: Vec<Request>,
+    pub(super) branch_sizes: BranchSizes,
+    pub(super) fill: Option<Fill>,
+    /// Whether the preset is `stock`, which asks for whatever the host does.
+    pub(super) is_stock: bool,
+    pub(super) strict: bool,
+    pub(super) checks: bool,
+    pub(super) explanations: Vec<Explanation>,
+    pub(super) notes: Vec<Note>,
+}
+
+impl Rules {
+    /// The target.
+    pub fn arch(&self) -> Arch {
+        self.arch
+    }
+
+    /// The optimisation level in force.
+    pub fn opt_level(&self) -> OptLevel {
+        self.opt_level
+    }
+
+    /// The alignments asked for. Each applies to the blocks that its setting names.
+    pub fn requests(&self) -> &[Request] {
+        &self.requests
+    }
+
+    /// The fill that `--fill` chose.
+    pub fn fill(&self) -> Option<Fill> {
+        self.fill
+    }
+
+    /// Whether a skipped function is an error.
+    pub fn is_strict(&self) -> bool {
+        self.strict
+    }
+
+    /// Whether the checker runs.
+    pub fn checks(&self) -> bool {
+        self.checks
+    }
+
+    /// Whether the pass would change nothing, so that it need not run.
+    pub fn changes_nothing(&self) -> bool {
+        self.requests.is_empty() && self.branch_sizes != BranchSizes::Short && self.fill.is_none()
+    }
+
+    /// Each resolved value and its source.
+    pub fn explanations(&self) -> &[Explanation] {
+        &self.explanations
+    }
+
+    /// The exceptions that applied, and what cannot be honoured.
+    pub fn notes(&self) -> &[Note] {
+        &self.notes
+    }
+
+    /// The flag or preset behind `setting`.
+    pub fn source_of(&self, setting: Setting) -> &str {
+        match (self.explanation_of(setting), setting) {
+            (Some(explanation), _) => &explanation.source,
+            (None, Setting::Required) => "required",
+            (None, _) => "the compiler",
+        }
+    }
+
+    /// Notes what cannot be honoured when `host` hides each function's offset. Under
+    /// `--strict`, an explicit flag among that is an error.
+    pub fn hosted_by(mut self, host: Host) -> Result<Self, PolicyError> {
+        let Host { name, floor } = host;
+        for setting in [Setting::Functions, Setting::Prefalign] {
+            let Some(Explanation { source, explicit, .. }) = self.explanation_of(setting).cloned()
+            else {
+                continue;
+            };
+            let first = self.requests.iter().find(|request| request.setting == setting).copied();
+            let is_lower = match first {
+                Some(request) if setting == Setting::Prefalign => request.boundary > Boundary::NONE,
+                Some(request) => request.boundary < floor,
+                None => explicit || !(self.is_stock || self.asks_for(Setting::Prefalign)),
+            };
+            if is_lower && floor > self.arch.instruction_boundary() {
+                self.note(explicit, format!("{name} keeps functions on {floor} bytes or more, so {source} cannot go lower"))?;
+            }
+            if first.is_some_and(|first| {
+                first.boundary > floor
+                    && (first.max_skip.is_some() || matches!(first.extent, Extent::Limited(_)))
+            }) {
+                let is_limited =
+                    self.explanations.iter().any(|line| line.name == "function skip limit");
+                self.note(explicit || is_limited, format!("{name} hides each function's offset, so {source} applies without its max skip"))?;
+            }
+        }
+        if let Some(fill) = self.fill {
+            self.note(true, format!("{name} fills the gaps between functions itself, so --fill={fill} covers only padding within them"))?;
+        }
+        Ok(self)
+    }
+
+    pub(super) fn note(&mut self, is_unmet_request: bool, text: String) -> Result<(), PolicyError> {
+        if is_unmet_request && self.strict {
+            return Err(PolicyError::Unmet(text));
+        }
+        self.notes.push(Note { text, is_unmet_request });
+        Ok(())
+    }
+
+    fn explanation_of(&self, setting: Setting) -> Option<&Explanation> {
+        self.explanations.iter().find(|explanation| explanation.setting == Some(setting))
+    }
+
+    pub(crate) fn asks_for(&self, setting: Setting) -> bool {
+        self.requests.iter().any(|request| request.setting == setting)
+    }
+
+    pub(crate) fn aligns_blocks(&self) -> bool {
+        self.requests.iter().any(|request| !request.setting.is_for_functions())
+    }
+
+    pub(crate) fn branch_sizes(&self) -> BranchSizes {
+        self.branch_sizes
+    }
+}

@@ -1,0 +1,221 @@
+//! What the pass did: each pad and why, each loop and where it lies, and the totals.
+
+use crate::{Arch, Boundary, Note, Setting, Span};
+use serde::Serialize;
+use std::fmt;
+use std::time::Duration;
+
+/// The size of an instruction cache line, for counting crossings.
+pub const CACHE_LINE: u32 = 64;
+
+/// What a pad aligns.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Cause {
+    /// A function's entry.
+    Function,
+    /// The top of a loop.
+    Loop,
+    /// A block that nothing falls into.
+    JumpTarget,
+    /// Any other block.
+    #[serde(rename = "other_block")]
+    Block,
+    /// A pool of constants.
+    Constant,
+}
+
+impl Cause {
+    /// Every cause.
+    pub const ALL: [Self; 5] =
+        [Self::Function, Self::Loop, Self::JumpTarget, Self::Block, Self::Constant];
+}
+
+impl fmt::Display for Cause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Function => "function",
+            Self::Loop => "loop",
+            Self::JumpTarget => "jump target",
+            Self::Block => "other block",
+            Self::Constant => "constant",
+        })
+    }
+}
+
+/// Padding within a function.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub struct Pad {
+    /// Its offset from the function's symbol.
+    pub offset: u32,
+    /// Its size.
+    #[serde(rename = "bytes")]
+    pub len: u32,
+    /// What it aligns.
+    pub cause: Cause,
+    /// Who asked for it.
+    pub setting: Setting,
+    /// Whether control can fall into it.
+    pub executed: bool,
+}
+
+/// A contiguous innermost loop of at most [`LoopReport::MAX_SIZE`] bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub struct LoopReport {
+    /// Its offset from the function's symbol.
+    pub offset: u32,
+    /// Bytes from its first to its last, padding included.
+    pub span: u32,
+    /// Its size without its own padding.
+    pub size: u32,
+    /// 1 for a loop with none around it.
+    pub depth: u32,
+}
+
+impl LoopReport {
+    /// Past this size one more line hardly matters, so larger loops are not counted.
+    pub const MAX_SIZE: u32 = 256;
+
+    /// Whether it touches more lines than its size needs, in a function at `address`.
+    pub fn crosses_needlessly(&self, address: u64) -> bool {
+        let within_line = ((address + u64::from(self.offset)) % u64::from(CACHE_LINE)) as u32;
+        (within_line + self.span).div_ceil(CACHE_LINE) > self.size.div_ceil(CACHE_LINE)
+    }
+}
+
+/// A block of code, for drawing and listing.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct BlockReport {
+    /// Its offset from the function's symbol.
+    pub offset: u32,
+    /// Its size.
+    pub len: u32,
+    /// Whether control can run off its end.
+    pub falls_through: bool,
+    /// The offsets of the blocks that it can jump to.
+    pub jumps_to: Vec<u32>,
+    /// The number of loops around it.
+    pub loop_depth: u32,
+    /// Whether it is the first block of a loop.
+    pub is_loop_top: bool,
+}
+
+/// How much a [`FunctionReport`] holds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Detail {
+    /// Sizes only, which costs nothing.
+    #[default]
+    Sizes,
+    /// Pads, data and loops too.
+    Pads,
+    /// The blocks too.
+    Blocks,
+}
+
+/// One function's layout.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct FunctionReport {
+    /// Its symbol.
+    pub name: String,
+    /// Its address, or its offset in its section.
+    pub address: u64,
+    /// Its size, from the symbol on.
+    pub size: u32,
+    /// The padding before its symbol.
+    pub gap: u32,
+    /// Who asked for that gap, if it was our pass that made it.
+    pub gap_setting: Option<Setting>,
+    /// The boundary that its section, or with a hidden offset the function, must lie on.
+    #[serde(skip)]
+    pub alignment: Boundary,
+    /// Why it kept its source bytes, if it did.
+    pub skipped: Option<String>,
+    /// The pads within it.
+    pub pads: Vec<Pad>,
+    /// Its spans that are neither code nor padding.
+    pub data: Vec<Span>,
+    /// Its counted loops.
+    pub loops: Vec<LoopReport>,
+    /// Its blocks, at [`Detail::Blocks`].
+    #[serde(skip)]
+    pub blocks: Vec<BlockReport>,
+}
+
+/// Sums over functions.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, serde::Deserialize)]
+pub struct Totals {
+    /// The number of functions.
+    pub functions: u64,
+    /// How many of them kept their source bytes.
+    pub skipped_functions: u64,
+    /// Their sizes and gaps.
+    pub text_bytes: u64,
+    /// Their pads and gaps.
+    pub padding_bytes: u64,
+    /// The pads that control can fall into.
+    pub executed_padding_bytes: u64,
+    /// The counted loops.
+    pub loops: u64,
+    /// The loops that touch more lines than their size needs.
+    pub needless_crossings: u64,
+    /// Those of them that would fit in one line.
+    pub small_needless_crossings: u64,
+}
+
+impl Totals {
+    /// Counts one more function.
+    pub fn add(&mut self, function: &FunctionReport) {
+        self.functions += 1;
+        self.skipped_functions += u64::from(function.skipped.is_some());
+        self.text_bytes += u64::from(function.gap) + u64::from(function.size);
+        self.padding_bytes += u64::from(function.gap);
+        for pad in &function.pads {
+            self.padding_bytes += u64::from(pad.len);
+            self.executed_padding_bytes += if pad.executed { pad.len.into() } else { 0 };
+        }
+        self.loops += function.loops.len() as u64;
+        for crossing in
+            function.loops.iter().filter(|found| found.crosses_needlessly(function.address))
+        {
+            self.needless_crossings += 1;
+            self.small_needless_crossings += u64::from(crossing.size <= CACHE_LINE);
+        }
+    }
+}
+
+/// What the pass did to a module.
+#[derive(Clone, Debug, Default)]
+pub struct Report {
+    /// The instruction set.
+    pub arch: Arch,
+    /// The functions, in address order within an object or a Wasm module.
+    pub functions: Vec<FunctionReport>,
+    /// Exceptions that applied, and requests that the host cannot honour.
+    pub notes: Vec<Note>,
+    /// Time in the code generator, summed over threads.
+    pub codegen_time: Duration,
+    /// Time in the pass, with serialisation.
+    pub pass_time: Duration,
+    /// Time in the checker.
+    pub check_time: Duration,
+}
+
+impl Report {
+    /// The sums over all functions.
+    pub fn totals(&self) -> Totals {
+        let mut totals = Totals::default();
+        self.functions.iter().for_each(|function| totals.add(function));
+        totals
+    }
+
+    /// What a user should be told even if they asked for no report: each explicit flag
+    /// that could not be honoured, and each skipped function.
+    pub fn warnings(&self) -> impl Iterator<Item = String> {
+        let unmet =
+            self.notes.iter().filter(|note| note.is_unmet_request).map(|note| note.text.clone());
+        let skipped = |function: &FunctionReport| {
+            Some(format!("{} was left unaligned: {}", function.name, function.skipped.as_ref()?))
+        };
+        unmet.chain(self.functions.iter().filter_map(skipped))
+    }
+}

@@ -1,0 +1,112 @@
+//! The `set` and `target` lines of a CLIF file, and the ISA that they describe.
+//!
+//! cranelift-reader cannot do this for us: it drops the settings of targets that are not
+//! built in, and cannot say whether a setting was given or left to default.
+
+use crate::Target;
+use anyhow::{Result, anyhow};
+use codealign::{OptLevel, Policy};
+use codealign_core::Arch;
+use cranelift_codegen::isa::{self, OwnedTargetIsa};
+use cranelift_codegen::settings::{self, Configurable};
+use cranelift_reader::{Location, ParseError, parse_option};
+use target_lexicon::BinaryFormat;
+
+/// Where compiled code goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Placement {
+    /// Into an object file, as position-independent code.
+    Object,
+    /// Into this process.
+    Jit,
+}
+
+/// The options in force at one `target` line, each with its line number.
+#[derive(Clone, Debug, Default)]
+pub struct Settings {
+    shared: Vec<(usize, String)>,
+    features: Vec<(usize, String)>,
+}
+
+/// Returns the settings for `target`, and `text` with its header lines emptied.
+pub(super) fn split(text: &str, target: &Target) -> (Vec<Settings>, String) {
+    let (mut shared, mut matching) = (Vec::new(), Vec::new());
+    let mut body = String::with_capacity(text.len());
+    let mut in_header = true;
+    for (number, line) in (1..).zip(text.lines()) {
+        let mut words = line.split(';').next().unwrap_or_default().split_whitespace();
+        let option = |word: &str| (number, word.to_owned());
+        match words.next().filter(|_| in_header) {
+            Some("set") => shared.extend(words.map(option)),
+            Some("target") => {
+                if words
+                    .next()
+                    .and_then(|name| name.parse::<Target>().ok())
+                    .is_some_and(|named| named.arch == target.arch)
+                {
+                    matching.push(Settings {
+                        shared: shared.clone(),
+                        features: words.map(option).collect(),
+                    });
+                }
+            }
+            first => {
+                in_header &= first != Some("function");
+                body.push_str(line);
+            }
+        }
+        body.push('\n');
+    }
+    if matching.is_empty() {
+        matching.push(Settings { shared, features: Vec::new() });
+    }
+    (matching, body)
+}
+
+impl Settings {
+    /// The ISA for `target`. An `-O` flag in `policy` overrides `set opt_level`.
+    pub fn isa(
+        &self,
+        target: &Target,
+        policy: &Policy,
+        placement: Placement,
+    ) -> Result<OwnedTargetIsa> {
+        let mut shared = settings::builder();
+        let tls_model = match target.triple.binary_format {
+            BinaryFormat::Macho => "macho",
+            BinaryFormat::Coff => "coff",
+            _ => "elf_gd",
+        };
+        for (name, value) in [("opt_level", "speed"), ("is_pic", "true"), ("tls_model", tls_model)]
+        {
+            shared.set(name, value)?;
+        }
+        apply(&self.shared, &mut shared)?;
+        if placement == Placement::Jit {
+            shared.set("is_pic", "false")?;
+        }
+        match policy.opt_level() {
+            Some(OptLevel::None) => shared.set("opt_level", "none")?,
+            Some(OptLevel::Speed) => shared.set("opt_level", "speed")?,
+            Some(OptLevel::Size) => shared.set("opt_level", "speed_and_size")?,
+            None => {}
+        }
+        let mut isa = isa::lookup(target.triple.clone())?;
+        if target.arch != Arch::Alpha {
+            apply(&self.features, &mut isa)?;
+        }
+        Ok(isa.finish(settings::Flags::new(shared))?)
+    }
+
+    /// The CPU features of its `target` line.
+    pub fn features(&self) -> String {
+        self.features.iter().map(|(_, feature)| feature.as_str()).collect::<Vec<_>>().join(" ")
+    }
+}
+
+fn apply(options: &[(usize, String)], builder: &mut dyn Configurable) -> Result<()> {
+    options.iter().try_for_each(|&(line_number, ref option)| {
+        parse_option(option, builder, Location { line_number })
+            .map_err(|error| anyhow!("line {line_number}: {}", ParseError::from(error).message))
+    })
+}

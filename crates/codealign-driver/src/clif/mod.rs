@@ -1,0 +1,124 @@
+//! CLIF files: their functions, symbols, settings and `; run:` lines.
+
+mod header;
+mod symbols;
+
+use crate::Target;
+use anyhow::{Context as _, Result, anyhow, ensure};
+use codealign::{AlignedModule, Backend};
+use cranelift_codegen::ir::Function;
+use cranelift_codegen::isa::CallConv;
+use cranelift_codegen::{CodegenError, Context};
+use cranelift_module::{FuncId, Module, ModuleError};
+use cranelift_reader::{ParseOptions, RunCommand, parse_run_command, parse_test};
+pub use header::{Placement, Settings};
+use std::collections::HashMap;
+pub use symbols::Symbols;
+
+/// A parsed CLIF file.
+#[derive(Clone)]
+pub struct Program {
+    /// Its functions. Function `i` is function symbol `i`.
+    pub functions: Vec<Function>,
+    /// The names that its functions define and use.
+    pub symbols: Symbols,
+    /// One entry for each `target` line that matches, or one for the file if none does.
+    pub settings: Vec<Settings>,
+    /// Its `; run:` and `; print:` lines.
+    pub runs: Vec<std::sync::Arc<Run>>,
+    pub(crate) c_convention: CallConv,
+}
+
+/// A `; run:` or `; print:` line.
+pub struct Run {
+    /// The index of the function to call.
+    pub function: usize,
+    /// The arguments, and what to expect.
+    pub command: RunCommand,
+}
+
+impl Program {
+    /// Parses `text` for `target`.
+    pub fn parse(text: &str, target: &Target) -> Result<Self> {
+        let (settings, body) = header::split(text, target);
+        let c_convention = CallConv::triple_default(&target.triple);
+        let options =
+            ParseOptions { default_calling_convention: c_convention, ..ParseOptions::default() };
+        let file = parse_test(&body, options)
+            .map_err(|error| anyhow!("line {}: {}", error.location.line_number, error.message))?;
+        ensure!(!file.functions.is_empty(), "has no functions");
+
+        let (mut functions, details): (Vec<_>, Vec<_>) = file.functions.into_iter().unzip();
+        let symbols = Symbols::link(&mut functions)?;
+        let mut program = Self { functions, symbols, settings, runs: Vec::new(), c_convention };
+        let by_name: HashMap<_, _> = program
+            .symbols
+            .functions
+            .iter()
+            .take(details.len())
+            .enumerate()
+            .map(|(index, (name, _))| (name.as_str(), index))
+            .collect();
+        let mut runs = Vec::new();
+        for (index, details) in details.iter().enumerate() {
+            for comment in &details.comments {
+                // A line calls the function that it names. Cranelift ignores the name, so where
+                // that gives no such call, the line belongs to the function above it.
+                let named = comment.text.split_once('%').and_then(|(_, call)| call.split_once('('));
+                let function =
+                    named.and_then(|(name, _)| by_name.get(name.trim()).copied()).unwrap_or(index);
+                let run = program
+                    .parse_run(comment.text, function)
+                    .or_else(|error| program.parse_run(comment.text, index).map_err(|_| error))?;
+                runs.extend(run.map(Into::into));
+            }
+        }
+        program.runs = runs;
+        Ok(program)
+    }
+
+    /// Reads `comment` as a run of `function`, if it is a `; run:` or `; print:` line.
+    pub fn parse_run(&self, comment: &str, function: usize) -> Result<Option<Run>> {
+        let command = parse_run_command(comment, &self.functions[function].signature);
+        let command = command.map_err(|error| anyhow!("`{comment}`: {}", error.message))?;
+        Ok(command.map(|command| Run { function, command }))
+    }
+
+    /// The name of function `index`.
+    pub fn name(&self, index: usize) -> &str {
+        &self.symbols.functions[index].0
+    }
+
+    /// Declares every symbol in `module`, and defines the functions in `order`.
+    pub fn define<M: Backend>(
+        &self,
+        module: &mut AlignedModule<M>,
+        order: impl IntoIterator<Item = usize>,
+    ) -> Result<()> {
+        self.symbols.declare(module, self.functions.len())?;
+        let mut context = Context::new();
+        for index in order {
+            context.clear();
+            context.func.clone_from(&self.functions[index]);
+            match module.define_function(FuncId::from_u32(index as u32), &mut context) {
+                Err(ModuleError::Backend(error)) => return Err(error),
+                Err(ModuleError::Compilation(error)) => {
+                    return Err(explain(error))
+                        .with_context(|| format!("function {}", self.name(index)));
+                }
+                other => other?,
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Cranelift's error in one line. Its own text for a verifier error says only that.
+pub(crate) fn explain(error: CodegenError) -> anyhow::Error {
+    match error {
+        CodegenError::Verifier(errors) => {
+            anyhow!("{}", errors.0.first().map(ToString::to_string).unwrap_or_default())
+        }
+        other => anyhow!("{other}"),
+    }
+}

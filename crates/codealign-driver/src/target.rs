@@ -1,0 +1,59 @@
+//! The machine and object format that code is compiled for.
+
+use anyhow::{Result, anyhow};
+use codealign_core::Arch;
+use std::str::FromStr;
+use target_lexicon::Triple;
+
+/// A target: a triple, or `x86_64`, `aarch64` or `alpha`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Target {
+    /// The instruction set.
+    pub arch: Arch,
+    /// Alpha has no triple in target-lexicon, so there this is a 64-bit Linux stand-in.
+    pub triple: Triple,
+    /// Whether it was left to default, which lets Wasmtime use the host's CPU features.
+    pub is_default: bool,
+}
+
+impl Target {
+    /// The machine that we run on.
+    pub fn host() -> Result<Self> {
+        let triple = Triple::host();
+        Ok(Self { arch: codealign::arch_of(&triple)?, triple, is_default: true })
+    }
+
+    /// Whether its code runs in this process.
+    pub fn is_host(&self) -> bool {
+        let host = Triple::host();
+        self.arch != Arch::Alpha
+            && (self.triple.architecture, self.triple.operating_system)
+                == (host.architecture, host.operating_system)
+    }
+}
+
+impl FromStr for Target {
+    type Err = anyhow::Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let unknown =
+            || anyhow!("the targets are x86_64, aarch64 and alpha, or a triple for one of them");
+        let linux = |architecture| {
+            format!("{architecture}-unknown-linux-gnu").parse::<Triple>().map_err(|_| unknown())
+        };
+        if name.starts_with("alpha") && (!name.contains('-') || name.contains("linux")) {
+            return Ok(Self { arch: Arch::Alpha, triple: linux("x86_64")?, is_default: false });
+        }
+        let triple = match name {
+            _ if name == Triple::host().architecture.into_str() => Triple::host(),
+            "x86_64" | "x86-64" | "amd64" => linux("x86_64")?,
+            "aarch64" | "arm64" => linux("aarch64")?,
+            _ => name.parse().map_err(|_| unknown())?,
+        };
+        Ok(Self {
+            arch: codealign::arch_of(&triple).map_err(|_| unknown())?,
+            triple,
+            is_default: false,
+        })
+    }
+}

@@ -1,0 +1,43 @@
+//! What can go wrong around the pass.
+
+use crate::PolicyError;
+
+/// An error from the pass or from the host that it drives.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The policy does not fit the target or the host.
+    #[error(transparent)]
+    Policy(#[from] PolicyError),
+    /// The pass has no support for this architecture.
+    #[error("code for {0} cannot be aligned: the targets are x86_64 and aarch64")]
+    Unsupported(String),
+    /// Under `--strict`, a function could not be aligned.
+    #[error("--strict: {name} cannot be aligned: {reason}")]
+    Skipped {
+        /// The function.
+        name: String,
+        /// Why not.
+        reason: String,
+    },
+    /// Cranelift's serialised code is not laid out as this version of the pass expects.
+    #[error("cannot exchange compiled code with Cranelift: {0}")]
+    Serialisation(String),
+    /// Cranelift refused to rebuild the ISA.
+    #[error(transparent)]
+    Isa(#[from] cranelift_codegen::CodegenError),
+    /// Wasmtime refused the module or the configuration.
+    #[cfg(feature = "wasmtime")]
+    #[error("{0:#}")]
+    Wasmtime(::wasmtime::Error),
+    /// Wasmtime's second compilation did not ask for the functions of its first.
+    #[cfg(feature = "wasmtime")]
+    #[error("Wasmtime did not take the aligned code: {0}")]
+    Replay(&'static str),
+}
+
+impl From<postcard::Error> for Error {
+    fn from(error: postcard::Error) -> Self {
+        Self::Serialisation(error.to_string())
+    }
+}
