@@ -25,10 +25,7 @@ impl GccAlignment {
         let adds_eight = arch == Arch::X86_64
             && match setting {
                 Setting::Jumps | Setting::Loops => true,
-                Setting::Functions => {
-                    first.boundary.bytes() > 8 && first.max_skip.is_some_and(|most| most >= 7)
-                }
-                _ => false,
+                _ => first.boundary.bytes() > 8 && first.max_skip.is_some_and(|most| most >= 7),
             };
         let second =
             directive(arch, n2, m2).or_else(|| directive(arch, 8, 0).filter(|_| adds_eight));

@@ -62,14 +62,16 @@ impl Program {
         let mut runs = Vec::new();
         for (index, details) in details.iter().enumerate() {
             for comment in &details.comments {
-                // A line calls the function that it names. Cranelift ignores the name, so where
-                // that gives no such call, the line belongs to the function above it.
                 let named = comment.text.split_once('%').and_then(|(_, call)| call.split_once('('));
-                let function =
+                let named =
                     named.and_then(|(name, _)| by_name.get(name.trim()).copied()).unwrap_or(index);
+                // Cranelift's own runner calls the function above a line, whatever the line names,
+                // and its tests have come to rely on that.
+                let [first, second] =
+                    if file.commands.is_empty() { [named, index] } else { [index, named] };
                 let run = program
-                    .parse_run(comment.text, function)
-                    .or_else(|error| program.parse_run(comment.text, index).map_err(|_| error))?;
+                    .parse_run(comment.text, first)
+                    .or_else(|error| program.parse_run(comment.text, second).map_err(|_| error))?;
                 runs.extend(run.map(Into::into));
             }
         }

@@ -1,0 +1,148 @@
+//! The command's contract: reports, messages, exit codes and files.
+
+use crate::support::{Folder, Suite, text_of};
+
+pub fn add(suite: &mut Suite) {
+    crate::tests!(
+        suite,
+        [],
+        the_report_matches_the_object,
+        the_log_shows_each_phase_and_each_pad,
+        bad_input_is_one_line_and_leaves_old_output,
+        a_failing_line_is_named_and_the_rest_still_run,
+        wasi_commands_get_their_arguments_and_status,
+        files_as_people_save_them_work_like_clean_ones,
+    );
+}
+
+fn the_report_matches_the_object() {
+    let folder = Folder::new();
+    folder.run("codealign compile frames.clif --target x86_64 -malign-loops=6 -malign-functions=4 -o out.o --report r.json");
+    let report = folder.json("r.json");
+    assert_eq!(report["text_bytes"], text_of(&folder.read("out.o")).len());
+    for (key, value) in [
+        ("format_version", 1),
+        ("functions", 2),
+        ("skipped_functions", 0),
+        ("loops", 1),
+        ("needless_crossings", 0),
+    ] {
+        assert_eq!(report[key], value, "{key}");
+    }
+    let pad = &report["by_function"][1]["pads"][0];
+    assert_eq!((&pad["cause"], &pad["bytes"]), (&"loop".into(), &report["executed_padding_bytes"]));
+    assert!(
+        ["codegen_seconds", "pass_seconds", "check_seconds"]
+            .iter()
+            .all(|key| report[key].as_f64().unwrap() > 0.0)
+    );
+}
+
+fn the_log_shows_each_phase_and_each_pad() {
+    let folder = Folder::new();
+    let output = folder
+        .command("codealign compile frames.clif -malign-loops=7 -o out.o")
+        .env("RUST_LOG", "codealign=debug")
+        .output()
+        .unwrap();
+    let log = String::from_utf8(output.stderr).unwrap();
+    for phase in ["lift", "loops", "plan", "relax", "emit", "check"] {
+        assert!(
+            log.contains(&format!("function{{name=\"call_back\"}}:{phase}:")),
+            "{phase}: {log}"
+        );
+    }
+    assert!(log.contains("executed=true cause=loop reason=\"-malign-loops=7\""), "{log}");
+}
+
+fn bad_input_is_one_line_and_leaves_old_output() {
+    let folder = Folder::new();
+    folder.write("out.o", "old");
+    folder.write("syntax.clif", "function %f() {\nblock0:\n    retrun\n}");
+    folder.write("types.clif", "function %f() -> i32 {\nblock0:\n    return\n}");
+    folder.write("cut.wasm", b"\0asm\x01\0\0\0\x01\x20");
+    folder.write("bad.wat", "(module\n  (fun))");
+    folder.write("empty.clif", "");
+    for (arguments, expected) in [
+        ("missing.clif", "missing.clif: No such file"),
+        ("syntax.clif", "syntax.clif: line 3: "),
+        ("types.clif", "types.clif: function f: inst0"),
+        ("cut.wasm", "cut.wasm: "),
+        ("bad.wat", "bad.wat: expected valid module field at 2:4"),
+        ("empty.clif", "empty.clif: has no functions"),
+        ("frames.clif -malign-loops=16", "-malign-loops=16 is not between"),
+        (
+            "frames.clif -falign-loop=16",
+            "-falign-loop=16 is not an alignment flag: did you mean -falign-loops?",
+        ),
+        (
+            "runtime.wat -malign-functions=2 --strict",
+            "runtime.wat: --strict: Wasmtime keeps functions on 32 bytes or more",
+        ),
+        ("out.o", "out.o: the output would replace the input"),
+    ] {
+        let message = folder.fail(&format!("codealign compile {arguments} -o out.o"), 2);
+        assert!(
+            message.starts_with(&format!("error: {expected}")) && message.lines().count() == 1,
+            "{message}"
+        );
+        assert_eq!(folder.read("out.o"), b"old");
+    }
+}
+
+fn a_failing_line_is_named_and_the_rest_still_run() {
+    let folder = Folder::new();
+    folder.write(
+        "lines.clif",
+        "function %divide(i32) -> i32 {\nblock0(v0: i32):\n v1 = udiv v0, v0\n return v1\n}
+         function %spin() -> i8 {\nblock0:\n jump block1\nblock1:\n jump block1\n}
+         ; run: %divide(0) == 1\n; run: %divide(2) == 5\n; run: %spin() == 0\n; run: %divide(2) == 1\n",
+    );
+    assert_eq!(
+        folder.fail("codealign run lines.clif --timeout 1", 1),
+        "FAILED run: %divide(0) == 1: trapped\nFAILED run: %divide(2) == 5: got 1\n\
+         FAILED run: %spin() == 0: did not end within 1 s\n1 passed, 3 failed\n"
+    );
+}
+
+fn wasi_commands_get_their_arguments_and_status() {
+    let folder = Folder::new();
+    folder.write(
+        "count.wat",
+        r#"(module (import "wasi_snapshot_preview1" "args_sizes_get" (func $sizes (param i32 i32) (result i32)))
+             (import "wasi_snapshot_preview1" "proc_exit" (func $exit (param i32)))
+             (import "bench" "start" (func $start)) (memory (export "memory") 1)
+             (func (export "_start") (call $start) (drop (call $sizes (i32.const 0) (i32.const 4))) (call $exit (i32.load (i32.const 0)))))"#,
+    );
+    assert_eq!(folder.fail("codealign run count.wat -malign-loops=5 -- -O0 b c", 4), "");
+    folder.write("trap.wat", r#"(module (func (export "_start") unreachable))"#);
+    assert!(
+        folder
+            .fail("codealign run trap.wat --preset=gcc", 1)
+            .starts_with("error: trap.wat: wasm trap: wasm `unreachable`")
+    );
+}
+
+fn files_as_people_save_them_work_like_clean_ones() {
+    let folder = Folder::new();
+    for name in ["features.clif", "runtime.wat"] {
+        let clean = folder.run(&format!("codealign compile {name} -S -malign-loops=5"));
+        let text = String::from_utf8(folder.read(name)).unwrap();
+        let utf16: Vec<u8> =
+            format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+        let saved = format!("é dir {}", name.to_uppercase());
+        for contents in [format!("\u{feff}{}", text.replace('\n', "\r\n")).into_bytes(), utf16] {
+            folder.write(&saved, contents);
+            assert_eq!(
+                folder.run(&format!("codealign compile '{saved}' -S -malign-loops=5")),
+                clean
+            );
+        }
+        let piped = crate::support::succeed(
+            folder
+                .command("codealign compile - -S -malign-loops=5")
+                .stdin(std::fs::File::open(folder.path(&saved)).unwrap()),
+        );
+        assert_eq!(piped, clean);
+    }
+}

@@ -1,0 +1,21 @@
+//! End-to-end tests: the command and the libraries, against real tools and real execution.
+//!
+//! A test whose tools are missing is ignored, and names them. With `CODEALIGN_REQUIRE_TOOLS`
+//! set it runs, and fails.
+
+mod command;
+mod execution;
+mod filetests;
+mod peers;
+mod plugin;
+mod random;
+mod support;
+mod wasm;
+
+fn main() -> std::process::ExitCode {
+    let mut suite = support::Suite::default();
+    for add in [command::add, execution::add, filetests::add, peers::add, plugin::add, wasm::add] {
+        add(&mut suite);
+    }
+    suite.run()
+}

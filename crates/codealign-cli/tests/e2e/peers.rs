@@ -1,0 +1,146 @@
+//! The same graphs get the same pads from us as from gas, GCC and LLVM.
+
+use crate::random::seeded;
+use crate::support::{Folder, Suite, text_of, tool};
+use codealign::Arch::{self, Aarch64, X86_64};
+use codealign::{OptLevel, Policy};
+use codealign_core::target::{Decoder, Inst, Role};
+use codealign_core::{Aligned, Aligner, Boundary, Builder, Code, Request, Start};
+use object::{Object, ObjectSection};
+use rand::Rng;
+use std::fmt::Write;
+
+pub fn add(suite: &mut Suite) {
+    suite.on(&[X86_64, Aarch64], "peers::gas", &["as"], gas);
+    suite.on(&[X86_64, Aarch64], "peers::gcc", &["gcc"], gcc);
+    crate::tests!(suite, ["clang-19", "llc-19"], llc);
+}
+
+pub fn instructions(arch: Arch, text: &[u8]) -> impl Iterator<Item = (u32, Inst)> {
+    let (mut decoder, mut at) = (Decoder::new(arch, text), 0);
+    std::iter::from_fn(move || {
+        let inst = decoder.decode(at)?;
+        at += inst.len;
+        Some((at - inst.len, inst))
+    })
+}
+
+/// Where the instructions that do something lie. Peers differ in their choice of NOPs.
+pub fn real_offsets(arch: Arch, text: &[u8]) -> Vec<u32> {
+    instructions(arch, text).filter(|(_, inst)| inst.role != Role::Nop).map(|(at, _)| at).collect()
+}
+
+pub fn align(code: &Code, flags: &str) -> Aligned {
+    let rules = flags.parse::<Policy>().unwrap().resolve(code.arch, OptLevel::Speed).unwrap();
+    Aligner::default().align(code, &rules, Start::At(0)).unwrap().clone()
+}
+
+/// Random directives and branches, byte for byte. Where a branch could settle at either
+/// size, gas and we may settle differently, so with short branches a few graphs may differ.
+fn gas(arch: Arch) {
+    let (plain, branch, plain_text, branch_text): (&[u8], &[u8], _, _) = match arch {
+        X86_64 => (&[0xf8], &[0x0f, 0x85, 0, 0, 0, 0], "clc", "jne"),
+        _ => (&[0, 4, 0, 0x91], &[1, 0, 0, 0x54], "add x0, x0, 1", "b.ne"),
+    };
+    let folder = Folder::new();
+    let (mut identical, mut our_bytes, mut their_bytes) = (0, 0, 0);
+    for seed in 0..40 {
+        let mut rng = seeded(seed);
+        let (mut function, mut source) = (Builder::new(arch), String::new());
+        let labels: Vec<_> = (0..12).map(|_| function.label()).collect();
+        for (index, &label) in labels.iter().enumerate() {
+            let (log2, skip) = (rng.random_range(0..=5), rng.random_range(1..32));
+            let (count, target) = (rng.random_range(1..30), rng.random_range(0..labels.len()));
+            function.align(Request::new(Boundary::from_log2(log2).unwrap()).max_skip(skip));
+            function.bind(label);
+            function.code(&plain.repeat(count));
+            function.refer(branch, labels[target]);
+            writeln!(source, ".p2align {log2},,{skip}\n.L{index}:\n.rept {count}\n{plain_text}\n.endr\n{branch_text} .L{target}").unwrap();
+        }
+        let assemble = |source: &str| {
+            folder.write("graph.s", source);
+            folder.run(&format!("{} graph.s -o graph.o", tool(arch, "as")));
+            text_of(&folder.read("graph.o"))
+        };
+        let code = function.finish().unwrap();
+        assert!(
+            align(&code, "").bytes == assemble(&source.replace("jne", "{disp32} jne")),
+            "seed {seed}"
+        );
+        let (ours, theirs) = (align(&code, "--preset=size").bytes, assemble(&source));
+        identical += usize::from(ours == theirs);
+        our_bytes += ours.len();
+        their_bytes += theirs.len();
+    }
+    assert!(
+        identical >= 32 && our_bytes * 200 <= their_bytes * 201,
+        "{identical} identical; {our_bytes} bytes against {their_bytes}"
+    );
+}
+
+/// Aligns the peer's unpadded function by `flags`, and compares it with the peer's own.
+fn compare(arch: Arch, unpadded: &[u8], padded: &[u8], flags: &str) -> Aligned {
+    let file = object::File::parse(unpadded).unwrap();
+    let relocations =
+        file.section_by_name(".text").unwrap().relocations().map(|(at, _)| at as u32).collect();
+    let code = Code { arch, bytes: text_of(unpadded), relocations, ..Code::default() };
+    let ours = align(&code, &format!("--preset=size {flags}"));
+    assert_eq!(
+        real_offsets(arch, &ours.bytes),
+        real_offsets(arch, &text_of(padded)),
+        "{arch} {flags}"
+    );
+    ours
+}
+
+fn gcc(arch: Arch) {
+    let folder = Folder::new();
+    // The parameters turn off GCC's guesses at frequency, which we do not make.
+    let base = "-O2 -fno-tree-vectorize -fno-align-functions -fno-align-jumps -fno-align-loops --param=align-threshold=65536 --param=align-loop-iterations=0";
+    let compile = |file, flags| {
+        folder.run(&format!("{} {base} {flags} -c {file} -o peer.o", tool(arch, "gcc")));
+        folder.read("peer.o")
+    };
+    for (file, flags) in [
+        ("add-one.c", "-falign-loops=32"),
+        ("add-one.c", "-falign-loops=64:7:16"),
+        ("add-one.c", "-falign-jumps=32"),
+        ("add-one.c", "-falign-labels=16"),
+        ("nest.c", "-falign-labels=32:20"),
+    ] {
+        assert!(
+            !compare(arch, &compile(file, ""), &compile(file, flags), flags).pads.is_empty(),
+            "{file} {flags}"
+        );
+    }
+}
+
+fn llc() {
+    let folder = Folder::new();
+    for (arch, file) in
+        [X86_64, Aarch64].into_iter().flat_map(|arch| [(arch, "add-one.c"), (arch, "nest.c")])
+    {
+        // At -Os, LLVM aligns no loops of its own accord, and duplicates no tails.
+        folder.run(&format!(
+            "clang-19 --target={arch}-linux-gnu -Os -fno-vectorize -S -emit-llvm {file} -o graph.ll"
+        ));
+        let compile = |flags| {
+            folder.run(&format!("llc-19 {flags} -filetype=obj graph.ll -o peer.o"));
+            folder.read("peer.o")
+        };
+        for flags in [
+            "-align-all-nofallthru-blocks=5",
+            "-align-all-blocks=4",
+            "-align-all-blocks=5 -max-bytes-for-alignment=20",
+        ] {
+            // LLVM also aligns blocks that only one other falls into, which leave no trace.
+            if file == "nest.c" && flags.contains("all-blocks") {
+                continue;
+            }
+            let ours = compare(arch, &compile(""), &compile(flags), flags);
+            if file == "add-one.c" && flags.contains("nofallthru") {
+                assert_eq!(ours.requests.iter().filter(|(at, _)| *at > 0).count(), 1);
+            }
+        }
+    }
+}

@@ -1,0 +1,348 @@
+//! The Cranelift plugin against stock Cranelift.
+
+use crate::support::{Suite, program, text_of};
+use codealign::{AlignedModule, Detail, Pass, Policy, with_block_info};
+use codealign_driver::Target;
+use codealign_driver::clif::{Placement, Program};
+use cranelift_codegen::ir::{
+    self, Function, SourceLoc, ValueLabel, ValueLabelAssignments, ValueLabelStart,
+};
+use cranelift_codegen::isa::OwnedTargetIsa;
+use cranelift_codegen::{
+    CompiledCode, Context, FinalizedMachExceptionHandler as Handler, MachDebugTagPos,
+};
+use cranelift_jit::{JITBuilder, JITModule};
+use cranelift_module::{FuncId, Module, default_libcall_names};
+use cranelift_object::{ObjectBuilder, ObjectModule};
+use object::{Object, ObjectSection, ObjectSymbol};
+
+pub fn add(suite: &mut Suite) {
+    crate::tests!(
+        suite,
+        [],
+        objects_are_stock_without_flags,
+        the_jit_is_stock_without_flags,
+        objects_keep_their_promises_in_every_format,
+        jit_addresses_hold_and_the_context_has_the_aligned_code,
+        the_serialised_layout_is_the_one_that_we_mirror,
+        metadata_follows_its_instruction,
+        the_jit_keeps_exception_tables,
+        a_function_that_cannot_be_lifted_keeps_its_bytes,
+    );
+}
+
+const TRIPLES: [&str; 5] = [
+    "x86_64-unknown-linux-gnu",
+    "aarch64-unknown-linux-gnu",
+    "x86_64-apple-darwin",
+    "aarch64-apple-darwin",
+    "x86_64-pc-windows-gnu",
+];
+
+fn policy(flags: &str) -> Policy {
+    flags.parse().unwrap()
+}
+
+fn load(text: &str, target: &Target, placement: Placement) -> (Program, OwnedTargetIsa) {
+    let program = Program::parse(text, target).unwrap();
+    let isa = program.settings[0].isa(target, &Policy::default(), placement).unwrap();
+    (program, isa)
+}
+
+/// Defines `program` as a host would, and returns what the context held after each function.
+fn define(program: &Program, module: &mut impl Module) -> Vec<CompiledCode> {
+    for (index, (_, signature)) in program.symbols.functions.iter().enumerate() {
+        let (name, linkage) = program.symbols.linkage(index, program.functions.len());
+        module.declare_function(&name, linkage, signature).unwrap();
+    }
+    let define = |(index, function): (u32, &Function)| {
+        let mut context = Context::for_function(function.clone());
+        module.define_function(FuncId::from_u32(index), &mut context).unwrap();
+        assert_eq!(context.func.name, function.name);
+        context.take_compiled_code().unwrap()
+    };
+    (0..).zip(&program.functions).map(define).collect()
+}
+
+fn objects_are_stock_without_flags() {
+    for triple in TRIPLES {
+        let (program, isa) =
+            load(&program("features.clif"), &triple.parse().unwrap(), Placement::Object);
+        let builder = || ObjectBuilder::new(isa.clone(), "test", default_libcall_names()).unwrap();
+        let mut stock = ObjectModule::new(builder());
+        define(&program, &mut stock);
+        let stock = stock.finish().emit().unwrap();
+        // Asking for pads forces a lift and a fresh emission.
+        for detail in [Detail::Sizes, Detail::Pads] {
+            for wrapped in [
+                AlignedModule::new(ObjectModule::new(builder()), policy("--strict")),
+                AlignedModule::packed(builder(), policy("--strict")),
+            ] {
+                let mut module = wrapped.unwrap().with_detail(detail).unwind_info(false);
+                define(&program, &mut module);
+                assert!(module.finish().emit().unwrap() == stock, "{triple} {detail:?}");
+            }
+        }
+    }
+}
+
+fn jit(text: &str) -> (Program, JITModule) {
+    let (program, isa) = load(text, &Target::host().unwrap(), Placement::Jit);
+    let mut builder = JITBuilder::with_isa(isa, default_libcall_names());
+    // These tests read the code and never run it, so any address will do for a libcall.
+    builder.symbol_lookup_fn(Box::new(|_| Some(std::ptr::dangling())));
+    (program, JITModule::new(builder))
+}
+
+fn in_memory(address: *const u8, code: &CompiledCode) -> Vec<u8> {
+    // SAFETY: the JIT has put this many bytes there, and its memory is never freed.
+    unsafe { std::slice::from_raw_parts(address, code.code_buffer().len()) }.to_vec()
+}
+
+fn the_jit_is_stock_without_flags() {
+    let (program, mut stock) = jit(&program("features.clif"));
+    let expected = define(&program, &mut stock);
+    for detail in [Detail::Sizes, Detail::Pads] {
+        let mut module = AlignedModule::new(
+            jit(&crate::support::program("features.clif")).1,
+            policy("--strict"),
+        )
+        .unwrap()
+        .with_detail(detail);
+        define(&program, &mut module);
+        module.finalize_definitions().unwrap();
+        for (index, code) in (0..).zip(&expected) {
+            assert_eq!(
+                in_memory(module.get_finalized_function(FuncId::from_u32(index)), code),
+                code.code_buffer()
+            );
+        }
+    }
+}
+
+fn objects_keep_their_promises_in_every_format() {
+    for (triple, is_split) in
+        TRIPLES.into_iter().flat_map(|triple| [(triple, false), (triple, true)])
+    {
+        let (program, isa) =
+            load(&program("frames.clif"), &triple.parse().unwrap(), Placement::Object);
+        let mut builder = ObjectBuilder::new(isa, "test", default_libcall_names()).unwrap();
+        builder.per_function_section(is_split);
+        let flags = policy("-malign-loops=7 --strict");
+        let wrapped = if is_split {
+            AlignedModule::new(ObjectModule::new(builder), flags)
+        } else {
+            AlignedModule::packed(builder, flags)
+        };
+        let mut module = wrapped.unwrap().with_detail(Detail::Pads);
+        let code = define(&program, &mut module).remove(1);
+        let (product, report) = module.finish_with_report();
+        let bytes = product.emit().unwrap();
+        let file = object::File::parse(&*bytes).unwrap();
+        let symbol =
+            file.symbols().find(|symbol| symbol.name().unwrap().ends_with("call_back")).unwrap();
+        let section = file.section_by_index(symbol.section_index().unwrap()).unwrap();
+        assert_eq!(section.align(), 128, "{triple}");
+        assert_eq!(
+            (symbol.address() + u64::from(report.functions[1].loops[0].offset)) % 128,
+            0,
+            "{triple}"
+        );
+        let last_relocation =
+            symbol.address() + u64::from(code.buffer.relocs().last().unwrap().offset);
+        assert!(section.relocations().any(|(at, _)| at == last_relocation), "{triple}");
+        assert_eq!(
+            file.section_by_name(".eh_frame").is_some(),
+            triple.contains("linux"),
+            "{triple}"
+        );
+        assert!(is_split || text_of(&bytes).len() as u64 == report.totals().text_bytes, "{triple}");
+    }
+}
+
+fn jit_addresses_hold_and_the_context_has_the_aligned_code() {
+    let (program, inner) = jit(&crate::random::program(&mut crate::random::seeded(1), 20));
+    let mut module = AlignedModule::new(inner, policy("-malign-loops=9 -malign-functions=6"))
+        .unwrap()
+        .with_detail(Detail::Blocks);
+    let compiled = define(&program, &mut module);
+    module.finalize_definitions().unwrap();
+    let mut tops = 0;
+    for ((index, code), function) in (0..).zip(&compiled).zip(&module.report().functions) {
+        let address = module.get_finalized_function(FuncId::from_u32(index));
+        assert_eq!((address.addr() % 64, address.addr() as u64), (0, function.address));
+        assert!(!code.buffer.relocs().is_empty() || in_memory(address, code) == code.code_buffer());
+        for top in function.blocks.iter().filter(|block| block.is_loop_top) {
+            assert_eq!((address.addr() + top.offset as usize) % 512, 0);
+            tops += 1;
+        }
+    }
+    assert!(tops > 10);
+}
+
+/// A function with every kind of metadata. Its `try_call` falls through into a loop.
+const METADATA: &str = "
+function %rich(i64, i64) -> i64 tail {
+    ss0 = explicit_slot 8
+    sig0 = (i64) -> i64 tail
+    sig1 = () preserve_all
+    fn0 = colocated %rich sig0
+    fn1 = colocated patchable %hook sig1
+block0(v0: i64, v1: i64):
+    <1, ss0> call fn1()
+    <2> v9 = call fn0(v1), stack_map=[i64 @ ss0+0]
+    try_call fn0(v0), sig0, block1(ret0), [tag1: block3(exn0), default: block3(exn0)]
+block1(v2: i64):
+    <3> sequence_point
+    v3 = load.i64 v2
+    v4 = udiv v3, v9
+    brif v4, block1(v4), block2
+block2:
+    return v3
+block3(v5: i64):
+    v6 = iadd v5, v1
+    return v6
+}
+function %hook() preserve_all {
+block0:
+    return
+}";
+
+fn compile_rich(triple: &str) -> (OwnedTargetIsa, CompiledCode) {
+    let (mut program, isa) = load(METADATA, &triple.parse().unwrap(), Placement::Object);
+    let (isa, mut function) = (with_block_info(&*isa).unwrap(), program.functions.remove(0));
+    let instructions: Vec<_> =
+        function.layout.blocks().flat_map(|block| function.layout.block_insts(block)).collect();
+    (100..)
+        .zip(instructions)
+        .for_each(|(line, inst)| function.set_srcloc(inst, SourceLoc::new(line)));
+    function.collect_debug_info();
+    let label = ValueLabelStart { from: ir::RelSourceLoc::new(0), label: ValueLabel::from_u32(0) };
+    function
+        .dfg
+        .values_labels
+        .as_mut()
+        .unwrap()
+        .insert(ir::Value::from_u32(9), ValueLabelAssignments::Starts(vec![label]));
+    let mut context = Context::for_function(function);
+    context.set_disasm(true);
+    context.compile(&*isa, &mut Default::default()).unwrap();
+    (isa, context.take_compiled_code().unwrap())
+}
+
+/// If this fails after an upgrade of Cranelift, see "Upgrading Cranelift" in the manual.
+fn the_serialised_layout_is_the_one_that_we_mirror() {
+    assert_eq!(cranelift_codegen::VERSION, "0.135.12");
+    for triple in &TRIPLES[..2] {
+        let (isa, mut expected) = compile_rich(triple);
+        let mut code = expected.clone();
+        // Only the alignment changes, so everything else makes the round trip as it is.
+        Pass::new(&policy("-malign-functions=8 --strict"), &*isa)
+            .unwrap()
+            .run("rich", &mut code)
+            .unwrap();
+        expected.buffer.alignment = 256;
+        assert_eq!(code, expected);
+    }
+}
+
+/// Every offset in the metadata, through Cranelift's own accessors, and whether it is the
+/// end of an instruction.
+fn offsets(code: &CompiledCode) -> Vec<(&'static str, u32, bool)> {
+    let buffer = &code.buffer;
+    let handler = |handler: &Handler| match *handler {
+        Handler::Tag(_, at) | Handler::Default(at) => Some(("handler", at, false)),
+        Handler::Context(_) => None,
+    };
+    let mut all = Vec::new();
+    all.extend(buffer.relocs().iter().map(|reloc| ("relocation", reloc.offset, false)));
+    all.extend(buffer.traps().iter().map(|trap| ("trap", trap.offset, false)));
+    all.extend(buffer.call_sites().map(|call| ("call", call.ret_addr, true)));
+    all.extend(
+        buffer.call_sites().flat_map(|call| call.exception_handlers.iter().filter_map(handler)),
+    );
+    all.extend(buffer.patchable_call_sites().map(|call| ("patchable", call.ret_addr, true)));
+    all.extend(buffer.user_stack_maps().iter().map(|map| ("stack map", map.0, true)));
+    all.extend(
+        buffer
+            .get_srclocs_sorted()
+            .iter()
+            .flat_map(|range| [("source", range.start, false), ("source", range.end, true)]),
+    );
+    all.extend(
+        buffer
+            .debug_tags()
+            .map(|tags| ("debug tag", tags.offset, tags.pos == MachDebugTagPos::Post)),
+    );
+    all.extend(buffer.unwind_info.iter().map(|unwind| ("unwind", unwind.0, true)));
+    all.extend(
+        code.value_labels_ranges
+            .values()
+            .flatten()
+            .flat_map(|range| [("value", range.start, false), ("value", range.end, false)]),
+    );
+    all.extend(code.bb_starts.iter().map(|&at| ("block", at, false)));
+    all
+}
+
+fn metadata_follows_its_instruction() {
+    for triple in &TRIPLES[..2] {
+        let (isa, before) = compile_rich(triple);
+        let mut pass = Pass::new(&policy("-align-all-blocks=7 --strict"), &*isa).unwrap();
+        pass.set_detail(Detail::Pads);
+        let mut after = before.clone();
+        let pads = pass.run("rich", &mut after).unwrap().pads;
+        assert!(pads.len() >= 3);
+        // No branch changes size here, so an offset moves by the pads before it.
+        let moved = |(kind, at, is_end): (&'static str, u32, bool)| {
+            let passes = |at: u32, offset| at > offset || (at == offset && !is_end);
+            (
+                kind,
+                pads.iter()
+                    .fold(at, |at, pad| if passes(at, pad.offset) { at + pad.len } else { at }),
+                is_end,
+            )
+        };
+        let kinds: std::collections::BTreeSet<_> =
+            offsets(&before).iter().map(|offset| offset.0).collect();
+        assert_eq!(kinds.len(), 11, "{kinds:?}");
+        assert_eq!(
+            offsets(&after),
+            offsets(&before).into_iter().map(moved).collect::<Vec<_>>(),
+            "{triple}"
+        );
+    }
+}
+
+fn the_jit_keeps_exception_tables() {
+    let (program, inner) = jit(METADATA);
+    let mut module =
+        AlignedModule::new(inner, policy("-align-all-blocks=6 -mshort-branches")).unwrap();
+    let code = define(&program, &mut module).remove(0);
+    module.finalize_definitions().unwrap();
+    let start = module.get_finalized_function(FuncId::from_u32(0)).addr();
+    let call = code.buffer.call_sites().find(|call| !call.exception_handlers.is_empty()).unwrap();
+    let (base, table) =
+        module.lookup_wasmtime_exception_data(start + call.ret_addr as usize).unwrap();
+    let handlers: Vec<_> =
+        table.lookup_pc(call.ret_addr).1.map(|handler| handler.handler_offset % 64).collect();
+    assert_eq!((base, handlers), (start, vec![0, 0]));
+}
+
+fn a_function_that_cannot_be_lifted_keeps_its_bytes() {
+    // Without block starts, an x86-64 jump table has no certain end.
+    let (program, isa) =
+        load(&program("features.clif"), &TRIPLES[0].parse().unwrap(), Placement::Object);
+    let mut context = Context::for_function(program.functions[2].clone());
+    let stock = context.compile(&*isa, &mut Default::default()).unwrap().clone();
+    let mut code = stock.clone();
+    let report =
+        Pass::new(&policy("-align-all-blocks=5"), &*isa).unwrap().run("table", &mut code).unwrap();
+    assert!(report.skipped.unwrap().contains("jump table"));
+    assert_eq!(code, stock);
+    let error = Pass::new(&policy("-align-all-blocks=5 --strict"), &*isa)
+        .unwrap()
+        .run("table", &mut code)
+        .unwrap_err();
+    assert!(error.to_string().starts_with("--strict: table cannot be aligned"));
+}
