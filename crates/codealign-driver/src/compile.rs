@@ -1,10 +1,11 @@
 //! Compiles an input to an object file or a `.cwasm`.
 
-use crate::clif::{Placement, Program, Settings};
+use crate::clif::{Placement, Program, Settings, explain};
 use crate::{Input, Source, Target, wasm};
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result};
 use codealign::{AlignedModule, Detail, Policy, Report, Rules};
 use codealign_core::Arch;
+use cranelift_codegen::isa::TargetIsa;
 use cranelift_object::ObjectBuilder;
 
 /// A compiled input.
@@ -43,12 +44,38 @@ pub(crate) fn compile_program(
     policy: &Policy,
     detail: Detail,
 ) -> Result<Compiled> {
-    ensure!(target.arch != Arch::Alpha, "Cranelift has no Alpha back end");
     let isa = settings.isa(target, policy, Placement::Object)?;
     let rules = policy.resolve(target.arch, codealign::opt_level_of(isa.flags()))?;
+    if target.arch == Arch::Alpha {
+        let (file, report) = compile_for_alpha(program, &*isa, &rules, detail)?;
+        return Ok(Compiled { file, report, rules });
+    }
     let builder = ObjectBuilder::new(isa, "clif", cranelift_module::default_libcall_names())?;
     let mut module = AlignedModule::packed(builder, policy.clone())?.with_detail(detail);
     program.define(&mut module, 0..program.functions.len())?;
     let (product, report) = module.finish_with_report();
     Ok(Compiled { file: product.emit()?, report, rules })
+}
+
+fn compile_for_alpha(
+    program: &Program,
+    stand_in: &dyn TargetIsa,
+    rules: &Rules,
+    detail: Detail,
+) -> Result<(Vec<u8>, Report)> {
+    let symbols = codealign_alpha::Symbols {
+        functions: (0..program.symbols.functions.len())
+            .map(|index| program.symbols.linkage(index, program.functions.len()))
+            .collect(),
+        data: program.symbols.data.iter().map(|(name, _)| name.clone()).collect(),
+    };
+    let mut compiler = codealign_alpha::Compiler::new(stand_in, &symbols, rules, detail);
+    for (index, function) in program.functions.iter().enumerate() {
+        let defined = compiler.define(index, function).map_err(|error| match error {
+            codealign_alpha::Error::Cranelift(error) => explain(error),
+            other => other.into(),
+        });
+        defined.with_context(|| format!("function {}", program.name(index)))?;
+    }
+    Ok(compiler.finish()?)
 }

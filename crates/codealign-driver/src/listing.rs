@@ -4,7 +4,9 @@ use anyhow::{Context, Result};
 use codealign_core::target::{Decoder, Flow, Inst, word_at};
 use codealign_core::{Arch, FunctionReport, Pad, SpanKind};
 use iced_x86::Formatter;
-use object::{Object, ObjectSection, ObjectSymbol, RelocationTarget, SectionKind};
+use object::{
+    Object, ObjectSection, ObjectSymbol, RelocationFlags, RelocationTarget, SectionKind, elf,
+};
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use yaxpeax_arch::{Decoder as _, U8Reader};
@@ -74,9 +76,22 @@ impl<'a> Text<'a> {
             }
             _ => None,
         };
-        let relocations = section.relocations().map(|(offset, relocation)| {
-            (section.address() + offset, name(relocation.target()).unwrap_or("?").to_owned())
-        });
+        // On Alpha, these pair instructions or give hints, and name nothing.
+        let is_marker = |flags| {
+            arch == Arch::Alpha
+                && matches!(
+                    flags,
+                    RelocationFlags::Elf {
+                        r_type: elf::R_ALPHA_GPDISP | elf::R_ALPHA_LITUSE | elf::R_ALPHA_HINT
+                    }
+                )
+        };
+        let relocations = section
+            .relocations()
+            .filter(|(_, relocation)| !is_marker(relocation.flags()))
+            .map(|(offset, relocation)| {
+                (section.address() + offset, name(relocation.target()).unwrap_or("?").to_owned())
+            });
         Ok(Self {
             arch,
             address: section.address(),
@@ -225,7 +240,7 @@ fn x86_formatter() -> iced_x86::IntelFormatter {
 }
 
 fn disassemble(arch: Arch, bytes: &[u8], x86_formatter: &mut iced_x86::IntelFormatter) -> String {
-    let word = || format!(".long {:#010x}", word_at(bytes, 0).unwrap_or_default());
+    let word = word_at(bytes, 0).unwrap_or_default();
     match arch {
         Arch::X86_64 => {
             let mut text = String::new();
@@ -235,9 +250,9 @@ fn disassemble(arch: Arch, bytes: &[u8], x86_formatter: &mut iced_x86::IntelForm
         Arch::Aarch64 => {
             let decoded =
                 yaxpeax_arm::armv8::a64::InstDecoder::default().decode(&mut U8Reader::new(bytes));
-            decoded.map_or_else(|_| word(), |inst| inst.to_string())
+            decoded.map_or_else(|_| format!(".long {word:#x}"), |inst| inst.to_string())
         }
-        Arch::Alpha => word(),
+        Arch::Alpha => codealign_alpha::disassemble(word, 0),
     }
 }
 

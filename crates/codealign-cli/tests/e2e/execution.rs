@@ -2,15 +2,15 @@
 
 use crate::random;
 use crate::support::{Folder, POLICIES, Suite, tool};
-use codealign::Arch::{self, Aarch64, X86_64};
+use codealign::Arch::{self, Aarch64, Alpha, X86_64};
 use std::fmt::Write;
 
 pub fn add(suite: &mut Suite) {
-    let cranelift = [X86_64, Aarch64];
+    let (cranelift, all) = ([X86_64, Aarch64], [X86_64, Aarch64, Alpha]);
     suite.on(&cranelift, "execution::code_shapes", &[], code_shapes);
-    suite.on(&cranelift, "execution::random_programs", &[], random_programs);
+    suite.on(&all, "execution::random_programs", &[], random_programs);
     suite.on(
-        &cranelift,
+        &all,
         "execution::unwinding_behind_an_odd_object",
         &["g++"],
         unwinding_behind_an_odd_object,
@@ -81,6 +81,7 @@ fn unwinding_behind_an_odd_object(arch: Arch) {
             "{flags}"
         );
     }
+    folder.run(&format!("{} -shared -Wl,-z,text frames.o -o libframes.so", tool(arch, "g++")));
 }
 
 fn thread_locals(arch: Arch) {
@@ -148,6 +149,7 @@ fn displacements_around_the_short_limit(arch: Arch) {
     let mut seen = std::collections::BTreeSet::new();
     for flags in [
         "-O0 -mshort-branches",
+        "-O0 -malign-loops=1",
         "-O0 -falign-labels=2",
         "-O0 -mshort-branches -falign-labels=2",
         "-O0 -mshort-branches -falign-labels=16",

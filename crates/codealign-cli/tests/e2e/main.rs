@@ -3,6 +3,7 @@
 //! A test whose tools are missing is ignored, and names them. With `CODEALIGN_REQUIRE_TOOLS`
 //! set it runs, and fails.
 
+mod alpha;
 mod command;
 mod execution;
 mod filetests;
@@ -14,7 +15,15 @@ mod wasm;
 
 fn main() -> std::process::ExitCode {
     let mut suite = support::Suite::default();
-    for add in [command::add, execution::add, filetests::add, peers::add, plugin::add, wasm::add] {
+    for add in [
+        alpha::add,
+        command::add,
+        execution::add,
+        filetests::add,
+        peers::add,
+        plugin::add,
+        wasm::add,
+    ] {
         add(&mut suite);
     }
     suite.run()

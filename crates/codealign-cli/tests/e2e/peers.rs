@@ -2,7 +2,7 @@
 
 use crate::random::seeded;
 use crate::support::{Folder, Suite, text_of, tool};
-use codealign::Arch::{self, Aarch64, X86_64};
+use codealign::Arch::{self, Aarch64, Alpha, X86_64};
 use codealign::{OptLevel, Policy};
 use codealign_core::target::{Decoder, Inst, Role};
 use codealign_core::{Aligned, Aligner, Boundary, Builder, Code, Request, Start};
@@ -11,7 +11,7 @@ use rand::Rng;
 use std::fmt::Write;
 
 pub fn add(suite: &mut Suite) {
-    suite.on(&[X86_64, Aarch64], "peers::gas", &["as"], gas);
+    suite.on(&[X86_64, Aarch64, Alpha], "peers::gas", &["as"], gas);
     suite.on(&[X86_64, Aarch64], "peers::gcc", &["gcc"], gcc);
     crate::tests!(suite, ["clang-19", "llc-19"], llc);
 }
@@ -40,7 +40,8 @@ pub fn align(code: &Code, flags: &str) -> Aligned {
 fn gas(arch: Arch) {
     let (plain, branch, plain_text, branch_text): (&[u8], &[u8], _, _) = match arch {
         X86_64 => (&[0xf8], &[0x0f, 0x85, 0, 0, 0, 0], "clc", "jne"),
-        _ => (&[0, 4, 0, 0x91], &[1, 0, 0, 0x54], "add x0, x0, 1", "b.ne"),
+        Alpha => (&[1, 0x34, 0x20, 0x40], &[0, 0, 0x20, 0xf4], "addq $1, 1, $1", "bne $1,"),
+        Aarch64 => (&[0, 4, 0, 0x91], &[1, 0, 0, 0x54], "add x0, x0, 1", "b.ne"),
     };
     let folder = Folder::new();
     let (mut identical, mut our_bytes, mut their_bytes) = (0, 0, 0);
@@ -60,11 +61,19 @@ fn gas(arch: Arch) {
         let assemble = |source: &str| {
             folder.write("graph.s", source);
             folder.run(&format!("{} graph.s -o graph.o", tool(arch, "as")));
-            text_of(&folder.read("graph.o"))
+            // On Alpha, gas also pads the end of the section.
+            let mut text = text_of(&folder.read("graph.o"));
+            text.truncate(
+                real_offsets(arch, &text)
+                    .last()
+                    .filter(|_| arch == Alpha)
+                    .map_or(text.len(), |last| *last as usize + 4),
+            );
+            text
         };
         let code = function.finish().unwrap();
         assert!(
-            align(&code, "").bytes == assemble(&source.replace("jne", "{disp32} jne")),
+            align(&code, "--preset=none").bytes == assemble(&source.replace("jne", "{disp32} jne")),
             "seed {seed}"
         );
         let (ours, theirs) = (align(&code, "--preset=size").bytes, assemble(&source));

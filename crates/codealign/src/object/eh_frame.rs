@@ -65,12 +65,15 @@ pub fn write_eh_frame<F: FnOnce(Address) -> FrameDescriptionEntry>(
             unreachable!("frames name only symbols")
         };
         let flags = RelocationFlags::Generic { kind, encoding: RelocationEncoding::Generic, size };
-        let relocation = write::Relocation {
-            offset: base + offset as u64,
-            symbol: symbols[index],
-            addend,
-            flags,
-        };
+        // A global symbol could be preempted in a shared library, so name its section.
+        let (mut symbol, mut addend) = (symbols[index], addend);
+        if let Some(text) =
+            object.symbol(symbol).section.id().filter(|_| object.format() == BinaryFormat::Elf)
+        {
+            addend += object.symbol(symbol).value as i64;
+            symbol = object.section_symbol(text);
+        }
+        let relocation = write::Relocation { offset: base + offset as u64, symbol, addend, flags };
         object.add_relocation(section, relocation).expect("every format has these relocations");
     }
 }
