@@ -64,6 +64,44 @@ pub enum Format {
     Json,
 }
 
+/// How a table is written.
+#[derive(Clone, Copy, Default, PartialEq, Eq, ValueEnum)]
+pub enum TableFormat {
+    #[default]
+    Text,
+    Json,
+    Csv,
+    Html,
+}
+
+/// The `--filter` option.
+#[derive(clap::Args)]
+pub struct FilterOption {
+    /// Only the symbols whose name matches this regular expression
+    #[arg(long, value_name = "REGEX")]
+    filter: Option<regex::Regex>,
+}
+
+impl FilterOption {
+    pub fn get(&self) -> Option<impl Fn(&str) -> bool + Sync> {
+        self.filter.as_ref().map(|filter| |name: &str| filter.is_match(name))
+    }
+}
+
+/// The `--top` option.
+#[derive(clap::Args)]
+pub struct TopOption {
+    /// The most rows to show in each list; 0 for all
+    #[arg(short = 'n', long, value_name = "N", default_value_t = 20)]
+    top: usize,
+}
+
+impl TopOption {
+    pub fn get(&self) -> usize {
+        if self.top == 0 { usize::MAX } else { self.top }
+    }
+}
+
 impl Cli {
     /// Parses this process's arguments.
     pub fn parse_with_policy() -> Result<(Self, Policy)> {

@@ -3,13 +3,17 @@
 mod arguments;
 mod commands;
 mod output;
+mod pages;
 
 use arguments::Cli;
 use std::process::ExitCode;
 
-/// The status for a check that failed. Bad usage or input is [`BAD_INPUT`].
-const CHECK_FAILED: u8 = 1;
 const BAD_INPUT: u8 = 2;
+
+/// The exit status of a command that makes a check.
+fn status(has_passed: bool) -> ExitCode {
+    if has_passed { ExitCode::SUCCESS } else { 1.into() }
+}
 
 fn main() -> ExitCode {
     let filter = tracing_subscriber::EnvFilter::builder()

@@ -115,3 +115,47 @@ pub fn table<R: IntoIterator<Item = String>>(
     }
     table.trim_fmt() + "\n"
 }
+
+/// CSV with the same headings as [`table`]. Text that a spreadsheet would run as a formula
+/// gets a leading apostrophe.
+pub fn csv<R: IntoIterator<Item = String>>(
+    headings: &[&str],
+    rows: impl IntoIterator<Item = R>,
+) -> Result<String> {
+    let mut writer = csv::Writer::from_writer(Vec::new());
+    writer.write_record(headings.iter().map(|heading| heading.trim_start_matches('>')))?;
+    for row in rows {
+        let guard = |(cell, heading): (String, &&str)| {
+            let is_formula =
+                !heading.starts_with('>') && cell.trim_start().starts_with(['=', '+', '-', '@']);
+            if is_formula { format!("'{}", printable(&cell)) } else { printable(&cell) }
+        };
+        writer.write_record(row.into_iter().zip(headings).map(guard))?;
+    }
+    Ok(String::from_utf8(writer.into_inner()?)?)
+}
+
+/// A bar on standard error, which shows only on a terminal and goes when it is dropped.
+pub fn progress_bar(message: &'static str) -> indicatif::ProgressBar {
+    let style = indicatif::ProgressStyle::with_template("{msg} [{bar:40}] {percent}%, {eta} left")
+        .expect("the template is valid");
+    indicatif::ProgressBar::new(1).with_style(style.progress_chars("=> ")).with_message(message)
+}
+
+/// A size change, such as `+120 (+3.4%)`.
+pub fn change(old: u64, new: u64) -> String {
+    let difference = new as i64 - old as i64;
+    if old == 0 {
+        format!("{difference:+}")
+    } else {
+        format!("{difference:+} ({:+.1}%)", 100.0 * difference as f64 / old as f64)
+    }
+}
+
+/// `name`, cut short for a table.
+pub fn shorten(name: &str) -> String {
+    const MOST: usize = 70;
+    name.char_indices()
+        .nth(MOST)
+        .map_or_else(|| name.to_owned(), |(end, _)| format!("{}...", &name[..end]))
+}

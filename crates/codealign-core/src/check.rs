@@ -14,7 +14,7 @@
 //! [`Checker::check_anchor`] then judges each piece of moved metadata by the same map.
 
 use crate::target::{Decoder, Flow, Inst, Role, word_at};
-use crate::{Aligned, Arch, Code, Side, Span, SpanKind, Start};
+use crate::{Aligned, Arch, Code, Origin, Side, Span, SpanKind, Start};
 use std::ops::Range;
 
 /// Why the checker refused some output. Offsets are into the source.
@@ -284,7 +284,10 @@ impl Checker {
         let old = if is_same { new } else { walk.old_decoder.decode(at).ok_or_else(changed)? };
         let (old_operand, new_operand) = old.operand.zip(new.operand).ok_or_else(changed)?;
         let old_target = i64::from(at) + old_operand.distance;
-        if code.is_relocated(at + old_operand.field.position(old.len)) {
+        // Whoever lays out the whole binary looks after distances between its functions.
+        let leaves =
+            code.origin != Origin::Compiler && !(0..code.len().into()).contains(&old_target);
+        if leaves || code.is_relocated(at + old_operand.field.position(old.len)) {
             return if is_same { Ok((old.len, new.len)) } else { Err(changed()) };
         }
         let mut link = Link {

@@ -9,6 +9,16 @@ pub enum Origin {
     /// A compiler that describes its output fully. Anything unexplained is an error.
     #[default]
     Compiler,
+    /// A file on disk. Its padding is recognised and dropped, its data is inferred, and its
+    /// references to places outside the function are left as they are.
+    Binary {
+        /// The function's address, or its offset in its section.
+        address: u64,
+        /// The padding before it.
+        gap: u32,
+        /// The alignment of its section. An address says nothing beyond that.
+        limit: Boundary,
+    },
 }
 
 /// What a span that is not code holds.

@@ -50,6 +50,7 @@ impl Aligned {
         let on_code = layout
             .placements
             .iter()
+            .filter(|placement| placement.residue == 0)
             .map(|placement| (&function.blocks[placement.block as usize], placement.request));
         self.requests.extend(
             on_code

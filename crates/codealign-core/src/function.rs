@@ -80,12 +80,20 @@ pub(crate) struct Function {
     pub references: Vec<Reference>,
     /// Everything that is not code.
     pub spans: Vec<Span>,
+    /// In a binary, the number of blocks that nothing is seen to reach.
+    pub orphans: usize,
 }
 
 impl Function {
     /// Whether control can run into a pad before block `index`.
     pub fn is_fallen_into(&self, index: usize) -> bool {
         index > 0 && self.blocks[index - 1].falls_through
+    }
+
+    /// The source padding that was dropped before block `index`.
+    pub fn padding_before(&self, index: usize) -> u32 {
+        self.blocks[index].start
+            - index.checked_sub(1).map_or(0, |previous| self.blocks[previous].end)
     }
 
     /// The first block that starts at or after a source offset.

@@ -6,8 +6,8 @@ use crate::loops::Loops;
 use crate::plan::Plan;
 use crate::relax::Layout;
 use crate::{
-    Aligned, BlockReport, Boundary, Checker, Code, Detail, Error, FunctionReport, LoopReport,
-    Rules, Span, SpanKind,
+    Aligned, BlockReport, Boundary, Cause, Checker, Code, Detail, Error, FunctionReport,
+    LoopReport, Pad, Rules, Setting, Span, SpanKind,
 };
 use std::time::{Duration, Instant};
 use tracing::debug_span;
@@ -128,6 +128,44 @@ impl Aligner {
             report.blocks = self.report_blocks();
         }
         report
+    }
+
+    /// Describes the code last lifted as it stands, with the padding that it has.
+    pub fn survey(&mut self, code: &Code, detail: Detail) -> FunctionReport {
+        self.find_loops();
+        self.layout.keep(&self.function);
+        self.plan.classify(&self.function, &self.loops);
+        let function = &self.function;
+        let (padding, data): (Vec<_>, _) =
+            function.spans.iter().cloned().partition(|span| span.kind == SpanKind::Padding);
+        let describe = |Span { range, .. }| {
+            let next = function.block_from(range.end);
+            let cause = if next == function.blocks.len() {
+                Cause::Function
+            } else {
+                self.plan.cause(function, next, Setting::Found)
+            };
+            Pad {
+                offset: range.start,
+                len: range.len() as u32,
+                cause,
+                setting: Setting::Found,
+                executed: function.is_fallen_into(next),
+            }
+        };
+        FunctionReport {
+            size: code.len(),
+            pads: padding.into_iter().map(describe).collect(),
+            data,
+            loops: self.report_loops(),
+            blocks: if detail >= Detail::Blocks { self.report_blocks() } else { Vec::new() },
+            ..FunctionReport::default()
+        }
+    }
+
+    /// Whether the binary code last lifted has blocks that nothing is seen to reach.
+    pub fn has_orphans(&self) -> bool {
+        self.function.orphans > 0
     }
 
     fn find_loops(&mut self) {

@@ -3,7 +3,9 @@
 use crate::dominance::refill;
 use crate::function::{Function, Seam};
 use crate::loops::Loops;
-use crate::{Boundary, Cause, Code, Error, Extent, Request, Rules, Setting, SpanKind, Start};
+use crate::{
+    Boundary, Cause, Code, Error, Extent, Origin, Request, Rules, Setting, SpanKind, Start,
+};
 use std::cmp::Reverse;
 
 /// A request on one block.
@@ -11,7 +13,7 @@ use std::cmp::Reverse;
 pub(crate) struct Placement {
     pub block: u32,
     pub request: Request,
-    /// The offset from the boundary to aim for. Only constants have one.
+    /// The offset from the boundary to aim for. Constants may have one.
     pub residue: u32,
 }
 
@@ -45,9 +47,13 @@ impl Plan {
         if function.blocks.is_empty() {
             return Ok(());
         }
-        self.classify(function, loops, rules);
+        self.classify(function, loops);
+        if rules.asks_for(Setting::NoFallthroughBlocks) {
+            self.find_successions(function);
+        }
         self.place_entry(code, rules, start);
         self.place_blocks(code, function, rules);
+        self.place_found(code, function, rules);
         self.place_host_requests(code, function)?;
         self.placements
             .sort_by_key(|placement| (placement.block, Reverse(placement.request.boundary)));
@@ -69,14 +75,14 @@ impl Plan {
         }
     }
 
-    fn classify(&mut self, function: &Function, loops: &Loops, rules: &Rules) {
+    pub fn classify(&mut self, function: &Function, loops: &Loops) {
         refill(&mut self.kinds, function.blocks.len(), Kind::default());
         for found in &loops.all {
             self.kinds[found.top as usize].is_loop_top = true;
         }
-        if !rules.asks_for(Setting::NoFallthroughBlocks) {
-            return;
-        }
+    }
+
+    fn find_successions(&mut self, function: &Function) {
         let mut leader = 0;
         self.previous_leader.clear();
         self.previous_leader.extend((0..).zip(&function.blocks).map(|(index, block)| {
@@ -143,6 +149,32 @@ impl Plan {
                 if applies {
                     self.push(index, request);
                 }
+            }
+        }
+    }
+
+    /// Asks again for the alignments that a binary's padding shows.
+    fn place_found(&mut self, code: &Code, function: &Function, rules: &Rules) {
+        let Origin::Binary { address, gap, limit } = code.origin else { return };
+        for (index, block) in
+            function.blocks.iter().enumerate().filter(|(_, block)| block.is_code())
+        {
+            // GCC gives a loop's alignment to any hot label that is also fallen into.
+            let (setting, padding) = match index {
+                0 => (Setting::Functions, gap),
+                _ if function.is_fallen_into(index) => {
+                    (Setting::Loops, function.padding_before(index))
+                }
+                _ => (Setting::Jumps, function.padding_before(index)),
+            };
+            if rules.keeps_found(setting) && (index == 0 || padding > 0) {
+                // A pad shows only a lower bound. Compilers mostly ask for 16 bytes.
+                let address = address + u64::from(block.start);
+                let likely = Boundary::of_address(address).min(limit).min(Boundary::covering(16));
+                let boundary = likely.max(Boundary::covering(padding + 1));
+                let (request, residue) =
+                    (Request::new(boundary).by(Setting::Found), address as u32 % boundary.bytes());
+                self.placements.push(Placement { block: index as u32, request, residue });
             }
         }
     }

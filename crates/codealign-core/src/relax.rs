@@ -71,6 +71,16 @@ impl Layout {
         Ok(())
     }
 
+    /// Leaves every block where the source has it.
+    pub fn keep(&mut self, function: &Function) {
+        self.slots.clear();
+        self.slots.extend(function.blocks.iter().map(|block| Slot {
+            start: block.start,
+            size: block.end - block.start,
+            is_long: false,
+        }));
+    }
+
     /// The placement that decides the pad before `group`'s block, when the block before it
     /// ends at `address`, and that pad's size. Of the requests within their max skip, the
     /// one that needs most also meets the rest.
@@ -95,6 +105,11 @@ impl Layout {
             let is_long = block.branch.is_some_and(|branch| match rules.branch_sizes() {
                 BranchSizes::Keep => branch.len == branch.sizes[1],
                 BranchSizes::Short => false,
+                BranchSizes::ShortInPlace => {
+                    let distance = i64::from(function.blocks[branch.target as usize].start)
+                        - i64::from(block.end);
+                    !branch.short_field.reaches(0, distance)
+                }
                 BranchSizes::Long => true,
             });
             let slot = Slot { start: address, size: block.size(is_long), is_long };

@@ -162,9 +162,27 @@ pub struct Totals {
     pub small_needless_crossings: u64,
 }
 
+impl std::ops::Add for Totals {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            functions: self.functions + other.functions,
+            skipped_functions: self.skipped_functions + other.skipped_functions,
+            text_bytes: self.text_bytes + other.text_bytes,
+            padding_bytes: self.padding_bytes + other.padding_bytes,
+            executed_padding_bytes: self.executed_padding_bytes + other.executed_padding_bytes,
+            loops: self.loops + other.loops,
+            needless_crossings: self.needless_crossings + other.needless_crossings,
+            small_needless_crossings: self.small_needless_crossings
+                + other.small_needless_crossings,
+        }
+    }
+}
+
 impl Totals {
     /// Counts one more function.
-    pub fn add(&mut self, function: &FunctionReport) {
+    pub fn count(&mut self, function: &FunctionReport) {
         self.functions += 1;
         self.skipped_functions += u64::from(function.skipped.is_some());
         self.text_bytes += u64::from(function.gap) + u64::from(function.size);
@@ -204,7 +222,7 @@ impl Report {
     /// The sums over all functions.
     pub fn totals(&self) -> Totals {
         let mut totals = Totals::default();
-        self.functions.iter().for_each(|function| totals.add(function));
+        self.functions.iter().for_each(|function| totals.count(function));
         totals
     }
 

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 const MAX_BYTES: u64 = 1 << 30;
 
 /// A program to compile.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Input {
     /// Where it came from; `-` for standard input.
     pub path: PathBuf,
@@ -17,7 +17,7 @@ pub struct Input {
 }
 
 /// The contents of an [`Input`].
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub enum Source {
     /// Cranelift IR, as text. It is parsed for a target, whose C convention is the default.
     Clif(String),

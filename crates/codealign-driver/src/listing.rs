@@ -29,6 +29,28 @@ pub enum Item {
     Text(String),
     /// Padding.
     Pad(Pad),
+    /// The top of a counted loop: its size, and whether it crosses a line needlessly.
+    Loop(u32, bool),
+}
+
+impl std::fmt::Display for Item {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Label(label) => write!(f, "{label}:"),
+            Self::Text(text) => f.write_str(text),
+            Self::Pad(pad) => write!(
+                f,
+                "; pad {} bytes, {}: {}",
+                pad.len,
+                if pad.executed { "executed" } else { "dead" },
+                pad.cause
+            ),
+            Self::Loop(size, true) => {
+                write!(f, "; loop of {size} bytes: crosses a line needlessly")
+            }
+            Self::Loop(size, false) => write!(f, "; loop of {size} bytes: fits its lines"),
+        }
+    }
 }
 
 /// A section of code, and the names that its instructions use.
@@ -41,67 +63,49 @@ pub struct Text<'a> {
     /// The section's contents.
     pub bytes: &'a [u8],
     /// The symbol of each relocated field, by address.
-    pub relocations: BTreeMap<u64, String>,
+    relocations: BTreeMap<u64, &'a str>,
     /// The name of each function, by address.
-    pub functions: BTreeMap<u64, &'a str>,
+    functions: BTreeMap<u64, &'a str>,
 }
 
 impl<'a> Text<'a> {
+    /// A section at `address`, which holds `functions`.
+    pub fn new(
+        arch: Arch,
+        address: u64,
+        bytes: &'a [u8],
+        relocations: &[(u32, &'a str)],
+        functions: &'a [FunctionReport],
+    ) -> Self {
+        let named = relocations.iter().filter(|(_, symbol)| !symbol.is_empty());
+        Self {
+            arch,
+            address,
+            bytes,
+            relocations: named
+                .map(|&(offset, symbol)| (address + u64::from(offset), symbol))
+                .collect(),
+            functions: functions
+                .iter()
+                .map(|function| (function.address, function.name.as_str()))
+                .collect(),
+        }
+    }
+
     /// The text of an object or `.cwasm` that holds `functions`.
     pub fn of_file(file: &'a [u8], arch: Arch, functions: &'a [FunctionReport]) -> Result<Self> {
         let file = object::File::parse(file)?;
         let is_text = |section: &object::Section| {
             section.kind() == SectionKind::Text || section.name() == Ok(".text")
         };
-        Self::of_section(
-            &file,
-            &file.sections().find(is_text).context("has no text section")?,
+        let section = file.sections().find(is_text).context("has no text section")?;
+        Ok(Self::new(
             arch,
+            section.address(),
+            section.data()?,
+            &relocations(&file, &section),
             functions,
-        )
-    }
-
-    /// The text of one section, which holds `functions`.
-    pub fn of_section(
-        file: &object::File<'a>,
-        section: &object::Section<'a, '_>,
-        arch: Arch,
-        functions: &'a [FunctionReport],
-    ) -> Result<Self> {
-        let name = |target| match target {
-            RelocationTarget::Symbol(index) => {
-                let symbol = file.symbol_by_index(index).ok()?;
-                let section = || file.section_by_index(symbol.section_index()?).ok()?.name().ok();
-                symbol.name().ok().filter(|name| !name.is_empty()).or_else(section)
-            }
-            _ => None,
-        };
-        // On Alpha, these pair instructions or give hints, and name nothing.
-        let is_marker = |flags| {
-            arch == Arch::Alpha
-                && matches!(
-                    flags,
-                    RelocationFlags::Elf {
-                        r_type: elf::R_ALPHA_GPDISP | elf::R_ALPHA_LITUSE | elf::R_ALPHA_HINT
-                    }
-                )
-        };
-        let relocations = section
-            .relocations()
-            .filter(|(_, relocation)| !is_marker(relocation.flags()))
-            .map(|(offset, relocation)| {
-                (section.address() + offset, name(relocation.target()).unwrap_or("?").to_owned())
-            });
-        Ok(Self {
-            arch,
-            address: section.address(),
-            bytes: section.data()?,
-            relocations: relocations.collect(),
-            functions: functions
-                .iter()
-                .map(|function| (function.address, function.name.as_str()))
-                .collect(),
-        })
+        ))
     }
 
     /// The bytes of `function`.
@@ -127,12 +131,18 @@ impl<'a> Text<'a> {
             .collect();
 
         let mut lines = Vec::with_capacity(pieces.len() + labels.len());
-        let mut x86_formatter = x86_formatter();
+        let (mut x86_formatter, mut loops) = (x86_formatter(), function.loops.iter().peekable());
         for (range, piece) in pieces {
             let here = labels
                 .range(range.clone())
                 .map(|(&at, label)| Line { range: at..at, item: Item::Label(label.clone()) });
             lines.extend(here);
+            if let Some(found) = loops.next_if(|found| found.offset <= range.start) {
+                lines.push(Line {
+                    range: range.start..range.start,
+                    item: Item::Loop(found.size, found.crosses_needlessly(function.address)),
+                });
+            }
             let own = &bytes[range.start as usize..range.end as usize];
             let place = self.target(function, &range, &piece).map(|target| match inside(target) {
                 Some(offset) => labels[&offset].clone(),
@@ -162,7 +172,7 @@ impl<'a> Text<'a> {
     fn relocation(&self, function: &FunctionReport, range: &Range<u32>) -> Option<&str> {
         let addresses =
             function.address + u64::from(range.start)..function.address + u64::from(range.end);
-        self.relocations.range(addresses).next().map(|(_, symbol)| symbol.as_str())
+        self.relocations.range(addresses).next().map(|(_, symbol)| *symbol)
     }
 
     /// The offset that a piece names, unless a relocation overrides it.
@@ -181,11 +191,39 @@ impl<'a> Text<'a> {
     fn name_of(&self, address: u64) -> String {
         let in_section = address.wrapping_sub(self.address) < self.bytes.len() as u64;
         match self.functions.range(..=address).next_back().filter(|_| in_section) {
+            // A made-up name holds an address.
+            Some((_, name)) if name.starts_with('[') => "<unnamed>".to_owned(),
             Some((&start, name)) if start == address => (*name).to_owned(),
             Some((_, name)) => format!("{name}+..."),
             None => "<elsewhere>".to_owned(),
         }
     }
+}
+
+/// The offset of each relocation in `section`, and the symbol or section that it names. The
+/// name is empty for those that only pair Alpha instructions or give hints.
+pub fn relocations<'a>(
+    file: &object::File<'a>,
+    section: &object::Section<'a, '_>,
+) -> Vec<(u32, &'a str)> {
+    let name = |relocation: &object::Relocation| match (relocation.target(), relocation.flags()) {
+        (
+            _,
+            RelocationFlags::Elf {
+                r_type: elf::R_ALPHA_GPDISP | elf::R_ALPHA_LITUSE | elf::R_ALPHA_HINT,
+            },
+        ) if file.architecture() == object::Architecture::Alpha => Some(""),
+        (RelocationTarget::Symbol(index), _) => {
+            let symbol = file.symbol_by_index(index).ok()?;
+            let section = || file.section_by_index(symbol.section_index()?).ok()?.name().ok();
+            symbol.name().ok().filter(|name| !name.is_empty()).or_else(section)
+        }
+        _ => None,
+    };
+    section
+        .relocations()
+        .map(|(offset, relocation)| (offset as u32, name(&relocation).unwrap_or("?")))
+        .collect()
 }
 
 enum Piece {

@@ -120,31 +120,14 @@ fn list_function(
     if let Some(reason) = &function.skipped {
         writeln!(out, "          ; left unaligned: {reason}")?;
     }
-    let mut loops = function.loops.iter().peekable();
     for line in text.list(function) {
-        let address = function.address + u64::from(line.range.start);
-        match line.item {
-            Item::Label(label) => writeln!(out, "        {label}:")?,
-            Item::Text(text) => {
-                if let Some(found) = loops.next_if(|found| found.offset == line.range.start) {
-                    let verdict = if found.crosses_needlessly(function.address) {
-                        "crosses a line needlessly"
-                    } else {
-                        "fits its lines"
-                    };
-                    writeln!(out, "          ; loop of {} bytes: {verdict}", found.size)?;
-                }
-                writeln!(out, "{address:6x}    {}", printable(&text))?;
-            }
+        let (address, item) = (function.address + u64::from(line.range.start), &line.item);
+        match item {
+            Item::Label(_) => writeln!(out, "        {item}")?,
+            Item::Loop(..) => writeln!(out, "          {item}")?,
+            Item::Text(text) => writeln!(out, "{address:6x}    {}", printable(text))?,
             Item::Pad(pad) => {
-                let fate = if pad.executed { "executed" } else { "dead" };
-                writeln!(
-                    out,
-                    "{address:6x}    ; pad {} bytes, {fate}: {} ({})",
-                    pad.len,
-                    pad.cause,
-                    rules.source_of(pad.setting)
-                )?;
+                writeln!(out, "{address:6x}    {item} ({})", rules.source_of(pad.setting))?
             }
         }
     }

@@ -1,8 +1,15 @@
 //! One module for each command.
 
+mod audit;
+mod cfg;
+mod chain;
 mod compile;
+mod diff;
 mod explain;
+mod realign;
 mod run;
+
+pub use audit::Findings;
 
 use crate::arguments::{Cli, POLICY_HELP};
 use crate::output;
@@ -22,6 +29,19 @@ pub enum Command {
     /// Show what a set of flags resolves to, and which flag gave each value
     #[command(after_help = POLICY_HELP)]
     Explain(explain::Options),
+    /// Show how much of a binary is padding, why, and what another policy would cost
+    #[command(after_help = POLICY_HELP)]
+    Audit(audit::Options),
+    /// Check that alignments survive the compiler, the object, the linker and the loader
+    Chain(Box<chain::Options>),
+    /// Compare the listings of one input under two policies, or of two binaries
+    Diff(diff::Options),
+    /// Draw a function's blocks, edges, loops and padding
+    #[command(after_help = POLICY_HELP)]
+    Cfg(cfg::Options),
+    /// Re-pad an existing Alpha object or archive
+    #[command(after_help = POLICY_HELP)]
+    Realign(realign::Options),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
 }
@@ -32,6 +52,11 @@ pub fn run(command: Command, policy: &Policy) -> Result<ExitCode> {
         Command::Compile(options) => compile::run(&options, policy).map(succeed),
         Command::Run(options) => run::run(&options, policy),
         Command::Explain(options) => explain::run(&options, policy).map(succeed),
+        Command::Audit(options) => audit::run(&options, policy),
+        Command::Chain(options) => chain::run(&options),
+        Command::Diff(options) => diff::run(&options).map(succeed),
+        Command::Cfg(options) => cfg::run(&options, policy).map(succeed),
+        Command::Realign(options) => realign::run(&options, policy).map(succeed),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "codealign", &mut script);

@@ -1,7 +1,7 @@
 //! `codealign run`.
 
 use crate::arguments::TargetOption;
-use crate::{CHECK_FAILED, output};
+use crate::{output, status};
 use anyhow::{Result, ensure};
 use codealign::{OptLevel, Policy};
 use codealign_driver::clif::Program;
@@ -60,7 +60,7 @@ fn run_clif(text: &str, target: &Target, policy: &Policy, options: &Options) -> 
         }
     }
     output::print(&format!("{text}{passed} passed, {failed} failed\n"))?;
-    Ok(if failed == 0 { ExitCode::SUCCESS } else { CHECK_FAILED.into() })
+    Ok(status(failed == 0))
 }
 
 fn run_wasm(
@@ -73,12 +73,12 @@ fn run_wasm(
     let args: Vec<_> = [name].into_iter().chain(options.args.iter().cloned()).collect();
     let sandbox = Sandbox { args: &args, folder: options.dir.as_deref() };
     match wasm::compile_and_run(module, target, policy, sandbox, output::warning)?.status {
-        Ok(status) => Ok((status as u8).into()),
+        Ok(code) => Ok((code as u8).into()),
         Err(trap) => {
             output::error(&format!("{}: {}", options.input.display(), trap.root_cause()));
             let backtrace = trap.to_string();
             backtrace.lines().skip(1).for_each(|frame| eprintln!("{}", output::printable(frame)));
-            Ok(CHECK_FAILED.into())
+            Ok(status(false))
         }
     }
 }

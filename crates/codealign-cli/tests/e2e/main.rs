@@ -4,12 +4,15 @@
 //! set it runs, and fails.
 
 mod alpha;
+mod audit;
+mod chain;
 mod command;
 mod execution;
 mod filetests;
 mod peers;
 mod plugin;
 mod random;
+mod realign;
 mod support;
 mod wasm;
 
@@ -17,6 +20,9 @@ fn main() -> std::process::ExitCode {
     let mut suite = support::Suite::default();
     for add in [
         alpha::add,
+        audit::add,
+        chain::add,
+        realign::add,
         command::add,
         execution::add,
         filetests::add,

@@ -43,6 +43,7 @@ impl Lifter {
         self.cuts.insert(0);
         for span in &function.spans {
             self.cuts.insert(span.range.end);
+            // Spans are in order, so this also undoes the cut at the end of the one before.
             if span.kind == SpanKind::Padding {
                 self.cuts.remove(span.range.start);
             } else {

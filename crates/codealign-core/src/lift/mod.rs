@@ -8,6 +8,7 @@
 //! padding would break. So the lifter refuses whatever it cannot explain, and the checker
 //! proves its division of the bytes again from the control flow.
 
+mod binary;
 mod cut;
 mod islands;
 mod marks;
@@ -16,7 +17,7 @@ mod table;
 
 use crate::function::Function;
 use crate::target::{Field, Flow, Role};
-use crate::{Code, Error, Span};
+use crate::{Code, Error, Origin, Span};
 use marks::Marks;
 use std::ops::Range;
 
@@ -41,11 +42,15 @@ pub(crate) struct Lifter {
     /// Edges that no site shows, as in [`Code::edges`].
     indirect: Vec<(u32, u32)>,
     worklist: Vec<u32>,
+    /// In a binary, each run of NOPs, and how control leaves the instruction before it.
+    nop_runs: Vec<(Range<u32>, Flow)>,
     instructions: Marks,
     /// Places that control is sent to.
     targets: Marks,
     /// Places that an instruction reads or takes the address of.
     referenced: Marks,
+    /// Those of them that are read.
+    loaded: Marks,
     /// Places where a block starts.
     cuts: Marks,
 }
@@ -60,12 +65,22 @@ impl Lifter {
         self.known.clone_from(&code.spans);
         validate(code)?;
         self.find_islands(code)?;
-        for marks in
-            [&mut self.instructions, &mut self.targets, &mut self.referenced, &mut self.cuts]
-        {
+        for marks in [
+            &mut self.instructions,
+            &mut self.targets,
+            &mut self.referenced,
+            &mut self.loaded,
+            &mut self.cuts,
+        ] {
             marks.reset(code.len());
         }
+        self.nop_runs.clear();
         self.sweep(code, &mut function.spans)?;
+        function.orphans = 0;
+        if code.origin != Origin::Compiler {
+            self.find_padding(code, &mut function.spans);
+            function.orphans = self.adopt_orphans(&function.spans);
+        }
         self.cut(code, function)
     }
 }

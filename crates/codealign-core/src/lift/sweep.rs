@@ -2,7 +2,7 @@
 
 use super::{Lifter, Site, table};
 use crate::target::{Decoder, Flow, Inst, Role};
-use crate::{Arch, Code, Error, Span, SpanKind};
+use crate::{Arch, Code, Error, Origin, Span, SpanKind};
 use std::ops::Range;
 
 /// The most bytes from an exclusive load to its store. Hardware gives up long before.
@@ -50,8 +50,16 @@ impl Lifter {
         spans: &mut Vec<Span>,
     ) -> Result<(), Error> {
         let mut atomic = Atomic::default();
-        let mut at = run.start;
+        let (mut at, mut previous) = (run.start, Flow::Next);
+        let is_binary = code.origin != Origin::Compiler;
         while at < run.end {
+            if is_binary
+                && !previous.falls_through()
+                && let Some(end) = self.skip_dead_bytes(code, decoder, at..run.end, spans)?
+            {
+                at = end;
+                continue;
+            }
             let inst = decoder
                 .decode(at)
                 .filter(|inst| at + inst.len <= run.end)
@@ -60,6 +68,12 @@ impl Lifter {
             let start = at;
             at += inst.len;
             match inst.role {
+                Role::Nop if is_binary => match self.nop_runs.last_mut() {
+                    Some((nops, _)) if nops.end == start && !self.targets.contains(start) => {
+                        nops.end = at
+                    }
+                    _ => self.nop_runs.push((start..at, previous)),
+                },
                 Role::LoadExclusive => atomic.load = Some(start),
                 Role::StoreExclusive => {
                     let load = atomic.load.take().filter(|load| at - load <= EXCLUSIVE_REACH);
@@ -68,6 +82,7 @@ impl Lifter {
                 }
                 _ => {}
             }
+            previous = inst.flow;
             if inst.operand.is_none() && matches!(inst.flow, Flow::Next | Flow::Call) {
                 continue;
             }
@@ -79,7 +94,7 @@ impl Lifter {
             {
                 self.whole.push(top..at);
             }
-            if site.flow == Flow::IndirectJump {
+            if site.flow == Flow::IndirectJump && !is_binary {
                 at = self.explain_indirect_jump(code, site, run.end, spans)?;
             }
         }
@@ -87,9 +102,11 @@ impl Lifter {
     }
 
     fn add_site(&mut self, code: &Code, start: u32, inst: Inst) -> Result<Site, Error> {
-        // A relocated field holds zero, which would read as a branch to itself or the next
-        // instruction. Other values need no look-up.
-        let looks_relocated = |distance| distance == 0 || distance == i64::from(inst.len);
+        // A compiler leaves zero in a relocated field, which would read as a branch to itself
+        // or the next instruction. Other values need no look-up.
+        let is_binary = code.origin != Origin::Compiler;
+        let looks_relocated =
+            |distance| is_binary || distance == 0 || distance == i64::from(inst.len);
         let operand = inst.operand.filter(|operand| {
             !(looks_relocated(operand.distance)
                 && code.is_relocated(start + operand.field.position(inst.len)))
@@ -99,12 +116,18 @@ impl Lifter {
         if let Some(operand) = operand {
             match u32::try_from(i64::from(start) + operand.distance) {
                 Ok(target) if target < code.len() => site.target = Some((operand.field, target)),
+                _ if is_binary => {}
                 _ => return Err(Error::Escapes(start)),
             }
         }
         match (site.flow, site.target) {
             (Flow::Branch | Flow::Jump, Some((_, target))) => self.targets.insert(target),
-            (_, Some((_, target))) => self.referenced.insert(target),
+            (_, Some((_, target))) => {
+                self.referenced.insert(target);
+                if site.flow == Flow::Next && site.role != Role::Address {
+                    self.loaded.insert(target);
+                }
+            }
             (Flow::Next | Flow::Call, None) => return Ok(site),
             (_, None) => {}
         }
@@ -153,7 +176,7 @@ impl Lifter {
         if end == start { Err(Error::UnboundedTable(start)) } else { Ok(end) }
     }
 
-    fn add_span(
+    pub(super) fn add_span(
         &mut self,
         code: &Code,
         mut span: Span,

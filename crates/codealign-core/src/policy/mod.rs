@@ -106,6 +106,14 @@ pub struct Policy {
 }
 
 impl Policy {
+    /// Makes `--preset=none` the default in place of `stock`, so that only what the flags
+    /// name is asked for.
+    pub fn default_to_no_preset(&mut self) {
+        if self.preset.as_ref().is_none_or(|preset| preset.value == Preset::Stock) {
+            self.preset = Some(Flagged { value: Preset::None, flag: "--preset=none".into() });
+        }
+    }
+
     /// The level that an `-O` flag set, if there was one.
     pub fn opt_level(&self) -> Option<OptLevel> {
         self.opt_level.as_ref().map(|level| level.value)

@@ -16,6 +16,7 @@ struct Resolver<'a> {
     preset: String,
     /// The flag or setting behind the optimisation level.
     level: String,
+    keeps_found: bool,
 }
 
 impl Policy {
@@ -23,13 +24,16 @@ impl Policy {
     ///
     /// Fails if a value or preset does not exist on the target.
     pub fn resolve(&self, arch: Arch, host_level: OptLevel) -> Result<Rules, PolicyError> {
-        let mut resolver = Resolver::new(self, arch, host_level)?;
-        resolver.functions()?;
-        resolver.blocks()?;
-        resolver.branches()?;
-        resolver.fill()?;
-        resolver.level();
-        Ok(resolver.rules)
+        Resolver::new(self, arch, host_level)?.run()
+    }
+
+    /// Resolves the policy for code that is already in a binary. There, `stock` stands for
+    /// the alignments that the binary has, and branches are short where they reach.
+    pub fn resolve_for_binary(&self, arch: Arch) -> Result<Rules, PolicyError> {
+        let mut resolver = Resolver::new(self, arch, OptLevel::Speed)?;
+        resolver.keeps_found = resolver.rules.is_stock;
+        resolver.defaults.short_branches = true;
+        resolver.run()
     }
 }
 
@@ -53,12 +57,22 @@ impl<'a> Resolver<'a> {
             branch_sizes: BranchSizes::Keep,
             fill: None,
             is_stock: preset.value == Preset::Stock,
+            kept: Vec::new(),
             strict: policy.strict,
             checks: !policy.unchecked,
             explanations: Vec::new(),
             notes: Vec::new(),
         };
-        Ok(Self { policy, rules, defaults, preset: preset.flag, level })
+        Ok(Self { policy, rules, defaults, preset: preset.flag, level, keeps_found: false })
+    }
+
+    fn run(mut self) -> Result<Rules, PolicyError> {
+        self.functions()?;
+        self.blocks()?;
+        self.branches()?;
+        self.fill()?;
+        self.level();
+        Ok(self.rules)
     }
 
     fn functions(&mut self) -> Result<(), PolicyError> {
@@ -144,6 +158,9 @@ impl<'a> Resolver<'a> {
         }
         let (sizes, value) =
             match flag.map(|flag| flag.value).or(self.defaults.short_branches.then_some(true)) {
+                Some(true) if self.rules.kept.len() == 3 && self.rules.requests.is_empty() => {
+                    (BranchSizes::ShortInPlace, "short where they reach")
+                }
                 Some(true) => (BranchSizes::Short, "short where they reach"),
                 Some(false) => (BranchSizes::Long, "long"),
                 None => (BranchSizes::Keep, "as compiled"),
@@ -195,7 +212,9 @@ impl<'a> Resolver<'a> {
             return self.if_given(name, setting, flag);
         }
         let (requests, preset) = (default.requests(self.rules.arch, setting), self.preset.clone());
-        match dropped_by.filter(|_| requests.iter().any(|request| self.has_effect(request))) {
+        match dropped_by
+            .filter(|_| self.keeps_found || requests.iter().any(|request| self.has_effect(request)))
+        {
             Some(cause) => {
                 self.add(
                     name,
@@ -208,6 +227,10 @@ impl<'a> Resolver<'a> {
                     false,
                     format!("{cause} drops the alignment that {preset} gives {name}"),
                 )?;
+            }
+            None if self.keeps_found => {
+                self.rules.kept.push(setting);
+                self.explain(name, "as found".into(), &preset, Some(setting), false);
             }
             None => self.add(name, setting, requests, &preset, false),
         }

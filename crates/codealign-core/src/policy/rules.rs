@@ -27,6 +27,8 @@ pub enum Setting {
     NoFallthroughBlocks,
     /// Correctness or the host: constants, instruction width, Wasmtime's floor.
     Required,
+    /// Whoever made an existing binary.
+    Found,
     /// The compiler, through [`Builder::align`](crate::Builder::align).
     Host,
 }
@@ -43,6 +45,9 @@ impl Setting {
 pub(crate) enum BranchSizes {
     Keep,
     Short,
+    /// Short where they reach in the source's layout, so that a binary whose alignments all
+    /// stand does not settle differently from how its assembler left it.
+    ShortInPlace,
     Long,
 }
 
@@ -90,6 +95,8 @@ pub struct Rules {
     pub(super) fill: Option<Fill>,
     /// Whether the preset is `stock`, which asks for whatever the host does.
     pub(super) is_stock: bool,
+    /// The settings for which the alignments found in a binary stand.
+    pub(super) kept: Vec<Setting>,
     pub(super) strict: bool,
     pub(super) checks: bool,
     pub(super) explanations: Vec<Explanation>,
@@ -127,6 +134,16 @@ impl Rules {
         self.checks
     }
 
+    /// The same rules with the checker off, for a layout that will only be measured.
+    pub fn unchecked(self) -> Self {
+        Self { checks: false, ..self }
+    }
+
+    /// Whether a binary keeps the alignments that it has for functions, jumps or loops.
+    pub fn keeps_found(&self, setting: Setting) -> bool {
+        self.kept.contains(&setting)
+    }
+
     /// Whether the pass would change nothing, so that it need not run.
     pub fn changes_nothing(&self) -> bool {
         self.requests.is_empty() && self.branch_sizes != BranchSizes::Short && self.fill.is_none()
@@ -147,6 +164,7 @@ impl Rules {
         match (self.explanation_of(setting), setting) {
             (Some(explanation), _) => &explanation.source,
             (None, Setting::Required) => "required",
+            (None, Setting::Found) => "as found",
             (None, _) => "the compiler",
         }
     }
@@ -201,7 +219,8 @@ impl Rules {
     }
 
     pub(crate) fn aligns_blocks(&self) -> bool {
-        self.requests.iter().any(|request| !request.setting.is_for_functions())
+        !self.kept.is_empty()
+            || self.requests.iter().any(|request| !request.setting.is_for_functions())
     }
 
     pub(crate) fn branch_sizes(&self) -> BranchSizes {

@@ -259,6 +259,19 @@ impl<'a> Decoder<'a> {
     }
 }
 
+impl Decoder<'_> {
+    /// The size of the unit of fill at `offset` of `bytes`, the decoder's own: a NOP, a
+    /// breakpoint or zeros. Only where control cannot fall in are the last two fill.
+    pub fn fill_at(&mut self, bytes: &[u8], offset: u32) -> Option<u32> {
+        let is_x86 = matches!(self.0, Decoding::X86_64(_));
+        match word_at(bytes, offset) {
+            _ if is_x86 && matches!(bytes.get(offset as usize), Some(0 | &x86_64::INT3)) => Some(1),
+            Some(0) if !is_x86 => Some(4),
+            _ => self.decode(offset).filter(|inst| inst.role == Role::Nop).map(|nop| nop.len),
+        }
+    }
+}
+
 /// The little-endian word at `offset`, if `bytes` holds it.
 #[inline]
 pub fn word_at(bytes: &[u8], offset: u32) -> Option<u32> {

@@ -1,0 +1,330 @@
+//! The audit itself: every byte of text is code, data, padding or unknown.
+
+use crate::relayout::Workshop;
+use crate::{Section, Subject, demangle, realign};
+use anyhow::Result;
+use codealign_core::{Cause, Detail, FunctionReport, Policy, SpanKind, Totals};
+use rayon::prelude::*;
+use serde::Serialize;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashMap};
+
+/// Where some text's bytes go.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct Account {
+    /// The sums that a compilation reports too. Skipped functions are those not decoded.
+    #[serde(flatten)]
+    pub totals: Totals,
+    /// Instructions.
+    pub code_bytes: u64,
+    /// Tables and constants.
+    pub data_bytes: u64,
+    /// Bytes that no function covers, or that do not decode.
+    pub unknown_bytes: u64,
+    /// The padding, by what it aligns.
+    pub padding_by_cause: ByCause,
+    /// The same, for the padding that control can fall into.
+    pub executed_padding_by_cause: ByCause,
+}
+
+/// Bytes for each of [`Cause::ALL`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct ByCause(pub [u64; Cause::ALL.len()]);
+
+impl Serialize for ByCause {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        Cause::ALL.into_iter().zip(self.0).collect::<BTreeMap<_, _>>().serialize(serializer)
+    }
+}
+
+impl Account {
+    /// The account of one function and the gap before it.
+    pub fn of(function: &FunctionReport) -> Self {
+        let mut account = Self::default();
+        account.totals.count(function);
+        account.padding_by_cause.0[Cause::Function as usize] = function.gap.into();
+        for pad in &function.pads {
+            account.padding_by_cause.0[pad.cause as usize] += u64::from(pad.len);
+            account.executed_padding_by_cause.0[pad.cause as usize] +=
+                if pad.executed { pad.len.into() } else { 0 };
+        }
+        account.data_bytes = function
+            .data
+            .iter()
+            .filter(|span| span.kind != SpanKind::Opaque)
+            .map(|span| span.range.len() as u64)
+            .sum();
+        let rest = account.totals.text_bytes - account.totals.padding_bytes - account.data_bytes;
+        *if function.skipped.is_some() {
+            &mut account.unknown_bytes
+        } else {
+            &mut account.code_bytes
+        } = rest;
+        account
+    }
+
+    fn of_padding(cause: Cause, bytes: u64, executed: u64) -> Self {
+        let totals = Totals {
+            text_bytes: bytes,
+            padding_bytes: bytes,
+            executed_padding_bytes: executed,
+            ..Totals::default()
+        };
+        let mut account = Self { totals, ..Self::default() };
+        account.padding_by_cause.0[cause as usize] = bytes;
+        account.executed_padding_by_cause.0[cause as usize] = executed;
+        account
+    }
+
+    /// Padding as a percentage of text.
+    pub fn padding_percent(&self) -> f64 {
+        100.0 * self.totals.padding_bytes as f64 / self.totals.text_bytes.max(1) as f64
+    }
+
+    fn add(&mut self, other: &Self) {
+        self.totals = self.totals + other.totals;
+        self.code_bytes += other.code_bytes;
+        self.data_bytes += other.data_bytes;
+        self.unknown_bytes += other.unknown_bytes;
+        for cause in 0..Cause::ALL.len() {
+            self.padding_by_cause.0[cause] += other.padding_by_cause.0[cause];
+            self.executed_padding_by_cause.0[cause] += other.executed_padding_by_cause.0[cause];
+        }
+    }
+}
+
+/// What an audit's rows stand for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Grouping {
+    /// Files, and members of archives.
+    File,
+    /// Sections, by name.
+    Section,
+    /// Functions, by name.
+    Function,
+    /// The causes of padding. These rows hold nothing but padding.
+    Cause,
+}
+
+/// One row of an audit.
+#[derive(Clone, Debug, Serialize)]
+pub struct Row {
+    /// What it stands for, demangled.
+    pub name: String,
+    /// Its bytes.
+    #[serde(flatten)]
+    pub account: Account,
+}
+
+/// A loop that touches more cache lines than its size needs.
+#[derive(Clone, Debug, Serialize)]
+pub struct Crossing {
+    /// Its function, demangled.
+    pub function: String,
+    /// Its address, or its offset in its section.
+    pub address: u64,
+    /// Its size.
+    pub bytes: u32,
+    /// The number of loops around it, itself included.
+    pub depth: u32,
+}
+
+/// A function that is smaller than the padding that it causes.
+#[derive(Clone, Debug, Serialize)]
+pub struct TinyFunction {
+    /// Its name, demangled.
+    pub function: String,
+    /// Its size.
+    pub bytes: u32,
+    /// The gap before it.
+    pub padding_bytes: u32,
+}
+
+/// What another policy would make of the same code.
+#[derive(Clone, Debug, Serialize)]
+pub struct WhatIf {
+    /// The policy, as typed.
+    pub flags: String,
+    /// Its sizes and crossings.
+    #[serde(flatten)]
+    pub totals: Totals,
+}
+
+/// The survey of some files.
+pub struct Audit<'a> {
+    subjects: &'a [Subject],
+    /// Each section, with its functions that pass the filter.
+    pub sections: Vec<(Section<'a>, Vec<FunctionReport>)>,
+    is_filtered: bool,
+}
+
+impl<'a> Audit<'a> {
+    /// Surveys `subjects`, keeping the functions whose demangled name passes `filter`.
+    /// `progress` hears of the bytes done, and of the bytes in all.
+    pub fn new(
+        subjects: &'a [Subject],
+        detail: Detail,
+        filter: Option<&(dyn Fn(&str) -> bool + Sync)>,
+        progress: impl Fn(u64, u64) + Sync,
+    ) -> Result<Self> {
+        let sections: Vec<_> = subjects
+            .iter()
+            .map(Subject::sections)
+            .collect::<Result<Vec<_>>>()?
+            .into_iter()
+            .flatten()
+            .collect();
+        let total = sections.iter().map(Section::size).sum();
+        let survey = |section: Section<'a>| {
+            let mut functions = section.survey(detail, &|done| progress(done, total));
+            if let Some(passes) = filter {
+                functions = functions
+                    .into_par_iter()
+                    .filter(|function| passes(&demangle(&function.name)) || passes(&function.name))
+                    .collect();
+            }
+            (section, functions)
+        };
+        Ok(Self {
+            subjects,
+            sections: sections.into_par_iter().map(survey).collect(),
+            is_filtered: filter.is_some(),
+        })
+    }
+
+    /// Every function, with its section.
+    pub fn functions(&self) -> impl Iterator<Item = (&Section<'a>, &FunctionReport)> {
+        self.sections.iter().flat_map(|(section, functions)| {
+            functions.iter().map(move |function| (section, function))
+        })
+    }
+
+    /// Each function's account, and that of the fill at each section's end.
+    fn entries(&self) -> impl Iterator<Item = (&Section<'a>, &str, Account)> {
+        let tails = self
+            .sections
+            .iter()
+            .map(|(section, _)| section)
+            .filter(|section| section.tail() > 0 && !self.is_filtered);
+        let tails = tails.map(|section| {
+            (section, "[end of section]", Account::of_padding(Cause::Function, section.tail(), 0))
+        });
+        self.functions()
+            .map(|(section, function)| (section, function.name.as_str(), Account::of(function)))
+            .chain(tails)
+    }
+
+    /// The sum over all files.
+    pub fn total(&self) -> Account {
+        let mut total = Account::default();
+        self.entries().for_each(|(.., account)| total.add(&account));
+        total
+    }
+
+    /// The `top` groups with the most padding, and then one row for all the others.
+    pub fn rows(&self, grouping: Grouping, top: usize) -> Vec<Row> {
+        let mut groups: HashMap<&str, Account> = HashMap::new();
+        let causes = Cause::ALL.map(|cause| cause.to_string());
+        if grouping == Grouping::Cause {
+            let total = self.total();
+            let account = |cause| {
+                Account::of_padding(
+                    cause,
+                    total.padding_by_cause.0[cause as usize],
+                    total.executed_padding_by_cause.0[cause as usize],
+                )
+            };
+            groups.extend(causes.iter().map(String::as_str).zip(Cause::ALL.map(account)));
+        } else {
+            for (section, function, account) in self.entries() {
+                let name = match grouping {
+                    Grouping::File => &section.file,
+                    Grouping::Section => &section.name,
+                    _ => function,
+                };
+                groups.entry(name).or_default().add(&account);
+            }
+        }
+        let mut groups: Vec<_> = groups.into_iter().collect();
+        groups.sort_unstable_by_key(|(name, account)| {
+            (Reverse((account.totals.padding_bytes, account.totals.text_bytes)), *name)
+        });
+        let others = groups.split_off(top.min(groups.len()));
+        let mut rows: Vec<_> = groups
+            .into_iter()
+            .map(|(name, account)| Row { name: demangle(name), account })
+            .collect();
+        if !others.is_empty() {
+            let mut account = Account::default();
+            others.iter().for_each(|(_, other)| account.add(other));
+            rows.push(Row { name: format!("[{} others]", others.len()), account });
+        }
+        rows
+    }
+
+    /// The `top` needless crossings: the deepest first, and of those the smallest, since
+    /// they are the likeliest to be hot and lose the most.
+    pub fn crossings(&self, top: usize) -> Vec<Crossing> {
+        let loops = self
+            .functions()
+            .flat_map(|(_, function)| function.loops.iter().map(move |found| (function, found)));
+        let mut crossings: Vec<_> =
+            loops.filter(|(function, found)| found.crosses_needlessly(function.address)).collect();
+        crossings.sort_by_key(|(_, found)| (Reverse(found.depth), found.size));
+        let describe =
+            |(function, found): (&FunctionReport, &codealign_core::LoopReport)| Crossing {
+                function: demangle(&function.name),
+                address: function.address + u64::from(found.offset),
+                bytes: found.size,
+                depth: found.depth,
+            };
+        crossings.into_iter().take(top).map(describe).collect()
+    }
+
+    /// The number of functions that their gap outweighs, and the `top` by how far it does.
+    pub fn tiny_functions(&self, top: usize) -> (usize, Vec<TinyFunction>) {
+        let mut tiny: Vec<_> = self
+            .functions()
+            .map(|(_, function)| function)
+            .filter(|function| function.gap > function.size && function.skipped.is_none())
+            .collect();
+        tiny.sort_by_key(|function| Reverse(function.gap - function.size));
+        let describe = |function: &&FunctionReport| TinyFunction {
+            function: demangle(&function.name),
+            bytes: function.size,
+            padding_bytes: function.gap,
+        };
+        (tiny.len(), tiny.iter().take(top).map(describe).collect())
+    }
+
+    /// Lays all the code out again under `flags`, whatever the filter. An input is compiled
+    /// again; a binary goes through the pipeline as it is.
+    pub fn what_if(&self, flags: &str) -> Result<WhatIf> {
+        let policy: Policy = flags.parse()?;
+        let mut totals = Totals::default();
+        for (input, target, _) in self.subjects.iter().filter_map(Subject::compiled) {
+            totals = totals
+                + codealign_driver::compile(input, target, &policy, Detail::Pads)?.report.totals();
+        }
+        let binaries = self
+            .sections
+            .iter()
+            .map(|(section, _)| section)
+            .filter(|section| !section.was_compiled());
+        let objects: Vec<Vec<_>> = binaries
+            .collect::<Vec<_>>()
+            .chunk_by(|a, b| a.is_beside(b))
+            .map(<[_]>::to_vec)
+            .collect();
+        let relayout = |workshop: &mut Workshop, sections: &Vec<&Section>| {
+            let rules = policy.resolve_for_binary(sections[0].arch)?.unchecked();
+            Ok(realign::predict(workshop, sections, &rules, sections[0].file.ends_with(')')))
+        };
+        let predicted =
+            objects.par_iter().map_init(Workshop::default, relayout).collect::<Result<Vec<_>>>()?;
+        Ok(WhatIf {
+            flags: flags.to_owned(),
+            totals: predicted.into_iter().fold(totals, |sum, object| sum + object),
+        })
+    }
+}

@@ -1,0 +1,278 @@
+//! Follows alignments from the compiler to the running process, and names the stage that
+//! lost each one.
+//!
+//! Every judgement is of a real offset or address. A header that claims an alignment proves
+//! nothing: GNU ld keeps `2**6` on a section whose contents `SUBALIGN(4)` has packed.
+
+mod demands;
+mod process;
+mod sections;
+
+use crate::subject::{Member, arch_of};
+use crate::{Subject, demangle};
+use anyhow::{Result, ensure};
+use codealign_core::{Boundary, Policy};
+use demands::Demand;
+use object::{Object, ObjectKind, ObjectSegment};
+pub use process::executable_of;
+pub use sections::SectionLine;
+use serde::Serialize;
+use std::collections::{HashMap, HashSet};
+use std::fmt;
+
+/// A stage of the toolchain, in order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Stage {
+    /// It chooses offsets within a section.
+    Compiler,
+    /// It declares the section's alignment.
+    Object,
+    /// With no object to look at, the two cannot be told apart.
+    CompilerOrLinker,
+    /// It chooses addresses and `p_align`, and with LTO generates the code too.
+    Linker,
+    /// It chooses the load address.
+    Loader,
+}
+
+impl fmt::Display for Stage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Compiler => "compiler",
+            Self::Object => "object",
+            Self::CompilerOrLinker => "compiler or linker",
+            Self::Linker => "linker",
+            Self::Loader => "loader",
+        })
+    }
+}
+
+/// One alignment that did not survive.
+#[derive(Clone, Debug, Serialize)]
+pub struct Loss {
+    /// The first stage at which it no longer holds.
+    pub stage: Stage,
+    /// The file in which that shows.
+    pub file: String,
+    /// The symbol, demangled.
+    pub symbol: String,
+    /// What was to be aligned, and what was found.
+    pub detail: String,
+}
+
+/// The result of following the chain.
+#[derive(Debug, Default, Serialize)]
+pub struct Chain {
+    /// The number of alignments judged in each file, and in the process.
+    pub checked: Vec<(String, usize)>,
+    /// Those that were lost, earliest stage first.
+    pub losses: Vec<Loss>,
+    /// The sections that hold symbols.
+    pub sections: Vec<SectionLine>,
+    /// What could not be judged.
+    pub notes: Vec<String>,
+}
+
+/// What the objects hand on to the linker.
+#[derive(Default)]
+struct Promises {
+    /// The alignment that each symbol's offset and section give it; the least, if names repeat.
+    symbols: HashMap<String, u64>,
+    /// Symbols whose loss has been put down to an earlier stage.
+    lost: HashSet<String>,
+    has_objects: bool,
+    has_bitcode: bool,
+}
+
+/// `2**N`, as objdump writes an alignment.
+pub fn power(alignment: u64) -> String {
+    format!("2**{}", alignment.max(1).ilog2())
+}
+
+/// The alignment of `address`. Zero lies on every boundary that a section can have.
+fn alignment_of(address: u64) -> u64 {
+    1 << address.trailing_zeros().min(32)
+}
+
+/// Follows `required` and every declared alignment through `subjects`, which are objects,
+/// archives and linked files, and into process `pid`. Only symbols that pass `filter` count.
+pub fn follow(
+    subjects: &[Subject],
+    required: &Policy,
+    pid: Option<u32>,
+    filter: &dyn Fn(&str) -> bool,
+) -> Result<Chain> {
+    let mut follower =
+        Follower { required, filter, chain: Chain::default(), promises: Promises::default() };
+    let mut linked = Vec::new();
+    for subject in subjects {
+        for Member { name, file } in subject.members()? {
+            match file {
+                None => follower.promises.has_bitcode = true,
+                Some(file) if file.kind() == ObjectKind::Relocatable => {
+                    follower.object(&name, &file)?
+                }
+                Some(file) => linked.push((subject, name, file)),
+            }
+        }
+    }
+    ensure!(
+        !linked.is_empty() || follower.promises.has_objects,
+        "LLVM bitcode has no machine code yet: name the linked file too"
+    );
+    let mut is_running = false;
+    for (subject, name, file) in linked {
+        let bias =
+            pid.map(|pid| process::load_bias(pid, subject.path(), &file)).transpose()?.flatten();
+        is_running |= bias.is_some();
+        follower.linked(&name, &file, pid.zip(bias))?;
+    }
+    ensure!(
+        is_running || pid.is_none(),
+        "process {} has none of these files loaded",
+        pid.unwrap_or_default()
+    );
+    follower.chain.losses.sort_by_key(|loss| loss.stage);
+    Ok(follower.chain)
+}
+
+struct Follower<'a> {
+    required: &'a Policy,
+    filter: &'a dyn Fn(&str) -> bool,
+    chain: Chain,
+    promises: Promises,
+}
+
+impl Follower<'_> {
+    fn demands(&mut self, name: &str, file: &object::File) -> Result<Vec<Demand>> {
+        let mut demands = demands::of_policy(file, self.required)?;
+        let note = format!(
+            "{:?} code is not decoded, so only its symbols are judged",
+            file.architecture()
+        );
+        if arch_of(file).is_none() && !self.chain.notes.contains(&note) {
+            self.chain.notes.push(note);
+        }
+        demands.retain(|demand| (self.filter)(&demangle(&demand.symbol)));
+        self.chain.sections.extend(sections::describe(name, file));
+        Ok(demands)
+    }
+
+    fn lose(&mut self, stage: Stage, file: &str, demand: &Demand, found: String) {
+        let detail = format!("{} needs {}, but {found}", demand.what, power(demand.boundary));
+        self.chain.losses.push(Loss {
+            stage,
+            file: file.to_owned(),
+            symbol: demangle(&demand.symbol),
+            detail,
+        });
+    }
+
+    fn object(&mut self, name: &str, file: &object::File) -> Result<()> {
+        self.promises.has_objects = true;
+        for symbol in sections::placed_symbols(file) {
+            let alignment = alignment_of(symbol.address).min(symbol.section_alignment);
+            let promise = self.promises.symbols.entry(symbol.name).or_insert(alignment);
+            *promise = alignment.min(*promise);
+        }
+        let demands = self.demands(name, file)?;
+        for demand in &demands {
+            let (stage, found) = if !demand.holds(0) {
+                (
+                    Stage::Compiler,
+                    format!(
+                        "its offset {:#x} is on {}",
+                        demand.address,
+                        power(alignment_of(demand.address))
+                    ),
+                )
+            } else if demand.section_alignment < demand.boundary {
+                (
+                    Stage::Object,
+                    format!("its section declares only {}", power(demand.section_alignment)),
+                )
+            } else {
+                continue;
+            };
+            self.lose(stage, name, demand, found);
+            self.promises.lost.insert(demand.symbol.clone());
+        }
+        self.chain.checked.push((name.to_owned(), demands.len()));
+        Ok(())
+    }
+
+    fn linked(
+        &mut self,
+        name: &str,
+        file: &object::File,
+        process: Option<(u32, u64)>,
+    ) -> Result<()> {
+        let mut demands = self.demands(name, file)?;
+        let Promises { symbols, lost, has_objects, has_bitcode } = &self.promises;
+        // With objects to go by, the rest is someone else's code, built with other flags.
+        let is_ours = |symbol: &str| {
+            symbols.contains_key(symbol)
+                || ((*has_bitcode || !has_objects) && !demands::is_runtime(symbol))
+        };
+        demands.retain(|demand| is_ours(&demand.symbol) && !lost.contains(&demand.symbol));
+        let promised = demands::of_promises(file, symbols, &demands);
+        demands
+            .extend(promised.into_iter().filter(|demand| (self.filter)(&demangle(&demand.symbol))));
+
+        let segments: Vec<_> = file
+            .segments()
+            .map(|segment| {
+                (
+                    segment.address()..segment.address().saturating_add(segment.size()),
+                    segment.align(),
+                )
+            })
+            .collect();
+        for demand in &demands {
+            let has_object = self.promises.symbols.contains_key(&demand.symbol);
+            let segment = segments
+                .iter()
+                .find(|(range, _)| range.contains(&demand.address))
+                .map(|&(_, alignment)| alignment);
+            // The loader puts a file on a page at least, whatever its segments ask.
+            let weak_segment = segment.filter(|&alignment| {
+                file.kind() == ObjectKind::Dynamic
+                    && alignment.max(Boundary::MAX.bytes().into()) < demand.boundary
+            });
+            let at = |address: u64| {
+                format!("its address {address:#x} is on {}", power(alignment_of(address)))
+            };
+            match (demand.holds(0), weak_segment, process) {
+                (false, ..) if has_object => {
+                    self.lose(Stage::Linker, name, demand, at(demand.address))
+                }
+                (false, ..) if self.promises.has_bitcode => self.lose(
+                    Stage::Linker,
+                    name,
+                    demand,
+                    format!("{}, in code generated at link time (LTO)", at(demand.address)),
+                ),
+                (false, ..) => self.lose(Stage::CompilerOrLinker, name, demand, at(demand.address)),
+                (_, Some(alignment), _) => self.lose(
+                    Stage::Linker,
+                    name,
+                    demand,
+                    format!("its segment's p_align is {}", power(alignment)),
+                ),
+                (_, _, Some((pid, bias))) if !demand.holds(bias) => self.lose(
+                    Stage::Loader,
+                    &format!("process {pid}"),
+                    demand,
+                    at(demand.address.wrapping_add(bias)),
+                ),
+                _ => {}
+            }
+        }
+        self.chain.checked.push((name.to_owned(), demands.len()));
+        self.chain.checked.extend(process.map(|(pid, bias)| {
+            (format!("process {pid}, which has it at {bias:#x}"), demands.len())
+        }));
+        Ok(())
+    }
+}

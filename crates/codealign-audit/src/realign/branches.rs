@@ -1,0 +1,79 @@
+//! Points branches between functions at their new targets. Within one section the
+//! assembler resolves them, and leaves no relocation.
+
+use crate::Section;
+use crate::relayout::Relayout;
+use crate::section::within;
+use anyhow::{Context, Result, ensure};
+use codealign_core::Side;
+use codealign_core::target::Decoder;
+
+pub(super) fn mend(section: &Section, layout: &mut Relayout) -> Result<()> {
+    let mut decoder = Decoder::new(section.arch, section.bytes);
+    let mut bytes = std::mem::take(&mut layout.bytes);
+    for unit in &layout.moved {
+        for at in unit.old.clone().step_by(4) {
+            let Some(operand) = decoder.decode(at).and_then(|inst| inst.operand) else { continue };
+            // A word that leaves the section with no relocation can only be data.
+            let target = u32::try_from(i64::from(at) + operand.distance)
+                .ok()
+                .filter(|&target| u64::from(target) < section.size());
+            let is_relocated =
+                || !within(&section.relocations, at..at + 1, |&(offset, _)| offset).is_empty();
+            let Some(target) =
+                target.filter(|target| !unit.old.contains(target) && !is_relocated())
+            else {
+                continue;
+            };
+            let new_at = layout.map(at, Side::Start);
+            let distance = i64::from(layout.map(target, Side::Start)) - i64::from(new_at);
+            if distance == operand.distance {
+                continue;
+            }
+            // In code that we do not understand, a word of data could look like a branch.
+            let is_sure =
+                unit.doubt.is_none() || section.is_entry(target) || section.is_live_code(at);
+            ensure!(is_sure, "the word at {}+{at:#x} may be a branch or data", section.name);
+            let patched = operand.field.patch(&mut bytes[new_at as usize..][..4], distance);
+            patched.with_context(|| {
+                format!("the branch at {}+{at:#x} would not reach its target", section.name)
+            })?;
+        }
+    }
+    layout.bytes = bytes;
+    Ok(())
+}
+
+impl Section<'_> {
+    /// Whether a function starts at `offset`, or has just loaded its gp there.
+    fn is_entry(&self, offset: u32) -> bool {
+        let candidates = within(&self.pieces, offset.saturating_sub(8)..offset + 1, |piece| {
+            piece.extent.range.start as u32
+        });
+        candidates.iter().any(|piece| {
+            piece.is_function && (offset - piece.extent.range.start as u32).is_multiple_of(8)
+        })
+    }
+
+    /// Whether control is seen to reach `offset` from the entry of its function.
+    fn is_live_code(&self, offset: u32) -> bool {
+        let piece = self.pieces
+            [..self.pieces.partition_point(|piece| piece.extent.range.start <= offset as usize)]
+            .last();
+        let Some(range) =
+            piece.filter(|piece| piece.is_function).map(|piece| piece.extent.range.clone())
+        else {
+            return false;
+        };
+        let mut decoder = Decoder::new(self.arch, self.bytes);
+        let (mut seen, mut pending) = (std::collections::HashSet::new(), vec![range.start as i64]);
+        while let Some(at) = pending.pop() {
+            let inst = decoder
+                .decode(at as u32)
+                .filter(|_| range.contains(&(at as usize)) && seen.insert(at));
+            pending.extend(inst.filter(|inst| inst.flow.falls_through()).map(|_| at + 4));
+            pending.extend(inst.and_then(|inst| inst.operand).map(|operand| at + operand.distance));
+        }
+        seen.contains(&offset.into())
+    }
+}

@@ -1,0 +1,190 @@
+//! Re-pads Alpha objects and archives that someone else compiled.
+//!
+//! This is the audit's lifter and the shared pipeline, plus the bookkeeping of an ELF file.
+//! It is for Alpha only, whose compilers leave a relocation on every distance but a branch.
+
+mod branches;
+mod eh_frame;
+mod elf;
+mod hazards;
+mod moves;
+
+use crate::Section;
+use crate::relayout::{Relayout, Workshop};
+use crate::subject::arch_of;
+use anyhow::{Context, Result, bail, ensure};
+use ar_archive_writer::{
+    ArchiveKind, DEFAULT_OBJECT_READER, NewArchiveMember, write_archive_to_stream,
+};
+use codealign_core::{Arch, Policy, Rules, Totals};
+pub(crate) use hazards::Hazards;
+use moves::Moves;
+use object::read::archive::ArchiveFile;
+use object::{FileKind, Object, ObjectKind};
+use rayon::prelude::*;
+use serde::Serialize;
+
+/// A re-padded object or archive.
+#[derive(Debug, Default, Serialize)]
+pub struct Realigned {
+    /// The new file.
+    #[serde(skip)]
+    pub bytes: Vec<u8>,
+    /// The size of its text before.
+    pub text_bytes_before: u64,
+    /// The size of its text now.
+    pub text_bytes: u64,
+    /// The functions that moved whole, with their alignment kept.
+    pub moved_whole: Vec<Exception>,
+    /// The members of an archive that were copied unchanged.
+    pub copied: Vec<Exception>,
+}
+
+/// Something that was not re-padded.
+#[derive(Debug, Serialize)]
+pub struct Exception {
+    /// Its name.
+    pub name: String,
+    /// Why not.
+    pub reason: String,
+}
+
+/// Re-pads the object or archive in `bytes`.
+pub fn realign(bytes: &[u8], policy: &Policy) -> Result<Realigned> {
+    let rules = policy.resolve_for_binary(Arch::Alpha)?;
+    let realigned = if bytes.starts_with(b"!<") {
+        realign_archive(bytes, &rules)?
+    } else {
+        realign_object(&mut Workshop::default(), bytes, &rules)?
+            .map_err(|refusal| refusal.reason)?
+    };
+    if let Some(Exception { name, reason }) =
+        realigned.copied.iter().chain(&realigned.moved_whole).next().filter(|_| rules.is_strict())
+    {
+        bail!("--strict: {name} cannot be re-padded: {reason}");
+    }
+    Ok(realigned)
+}
+
+/// Why an Alpha object must stay as it is, and the size of its text.
+struct Refusal {
+    reason: anyhow::Error,
+    text_bytes: u64,
+}
+
+fn realign_object(
+    workshop: &mut Workshop,
+    bytes: &[u8],
+    rules: &Rules,
+) -> Result<Result<Realigned, Refusal>> {
+    let file = object::File::parse(bytes).context("cut short, or no object file")?;
+    ensure!(
+        arch_of(&file) == Some(Arch::Alpha),
+        "only Alpha objects can be re-padded, as others hold distances with no relocation: `audit --what-if` shows what a recompile would save"
+    );
+    ensure!(file.kind() == ObjectKind::Relocatable, "it is linked already: re-pad its objects");
+    let sections = Section::all_of("", &file, None)?;
+    let text_bytes_before = sections.iter().map(Section::size).sum();
+    let rewritten = relayout_object(workshop, &sections.iter().collect::<Vec<_>>(), rules)
+        .and_then(|layouts| {
+            let moves = Moves::new(sections.iter().map(|section| section.index).zip(&layouts));
+            let doubts = layouts
+                .iter()
+                .flat_map(|layout| &layout.moved)
+                .filter_map(|moved| moved.doubt.clone());
+            Ok(Realigned {
+                bytes: elf::rewrite(bytes, &moves)?,
+                text_bytes_before,
+                text_bytes: layouts.iter().map(|layout| layout.size).sum(),
+                moved_whole: doubts.map(|(name, reason)| Exception { name, reason }).collect(),
+                copied: Vec::new(),
+            })
+        });
+    Ok(rewritten.map_err(|reason| Refusal { reason, text_bytes: text_bytes_before }))
+}
+
+/// The text sections of one Alpha object, laid out again and with their branches mended.
+fn relayout_object(
+    workshop: &mut Workshop,
+    sections: &[&Section],
+    rules: &Rules,
+) -> Result<Vec<Relayout>> {
+    let relayout = |section: &&Section| {
+        if let Some(reason) = section.hazards.as_ref().and_then(|hazards| hazards.refusal.as_ref())
+        {
+            bail!("{reason}");
+        }
+        let mut layout = workshop.relayout(section, rules, true);
+        branches::mend(section, &mut layout)?;
+        Ok(layout)
+    };
+    sections.iter().map(relayout).collect()
+}
+
+/// What `rules` would make of one object's `sections`. A member that `realign` would copy
+/// counts as it is; an object that it would refuse counts as if recompiled.
+pub(crate) fn predict(
+    workshop: &mut Workshop,
+    sections: &[&Section],
+    rules: &Rules,
+    in_archive: bool,
+) -> Totals {
+    let is_copied = in_archive
+        && sections[0].hazards.is_some()
+        && relayout_object(workshop, sections, rules).is_err();
+    let predict = |section: &&Section| {
+        if is_copied { section.totals() } else { workshop.relayout(section, rules, false).totals }
+    };
+    sections.iter().map(predict).fold(Totals::default(), |sum, section| sum + section)
+}
+
+fn realign_archive(bytes: &[u8], rules: &Rules) -> Result<Realigned> {
+    let archive = ArchiveFile::parse(bytes)?;
+    ensure!(!archive.is_thin(), "a thin archive holds no code: re-pad its members");
+    let members = archive.members().collect::<Result<Vec<_>, _>>()?;
+    let realign = |workshop: &mut Workshop, member: &object::read::archive::ArchiveMember| {
+        let (name, old) = (
+            String::from_utf8(member.name().to_vec()).context("a member's name is not UTF-8")?,
+            member.data(bytes)?,
+        );
+        let copy = |reason, text_bytes| Realigned {
+            bytes: old.to_vec(),
+            text_bytes_before: text_bytes,
+            text_bytes,
+            moved_whole: Vec::new(),
+            copied: vec![Exception { name: name.clone(), reason }],
+        };
+        let realigned = match FileKind::parse(old) {
+            Err(_) => copy("it is no object file".into(), 0),
+            Ok(_) => realign_object(workshop, old, rules).context(name.clone())?.unwrap_or_else(
+                |refusal| copy(format!("{:#}", refusal.reason), refusal.text_bytes),
+            ),
+        };
+        Ok((name, realigned))
+    };
+    let realigned =
+        members.par_iter().map_init(Workshop::default, realign).collect::<Result<Vec<_>>>()?;
+
+    let (mut whole, mut new_members) = (Realigned::default(), Vec::new());
+    for ((name, object), member) in realigned.into_iter().zip(&members) {
+        whole.text_bytes_before += object.text_bytes_before;
+        whole.text_bytes += object.text_bytes;
+        whole.moved_whole.extend(object.moved_whole.into_iter().map(|function| Exception {
+            name: format!("{} in {name}", function.name),
+            ..function
+        }));
+        whole.copied.extend(object.copied);
+        let [uid, gid, perms] = [member.uid(), member.gid(), member.mode().or(Some(0o644))]
+            .map(|field| field.unwrap_or(0) as u32);
+        new_members.push(NewArchiveMember {
+            mtime: member.date().unwrap_or(0),
+            uid,
+            gid,
+            perms,
+            ..NewArchiveMember::new(object.bytes, &DEFAULT_OBJECT_READER, name)
+        });
+    }
+    let mut out = std::io::Cursor::new(Vec::with_capacity(bytes.len()));
+    write_archive_to_stream(&mut out, &new_members, ArchiveKind::Gnu, false, Some(false))?;
+    Ok(Realigned { bytes: out.into_inner(), ..whole })
+}

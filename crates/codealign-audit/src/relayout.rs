@@ -1,0 +1,163 @@
+//! Runs the pipeline over a whole section of a binary. `--what-if` and `realign` both use
+//! this, so that the one predicts the other to the byte.
+
+use crate::section::Section;
+use crate::units::Unit;
+use codealign_core::target::Decoder;
+use codealign_core::{
+    Aligner, Boundary, Code, Detail, Fill, FunctionReport, OffsetMap, Rules, Setting, Start, Totals,
+};
+use std::ops::Range;
+
+/// Where a unit went.
+pub(crate) struct Moved {
+    pub old: Range<u32>,
+    pub new: Range<u32>,
+    pub offsets: OffsetMap,
+    /// Why it moved whole, if it did, and its name.
+    pub doubt: Option<(String, String)>,
+}
+
+/// A section, laid out again.
+#[derive(Default)]
+pub(crate) struct Relayout {
+    /// Distances between units are still the old ones. Empty unless they were asked for.
+    pub bytes: Vec<u8>,
+    pub size: u64,
+    pub alignment: Boundary,
+    pub moved: Vec<Moved>,
+    pub totals: Totals,
+}
+
+/// The working memory of a relayout.
+#[derive(Default)]
+pub(crate) struct Workshop {
+    aligner: Aligner,
+    code: Code,
+}
+
+impl Workshop {
+    /// Lays `section` out by `rules`, keeping the bytes and the moves only if `writes`.
+    pub fn relayout(&mut self, section: &Section, rules: &Rules, writes: bool) -> Relayout {
+        let mut out =
+            Relayout { alignment: section.arch.instruction_boundary(), ..Relayout::default() };
+        let mut old_end = 0;
+        for unit in section.units() {
+            let free = out.size;
+            let (offsets, doubt) = match self.realign(section, &unit, rules, &mut out) {
+                Ok(offsets) => (offsets, None),
+                Err(reason) => {
+                    self.move_whole(section, &unit, &mut out);
+                    let name = section
+                        .pieces
+                        .get(unit.pieces.start)
+                        .map_or_else(|| section.name.clone(), |piece| section.name_of(piece));
+                    (OffsetMap::default(), Some((name, reason)))
+                }
+            };
+            if writes {
+                let new = out.size as u32 - offsets.end(unit.range.len() as u32)..out.size as u32;
+                // A call that ends a function may yet return, and then runs through the gap.
+                if old_end >= 4
+                    && Decoder::new(section.arch, section.bytes)
+                        .decode(old_end - 4)
+                        .is_some_and(|last| last.flow.falls_through())
+                {
+                    let mut nops = Vec::new();
+                    section.arch.write_fill(
+                        &mut nops,
+                        Fill::Nop,
+                        free as u32,
+                        new.start - free as u32,
+                    );
+                    out.bytes[free as usize..new.start as usize].copy_from_slice(&nops);
+                }
+                out.moved.push(Moved { old: unit.range.clone(), new, offsets, doubt });
+            } else {
+                out.bytes.clear();
+            }
+            old_end = unit.range.end;
+        }
+        if rules.keeps_found(Setting::Functions) {
+            out.alignment = out.alignment.max(section.alignment);
+            let tail = section.size() as u32 - old_end;
+            if tail > 0 {
+                out.pad(section, section.alignment.gap(out.size as u32));
+            }
+        }
+        out
+    }
+
+    fn realign(
+        &mut self,
+        section: &Section,
+        unit: &Unit,
+        rules: &Rules,
+        out: &mut Relayout,
+    ) -> Result<OffsetMap, String> {
+        if let Some(doubt) = unit.doubt {
+            return Err(doubt.into());
+        }
+        section.describe(&section.pieces[unit.pieces.start], &mut self.code);
+        self.aligner.lift(&self.code).map_err(|error| error.to_string())?;
+        if section.hazards.is_some() && self.aligner.has_orphans() {
+            return Err("it holds bytes that nothing is seen to reach".into());
+        }
+        let aligned = self
+            .aligner
+            .lay_out(&self.code, rules, Start::At(section.address + out.size))
+            .map_err(|error| error.to_string())?;
+        out.alignment = out.alignment.max(aligned.alignment);
+        out.bytes.extend_from_slice(&aligned.gap);
+        out.bytes.extend_from_slice(&aligned.bytes);
+        let (address, offsets) =
+            (section.address + out.size + aligned.gap.len() as u64, aligned.offsets.clone());
+        out.count(&FunctionReport { address, ..self.aligner.report(Detail::Pads) });
+        Ok(offsets)
+    }
+
+    /// Keeps the unit's offset modulo the section's alignment, and so every alignment in it.
+    fn move_whole(&mut self, section: &Section, unit: &Unit, out: &mut Relayout) {
+        out.alignment = out.alignment.max(section.alignment);
+        out.pad(section, section.alignment.gap((out.size as u32).wrapping_sub(unit.range.start)));
+        out.bytes
+            .extend_from_slice(&section.bytes[unit.range.start as usize..unit.range.end as usize]);
+        let end = out.size + unit.range.len() as u64;
+        let start = out.size;
+        for piece in &section.pieces[unit.pieces.clone()] {
+            section.describe(piece, &mut self.code);
+            let is_lifted = piece.is_function && self.aligner.lift(&self.code).is_ok();
+            let report = if is_lifted {
+                self.aligner.survey(&self.code, Detail::Pads)
+            } else {
+                FunctionReport::default()
+            };
+            let offset = start + piece.extent.range.start as u64 - u64::from(unit.range.start);
+            out.count(&FunctionReport {
+                address: section.address + offset,
+                gap: (offset - out.size) as u32,
+                size: piece.extent.range.len() as u32,
+                ..report
+            });
+        }
+        out.count_padding(end - out.size);
+    }
+}
+
+impl Relayout {
+    fn count(&mut self, function: &FunctionReport) {
+        self.totals.count(function);
+        self.size = self.totals.text_bytes;
+    }
+
+    fn count_padding(&mut self, len: u64) {
+        self.totals.text_bytes += len;
+        self.totals.padding_bytes += len;
+        self.size += len;
+    }
+
+    fn pad(&mut self, section: &Section, len: u32) {
+        section.arch.write_fill(&mut self.bytes, Fill::Nop, self.size as u32, len);
+        self.count_padding(len.into());
+    }
+}

@@ -1,0 +1,165 @@
+//! A file to audit: a binary as it is, or an input compiled for the purpose.
+
+use crate::Section;
+use anyhow::{Context, Result, bail, ensure};
+use codealign_core::{Arch, Detail, Policy};
+use codealign_driver::{Compiled, Input, Target, compile};
+use memmap2::Mmap;
+use object::read::archive::ArchiveFile;
+use object::{Architecture, FileKind, Object, ObjectSection};
+use std::path::{Path, PathBuf};
+
+/// A file that holds machine code, or can be compiled to some.
+pub struct Subject {
+    path: PathBuf,
+    contents: Contents,
+}
+
+enum Contents {
+    Mapped(Mmap),
+    Read(Vec<u8>),
+    Compiled(Box<(Input, Target, Compiled)>),
+}
+
+/// One object file, which may be a member of an archive.
+pub(crate) struct Member<'a> {
+    /// `file`, or `archive(member)`.
+    pub name: String,
+    /// `None` for LLVM bitcode, which gets its code only when it is linked.
+    pub file: Option<object::File<'a>>,
+}
+
+pub(crate) fn is_bitcode(bytes: &[u8]) -> bool {
+    bytes.starts_with(b"BC\xc0\xde")
+}
+
+fn is_binary(bytes: &[u8]) -> bool {
+    FileKind::parse(bytes).is_ok()
+        || is_bitcode(bytes)
+        || bytes.starts_with(b"\x7fELF")
+        || bytes.starts_with(b"!<arch>\n")
+}
+
+pub(crate) fn arch_of(file: &object::File) -> Option<Arch> {
+    match file.architecture() {
+        Architecture::X86_64 => Some(Arch::X86_64),
+        Architecture::Aarch64 if file.is_little_endian() => Some(Arch::Aarch64),
+        Architecture::Alpha => Some(Arch::Alpha),
+        _ => None,
+    }
+}
+
+impl Subject {
+    /// Opens `path`. If it is CLIF or Wasm, it is compiled for `target` under `policy`.
+    pub fn open(path: &Path, target: &Target, policy: &Policy, detail: Detail) -> Result<Self> {
+        let mut subject = Self::open_binary(path)?;
+        if !is_binary(subject.bytes()) {
+            let is_text = !subject.bytes().iter().take(4096).any(|&byte| byte == 0)
+                || subject.bytes().starts_with(b"\xff\xfe");
+            ensure!(
+                is_text || subject.bytes().starts_with(b"\0asm"),
+                "{}: not an object, archive, executable, Wasm or CLIF file",
+                path.display()
+            );
+            let input = Input::from_bytes(path, subject.bytes().to_vec())?;
+            let compiled = compile(&input, target, policy, detail.max(Detail::Pads))?;
+            subject.contents = Contents::Compiled(Box::new((input, target.clone(), compiled)));
+        }
+        Ok(subject)
+    }
+
+    /// The same input under another policy. Fails for a binary.
+    pub fn recompile(&self, policy: &Policy) -> Result<Self> {
+        let (input, target, _) = self.compiled().with_context(|| {
+            format!(
+                "{}: a binary cannot be compiled again: try `audit --what-if`",
+                self.path.display()
+            )
+        })?;
+        let compiled = compile(input, target, policy, Detail::Pads)?;
+        Ok(Self {
+            path: self.path.clone(),
+            contents: Contents::Compiled(Box::new((input.clone(), target.clone(), compiled))),
+        })
+    }
+
+    /// Opens `path` without compiling it.
+    pub fn open_binary(path: &Path) -> Result<Self> {
+        let contents = if path.is_file() && path != "-" {
+            // SAFETY: as for any reader of a mapped file, nobody may shorten it meanwhile.
+            let mapped = std::fs::File::open(path).and_then(|file| unsafe { Mmap::map(&file) });
+            Contents::Mapped(mapped.with_context(|| path.display().to_string())?)
+        } else {
+            Contents::Read(Input::read(path)?)
+        };
+        Ok(Self { path: path.to_owned(), contents })
+    }
+
+    /// Where it came from.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The binary's bytes.
+    pub fn bytes(&self) -> &[u8] {
+        match &self.contents {
+            Contents::Mapped(bytes) => bytes,
+            Contents::Read(bytes) => bytes,
+            Contents::Compiled(compiled) => &compiled.2.file,
+        }
+    }
+
+    /// The input, its target and its code, if the subject was compiled here.
+    pub fn compiled(&self) -> Option<&(Input, Target, Compiled)> {
+        match &self.contents {
+            Contents::Compiled(compiled) => Some(compiled),
+            _ => None,
+        }
+    }
+
+    /// Its executable sections. Fails for an architecture that we cannot decode.
+    pub fn sections(&self) -> Result<Vec<Section<'_>>> {
+        let mut sections = Vec::new();
+        for Member { name, file } in self.members()? {
+            let Some(file) = file else {
+                bail!("{name}: LLVM bitcode has no machine code yet: audit the linked file")
+            };
+            let report = self.compiled().map(|(.., compiled)| &compiled.report);
+            sections.extend(Section::all_of(&name, &file, report).context(name)?);
+        }
+        Ok(sections)
+    }
+
+    pub(crate) fn members(&self) -> Result<Vec<Member<'_>>> {
+        let (name, bytes) = (self.path.display().to_string(), self.bytes());
+        if !bytes.starts_with(b"!<") {
+            return Ok(vec![Member::parse(name, bytes)?]);
+        }
+        let archive = ArchiveFile::parse(bytes).context(name.clone())?;
+        ensure!(!archive.is_thin(), "{name}: a thin archive holds no code: name its members");
+        let mut members = Vec::new();
+        for member in archive.members() {
+            let member = member.context(name.clone())?;
+            let name = format!("{name}({})", String::from_utf8_lossy(member.name()));
+            let bytes = member.data(bytes).context(name.clone())?;
+            // Archives also hold metadata and import stubs.
+            if is_binary(bytes) && FileKind::parse(bytes) != Ok(FileKind::CoffImport) {
+                members.push(Member::parse(name, bytes)?);
+            }
+        }
+        Ok(members)
+    }
+}
+
+impl<'a> Member<'a> {
+    fn parse(name: String, bytes: &'a [u8]) -> Result<Self> {
+        if is_bitcode(bytes) {
+            return Ok(Self { name, file: None });
+        }
+        let parsed = object::File::parse(bytes).and_then(|file| {
+            file.sections().try_for_each(|section| section.data().map(drop)).map(|()| file)
+        });
+        let file = parsed.with_context(|| format!("{name}: cut short, or no object file"))?;
+        Ok(Self { name, file: Some(file) })
+    }
+}

@@ -1,0 +1,105 @@
+//! `codealign chain`.
+
+use crate::arguments::{FilterOption, Format, TopOption};
+use crate::{output, status};
+use anyhow::Result;
+use codealign::Policy;
+use codealign_audit::Subject;
+use codealign_audit::chain::{self, Chain, power};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Objects and archives, and what was linked from them [default: the executable of --pid]
+    #[arg(required_unless_present = "pid")]
+    files: Vec<PathBuf>,
+    /// The alignments that must hold, beyond those that the objects declare
+    #[arg(long, value_name = "FLAGS", allow_hyphen_values = true, default_value = "")]
+    require: Policy,
+    /// Also check the addresses in this running process
+    #[arg(long, value_name = "P")]
+    pid: Option<u32>,
+    #[command(flatten)]
+    filter: FilterOption,
+    #[command(flatten)]
+    top: TopOption,
+    /// How to write the result
+    #[arg(long, value_enum, default_value_t)]
+    format: Format,
+}
+
+pub fn run(options: &Options) -> Result<ExitCode> {
+    let paths = match options.pid.filter(|_| options.files.is_empty()) {
+        Some(pid) => vec![chain::executable_of(pid)?],
+        None => options.files.clone(),
+    };
+    let subjects =
+        paths.iter().map(|path| Subject::open_binary(path)).collect::<Result<Vec<_>>>()?;
+    let filter = options.filter.get();
+    let chain = chain::follow(&subjects, &options.require, options.pid, &|name| {
+        filter.as_ref().is_none_or(|passes| passes(name))
+    })?;
+    output::print(&match options.format {
+        Format::Text => text(&chain, options.top.get()),
+        Format::Json => {
+            #[derive(serde::Serialize)]
+            struct Json<'a> {
+                broken_by: Option<chain::Stage>,
+                #[serde(flatten)]
+                chain: &'a Chain,
+            }
+            output::json(Json {
+                broken_by: chain.losses.first().map(|loss| loss.stage),
+                chain: &chain,
+            })?
+        }
+    })?;
+    Ok(status(chain.losses.is_empty()))
+}
+
+fn text(chain: &Chain, top: usize) -> String {
+    let limited = |table: String, rows: usize| {
+        if rows > top { format!("{table}... and {} more\n\n", rows - top) } else { table + "\n" }
+    };
+    let mut sections: Vec<_> = chain.sections.iter().collect();
+    sections.sort_by_key(|line| line.useless.is_none() && chain.sections.len() > top);
+    let sections = sections.into_iter().take(top).map(|line| {
+        let (segment, share) = (
+            line.segment.map(power).unwrap_or_default(),
+            format!("{} of {}", line.symbols_on_declared, line.symbols),
+        );
+        [
+            line.file.clone(),
+            line.section.clone(),
+            power(line.declared),
+            segment,
+            share,
+            line.useless.as_ref().map(|why| format!("useless: {why}")).unwrap_or_default(),
+        ]
+    });
+    let mut text = limited(
+        output::table(&["file", "section", "declared", "p_align", ">symbols on it", ""], sections),
+        chain.sections.len(),
+    );
+    text += &limited(
+        output::table(
+            &[">alignments", "checked in"],
+            chain.checked.iter().take(top).map(|(file, count)| [count.to_string(), file.clone()]),
+        ),
+        chain.checked.len(),
+    );
+    text.extend(chain.notes.iter().map(|note| format!("note: {note}\n")));
+    let Some(first) = chain.losses.first() else { return text + "ok: every alignment holds\n" };
+    let losses = chain.losses.iter().take(top).map(|loss| {
+        [
+            loss.stage.to_string(),
+            loss.file.clone(),
+            output::shorten(&loss.symbol),
+            loss.detail.clone(),
+        ]
+    });
+    text +=
+        &limited(output::table(&["lost by", "seen in", "symbol", ""], losses), chain.losses.len());
+    text + &format!("broken: {} lost, first by the {}\n", chain.losses.len(), first.stage)
+}

@@ -1,0 +1,59 @@
+//! `codealign realign`.
+
+use crate::arguments::{Format, TopOption};
+use crate::output;
+use anyhow::{Context, Result};
+use codealign::{Arch, Policy};
+use codealign_audit::Subject;
+use codealign_audit::realign::{Exception, Realigned, realign};
+use std::path::PathBuf;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// An Alpha ELF object or archive
+    input: PathBuf,
+    /// Where to write the result; it may be the input
+    #[arg(short, long, value_name = "OUT")]
+    output: PathBuf,
+    #[command(flatten)]
+    top: TopOption,
+    /// How to write the report
+    #[arg(long, value_enum, default_value_t)]
+    format: Format,
+}
+
+pub fn run(options: &Options, policy: &Policy) -> Result<()> {
+    policy.resolve_for_binary(Arch::Alpha)?;
+    let subject = Subject::open_binary(&options.input)?;
+    let realigned =
+        realign(subject.bytes(), policy).with_context(|| options.input.display().to_string())?;
+    output::write_file(&options.output, &realigned.bytes)?;
+    match options.format {
+        _ if options.output.as_os_str() == "-" => Ok(()),
+        Format::Json => output::print(&output::json(&realigned)?),
+        Format::Text => output::print(&text(&realigned, options.top.get())),
+    }
+}
+
+fn text(realigned: &Realigned, top: usize) -> String {
+    let list = |heading: &str, exceptions: &[Exception]| {
+        let rows = exceptions
+            .iter()
+            .take(top)
+            .map(|exception| [exception.name.clone(), exception.reason.clone()]);
+        let more = if exceptions.len() > top {
+            format!("... and {} more; --top 0 lists all\n", exceptions.len() - top)
+        } else {
+            String::new()
+        };
+        if exceptions.is_empty() {
+            String::new()
+        } else {
+            format!("{}{more}\n", output::table(&[heading, "because"], rows))
+        }
+    };
+    let (before, after) = (realigned.text_bytes_before, realigned.text_bytes);
+    let lists =
+        list("moved whole", &realigned.moved_whole) + &list("copied unchanged", &realigned.copied);
+    format!("{lists}text {before} -> {after} bytes, {}\n", output::change(before, after))
+}

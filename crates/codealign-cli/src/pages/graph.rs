@@ -1,0 +1,234 @@
+//! A function's control flow, drawn in address order.
+//!
+//! A general graph layout would reorder the blocks, and their order is the point: it decides
+//! what falls through, where pads lie and which lines a loop touches.
+
+use super::drawing;
+use crate::output::printable;
+use codealign::{FunctionReport, Pad};
+use codealign_core::{BlockReport, CACHE_LINE};
+use codealign_driver::listing::{Item, Line};
+use maud::{Markup, html};
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, HashMap};
+use std::fmt::Write;
+
+const LINE_HEIGHT: f64 = 15.0;
+const LETTER_WIDTH: f64 = 7.3;
+const SPACING: f64 = 18.0;
+const LANE: f64 = 9.0;
+/// Further edges share lanes, so that a huge function stays a readable width.
+const MOST_LANES: usize = 60;
+
+enum Kind<'a> {
+    Block(&'a BlockReport),
+    Pad(Pad),
+    Data,
+}
+
+struct Node<'a> {
+    kind: Kind<'a>,
+    lines: Vec<Line>,
+}
+
+pub struct Graph<'a> {
+    function: &'a FunctionReport,
+    nodes: Vec<Node<'a>>,
+    /// Indices of nodes.
+    jumps: Vec<(usize, usize)>,
+}
+
+impl Node<'_> {
+    fn falls_through(&self) -> bool {
+        match self.kind {
+            Kind::Block(block) => block.falls_through,
+            Kind::Pad(pad) => pad.executed,
+            Kind::Data => false,
+        }
+    }
+
+    fn height(&self) -> f64 {
+        self.lines.len() as f64 * LINE_HEIGHT + 8.0
+    }
+
+    fn class(&self) -> &'static str {
+        match self.kind {
+            Kind::Block(block) if block.loop_depth > 0 => "block looping",
+            Kind::Block(_) => "block",
+            Kind::Pad(pad) if pad.executed => "pad executed",
+            Kind::Pad(_) => "pad dead",
+            Kind::Data => "pad data",
+        }
+    }
+}
+
+impl<'a> Graph<'a> {
+    pub fn new(function: &'a FunctionReport, lines: Vec<Line>) -> Self {
+        let (mut nodes, mut by_offset) = (Vec::<Node>::new(), HashMap::new());
+        let (mut blocks, mut block_end) = (function.blocks.iter().peekable(), 0);
+        for line in lines {
+            let kind = match (&line.item, blocks.next_if(|block| block.offset <= line.range.start))
+            {
+                (_, Some(block)) => {
+                    by_offset.insert(block.offset, nodes.len());
+                    block_end = block.offset + block.len;
+                    Some(Kind::Block(block))
+                }
+                (Item::Pad(pad), _) => Some(Kind::Pad(*pad)),
+                _ => (line.range.start >= block_end
+                    && !matches!(nodes.last(), Some(Node { kind: Kind::Data, .. })))
+                .then_some(Kind::Data),
+            };
+            nodes.extend(kind.map(|kind| Node { kind, lines: Vec::new() }));
+            nodes.last_mut().expect("the first line starts a node").lines.push(line);
+        }
+        let edges = function
+            .blocks
+            .iter()
+            .flat_map(|block| block.jumps_to.iter().map(move |target| (&block.offset, target)));
+        Self {
+            function,
+            nodes,
+            jumps: edges
+                .filter_map(|(from, to)| Some((*by_offset.get(from)?, *by_offset.get(to)?)))
+                .collect(),
+        }
+    }
+
+    fn title(&self) -> String {
+        printable(&codealign_audit::demangle(&self.function.name))
+    }
+
+    fn text(&self, line: &Line) -> String {
+        let address = if line.range.is_empty() {
+            String::new()
+        } else {
+            format!("{:x}", self.function.address + u64::from(line.range.start))
+        };
+        format!("{address:>6}  {}", printable(&crate::output::shorten(&line.item.to_string())))
+    }
+
+    pub fn dot(&self) -> String {
+        let quote =
+            |text: &str| text.replace('\\', "\\\\").replace('"', "\\\"").replace('&', "&amp;");
+        let mut dot = format!(
+            "digraph {{\n  label=\"{}\"; labelloc=t;\n  node [shape=box, style=filled, fontname=monospace];\n",
+            quote(&self.title())
+        );
+        for (index, node) in self.nodes.iter().enumerate() {
+            let colour = match node.class() {
+                "block" => "#f6f8fa",
+                "block looping" => "#e1f0fc",
+                "pad executed" => "#f3b3a1",
+                "pad dead" => "#fae4b0",
+                _ => "#c1dfce",
+            };
+            let label: String =
+                node.lines.iter().map(|line| quote(&self.text(line)) + "\\l").collect();
+            let _ = writeln!(dot, "  n{index} [label=\"{label}\", fillcolor=\"{colour}\"];");
+            if index + 1 < self.nodes.len() {
+                let _ = writeln!(
+                    dot,
+                    "  n{index} -> n{} [weight=100{}];",
+                    index + 1,
+                    if node.falls_through() { "" } else { ", style=invis" }
+                );
+            }
+        }
+        dot.extend(
+            self.jumps.iter().map(|(from, to)| {
+                format!("  n{from} -> n{to} [style=dashed, constraint=false];\n")
+            }),
+        );
+        dot + "}\n"
+    }
+
+    /// A lane for each jump, such that jumps that overlap on one side get different lanes.
+    /// Backward jumps go on the left.
+    fn lanes(&self, is_backward: bool) -> Vec<(usize, usize, usize)> {
+        let mut jumps: Vec<_> =
+            self.jumps.iter().filter(|(from, to)| (to <= from) == is_backward).collect();
+        jumps.sort_by_key(|(from, to)| (*from.min(to), *from.max(to)));
+        let (mut busy, mut free, mut lanes) = (BinaryHeap::new(), BinaryHeap::new(), 0);
+        let assign = |&(from, to): &(usize, usize)| {
+            while let Some(&Reverse((_, lane))) =
+                busy.peek().filter(|Reverse((end, _))| *end < from.min(to))
+            {
+                busy.pop();
+                free.push(Reverse(lane));
+            }
+            let lane = free.pop().map_or_else(
+                || {
+                    lanes += 1;
+                    lanes - 1
+                },
+                |Reverse(lane)| lane,
+            );
+            busy.push(Reverse((from.max(to), lane)));
+            (from, to, lane % MOST_LANES)
+        };
+        jumps.into_iter().map(assign).collect()
+    }
+
+    pub fn svg(&self) -> String {
+        let (backward, forward) = (self.lanes(true), self.lanes(false));
+        let margin = |lanes: &[(usize, usize, usize)]| {
+            lanes.iter().map(|&(.., lane)| lane + 1).max().unwrap_or(0) as f64 * LANE + 30.0
+        };
+        let letters = self
+            .nodes
+            .iter()
+            .flat_map(|node| &node.lines)
+            .map(|line| self.text(line).len())
+            .fold(40, usize::max);
+        let (left, width) = (margin(&backward), (letters as f64 * LETTER_WIDTH + 16.0).round());
+        let mut bottom = 76.0;
+        let tops: Vec<_> = self
+            .nodes
+            .iter()
+            .map(|node| {
+                let top = bottom;
+                bottom += node.height() + SPACING;
+                top
+            })
+            .collect();
+        let arc = |(from, to, lane): (usize, usize, usize), edge: f64, direction: f64| {
+            format!(
+                "M{edge} {}H{}V{}H{}",
+                tops[from] + self.nodes[from].height() - 7.0,
+                edge + direction * (lane as f64 * LANE + 16.0),
+                tops[to] + 7.0,
+                edge + direction * 2.0
+            )
+        };
+        let body = html! {
+            defs { marker #arrow viewBox="0 0 8 8" refX="7" refY="4" markerWidth="6" markerHeight="6" orient="auto" { path d="M0 0L8 4L0 8z" fill="#1c2530" {} } }
+            text x="12" y="20" font-weight="bold" { (self.title()) }
+            text.faint x="12" y="40" { "solid arrow: falls through; dashed: jumps; blue: in a loop" }
+            text.faint x="12" y="56" { "red pad: executed; yellow: dead; purple tick: a 64-byte line starts" }
+            @for (node, top) in self.nodes.iter().zip(&tops) {
+                g transform={ "translate(" (left) " " (top) ")" } { (self.node(node, width)) }
+            }
+            @for &jump in &backward { path.jump.back d=(arc(jump, left, -1.0)) marker-end="url(#arrow)" {} }
+            @for &jump in &forward { path.jump d=(arc(jump, left + width, 1.0)) marker-end="url(#arrow)" {} }
+        };
+        drawing((left + width + margin(&forward)).max(520.0), bottom, body)
+    }
+
+    fn node(&self, node: &Node, width: f64) -> Markup {
+        let starts_line = |line: &Line| {
+            let [start, end] = [line.range.start, line.range.end]
+                .map(|offset| self.function.address + u64::from(offset));
+            start.next_multiple_of(CACHE_LINE.into()) < end
+        };
+        html! {
+            rect class=(node.class()) width=(width) height=(node.height()) rx="3" {}
+            @for (row, line) in node.lines.iter().enumerate() {
+                @let y = (row + 1) as f64 * LINE_HEIGHT;
+                text.faint[matches!(line.item, Item::Label(_) | Item::Loop(..))] x="8" y=(y) xml:space="preserve" { (self.text(line)) }
+                @if starts_line(line) { path.boundary d={ "M0 " (y - 4.0) "h12" } {} }
+            }
+            @if node.falls_through() { path.fall d={ "M" (width / 2.0) " " (node.height()) "v" (SPACING - 1.0) } marker-end="url(#arrow)" {} }
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! Re-padded Alpha objects link and run as before.
+
+use crate::audit::audit;
+use crate::support::{Folder, Suite, text_of};
+use codealign::Arch::Alpha;
+
+const SMALL: &str = "-malign-functions=2 -malign-jumps=2 -malign-loops=2";
+const POLICIES: [&str; 4] = [
+    SMALL,
+    "-malign-functions=4 -malign-jumps=3 -malign-loops=3",
+    "-align-all-blocks=5 --fill=trap",
+    "-align-all-blocks=9",
+];
+
+pub fn add(suite: &mut Suite) {
+    crate::tests!(
+        suite,
+        ["alpha-linux-gnu-g++", "qemu-alpha"],
+        programs_run_as_before,
+        the_c_library_shrinks_and_works,
+        doubtful_functions_move_whole,
+        what_cannot_be_updated_is_refused,
+    );
+}
+
+/// Realigns `input` to `output`, and checks the prediction and that a second pass is idle.
+#[track_caller]
+fn realign(folder: &Folder, input: &str, flags: &str, output: &str) -> serde_json::Value {
+    let report: serde_json::Value = serde_json::from_str(
+        &folder.run(&format!("codealign realign {input} {flags} -o {output} --format json")),
+    )
+    .unwrap();
+    assert_eq!(
+        audit(folder, &format!("{input} --what-if '{flags}'"))["what_if"][0]["text_bytes"],
+        report["text_bytes"],
+        "{flags}"
+    );
+    assert_eq!(audit(folder, output)["text_bytes"], report["text_bytes"], "{flags}");
+    folder.run(&format!("codealign realign {output} {flags} -o again"));
+    assert!(folder.read("again") == folder.read(output), "{input} {flags}");
+    report
+}
+
+fn programs_run_as_before() {
+    let folder = Folder::new();
+    for (driver, source, options) in [
+        ("gcc", "switch.c", "-fasynchronous-unwind-tables"),
+        ("gcc", "switch.c", "-fasynchronous-unwind-tables -fPIC -ffunction-sections"),
+        ("g++", "throws.cc", ""),
+    ] {
+        let expected = folder.link_and_run(codealign::Arch::X86_64, driver, source);
+        folder.run(&format!("alpha-linux-gnu-{driver} -O2 {options} -c {source} -o old.o"));
+        for flags in POLICIES {
+            let report = realign(&folder, "old.o", flags, "new.o");
+            assert_eq!(
+                report["moved_whole"].as_array().unwrap().len(),
+                usize::from(driver == "g++"),
+                "{report}"
+            );
+            assert_eq!(folder.link_and_run(Alpha, driver, "new.o"), expected, "{source} {flags}");
+        }
+    }
+}
+
+fn the_c_library_shrinks_and_works() {
+    let folder = Folder::new();
+    let libc = folder.run("alpha-linux-gnu-gcc -print-file-name=libc.a");
+    let program = "-fasynchronous-unwind-tables switch.c";
+    let expected = folder.link_and_run(Alpha, "gcc", program);
+    let before = text_of(&folder.read("linked")).len();
+    let report = realign(&folder, libc.trim(), SMALL, "libc.a");
+    assert!(
+        report["text_bytes"].as_f64().unwrap()
+            <= 0.955 * report["text_bytes_before"].as_f64().unwrap()
+    );
+    assert_eq!(folder.link_and_run(Alpha, "gcc", &format!("-L. {program}")), expected);
+    assert!(text_of(&folder.read("linked")).len() < before * 97 / 100);
+}
+
+fn doubtful_functions_move_whole() {
+    let folder = Folder::new();
+    folder.write("main.c", "#include <stdio.h>\nlong computed(void), falls(long);\nint main(void) { printf(\"%ld %ld\\n\", computed(), falls(0)); }");
+    folder.run("alpha-linux-gnu-gcc -c doubtful.s");
+    for flags in POLICIES {
+        let report = realign(&folder, "doubtful.o", flags, "new.o");
+        let names: Vec<_> = report["moved_whole"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|function| function["name"].as_str().unwrap())
+            .collect();
+        assert_eq!(names, ["computed", "falls"]);
+        assert_eq!(folder.link_and_run(Alpha, "gcc", "main.c new.o"), "1 42\n", "{flags}");
+    }
+    assert!(
+        folder
+            .fail("codealign realign doubtful.o --strict -o new.o", 2)
+            .contains("computed cannot be re-padded")
+    );
+}
+
+fn what_cannot_be_updated_is_refused() {
+    let folder = Folder::new();
+    folder.run("alpha-linux-gnu-gcc -O2 -g -c nest.c -o debug.o");
+    folder.run("alpha-linux-gnu-gcc -O2 -c loops.c");
+    assert!(
+        folder
+            .fail("codealign realign debug.o -o out", 2)
+            .starts_with("error: debug.o: its section .debug_")
+    );
+    folder.run("codealign compile loops.clif --target aarch64 -o arm.o");
+    assert!(folder.fail("codealign realign arm.o -o out", 2).contains("audit --what-if"));
+    assert!(!folder.path("out").exists());
+
+    folder.run("alpha-linux-gnu-ar rc mixed.a debug.o loops.o");
+    assert_eq!(realign(&folder, "mixed.a", SMALL, "out.a")["copied"][0]["name"], "debug.o");
+    let original = folder.read("debug.o");
+    folder.run("alpha-linux-gnu-ar x out.a debug.o");
+    assert!(folder.read("debug.o") == original);
+    assert!(folder.run("alpha-linux-gnu-nm -s out.a").contains("hash in loops.o"));
+}
