@@ -82,7 +82,9 @@ impl Workshop {
             out.alignment = out.alignment.max(section.alignment);
             let tail = section.size() as u32 - old_end;
             if tail > 0 {
-                out.pad(section, section.alignment.gap(out.size as u32));
+                // Not the section's own alignment, which a block may have raised since.
+                let boundary = Boundary::covering(16.max(tail + 1)).min(section.alignment);
+                out.pad(section, boundary.gap(out.size as u32));
             }
         }
         out

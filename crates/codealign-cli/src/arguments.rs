@@ -11,7 +11,7 @@ use std::ffi::OsString;
 /// The help for the commands that take policy flags.
 pub const POLICY_HELP: &str = "\
 Policy flags:
-  --preset=NAME                   stock (default), gcc, gcc-2.95, llvm, none, size
+  --preset=NAME                   stock (default), fit, gcc, gcc-2.95, llvm, ryujit, none, size
   -malign-functions=N             Align functions to 2^N bytes
   -malign-jumps=N                 Align blocks that nothing falls into to 2^N bytes
   -malign-loops=N                 Align the top of each loop to 2^N bytes
@@ -24,6 +24,9 @@ Policy flags:
   -max-bytes-for-alignment=S      Pad a block or loop by at most S bytes
   -prefalign=N                    Align each function by its size, to at most 2^N bytes
   -mshort-branches                x86-64: use 8-bit branches where they reach
+  -mbranches-within-32B-boundaries
+                                  x86-64: keep branches and fused pairs off 32-byte boundaries
+  -ffit-loops[=LINE]              Put each inner loop on no more lines than its size needs
   --fill=nop|trap|HEX             The bytes of padding that never runs
   -O0, -O1, -O2 (default), -O3, -Os
                                   -O0 drops a preset's jump and loop alignment; -Os all of it

@@ -4,6 +4,7 @@ mod arguments;
 mod commands;
 mod output;
 mod pages;
+mod tables;
 
 use arguments::Cli;
 use std::process::ExitCode;

@@ -59,9 +59,7 @@ pub fn write_file(path: &Path, bytes: &[u8]) -> Result<()> {
         if old.as_ref().is_some_and(|old| !old.is_file()) {
             return std::fs::write(path, bytes);
         }
-        let folder =
-            path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        folder.metadata()?;
+        let folder = folder_of(&path)?;
         let permissions = old.map_or(PermissionsExt::from_mode(0o666), |old| old.permissions());
         let mut file = tempfile::Builder::new().permissions(permissions).tempfile_in(folder)?;
         file.as_file_mut().write_all(bytes)?;
@@ -70,15 +68,34 @@ pub fn write_file(path: &Path, bytes: &[u8]) -> Result<()> {
     write().with_context(|| path.display().to_string())
 }
 
+fn folder_of(path: &Path) -> io::Result<&Path> {
+    let folder =
+        path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    folder.metadata().map(|_| folder)
+}
+
+/// Fails now if [`write_file`] would find no place for `path`.
+pub fn check_writable(path: &Path) -> Result<()> {
+    ensure!(!path.is_dir(), "{}: is a folder", path.display());
+    if path == "-" || path.exists() {
+        return Ok(());
+    }
+    folder_of(path)
+        .and_then(tempfile::tempfile_in)
+        .map(drop)
+        .with_context(|| path.display().to_string())
+}
+
 /// Refuses to write over a file that the command reads.
 pub fn refuse_overwrite<'a>(
     input: &Path,
     outputs: impl IntoIterator<Item = &'a Path>,
 ) -> Result<()> {
     for output in outputs {
-        let is_same = output
-            .canonicalize()
-            .is_ok_and(|output| input.canonicalize().is_ok_and(|input| input == output));
+        let is_same = (output == input && output != "-")
+            || output
+                .canonicalize()
+                .is_ok_and(|output| input.canonicalize().is_ok_and(|input| input == output));
         ensure!(!is_same, "{}: the output would replace the input", output.display());
     }
     Ok(())

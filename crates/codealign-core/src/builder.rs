@@ -121,6 +121,12 @@ impl Builder {
         self.code.alignment = self.code.alignment.max(boundary);
     }
 
+    /// Says how often the code from here on runs, for `-ffit-loops`. Give the entry's count
+    /// first. A loop of weight 0 is left alone.
+    pub fn weight(&mut self, count: u32) {
+        self.code.weights.push((self.offset(), count));
+    }
+
     /// Forbids padding inside `range`, in source offsets.
     pub fn keep_whole(&mut self, range: Range<u32>) {
         self.code.whole.push(range);

@@ -14,7 +14,7 @@
 //! [`Checker::check_anchor`] then judges each piece of moved metadata by the same map.
 
 use crate::target::{Decoder, Flow, Inst, Role, word_at};
-use crate::{Aligned, Arch, Code, Origin, Side, Span, SpanKind, Start};
+use crate::{Aligned, Arch, Code, Extent, Origin, Setting, Side, Span, SpanKind, Start};
 use std::ops::Range;
 
 /// Why the checker refused some output. Offsets are into the source.
@@ -363,10 +363,20 @@ impl Checker {
             } else {
                 entry + u64::from(image.end)
             };
-            let was_too_far =
-                request.max_skip.is_some_and(|most| request.boundary.gap(free as u32) > most);
-            let is_met = request.boundary.holds(entry + u64::from(image.start));
-            if aligned.alignment < request.boundary || !(is_met || was_too_far) {
+            let start = entry + u64::from(image.start);
+            let is_excused = match (request.extent, request.max_skip) {
+                (Extent::Clear(end), _) => self.images.get(end as usize).is_some_and(|last| {
+                    let first_boundary = start + u64::from(request.boundary.gap(start as u32));
+                    entry + u64::from(last.end) < first_boundary
+                }),
+                (_, Some(most)) => {
+                    let lead = if at == 0 { aligned.gap_lead } else { lead_at(aligned, image.end) };
+                    request.boundary.gap((free as u32).wrapping_add(lead)) > most
+                }
+                (_, None) => false,
+            };
+            let is_met = request.boundary.holds(start);
+            if aligned.alignment < request.boundary || !(is_met || is_excused) {
                 return Err(CheckError::MissedBoundary(at));
             }
         }
@@ -398,6 +408,18 @@ impl Walk<'_> {
         (self.new, self.last_pad) = (pad.end, Some(self.old));
         Ok(())
     }
+}
+
+/// The size of the pads at `offset` that serve no request, and so come before a max skip.
+fn lead_at(aligned: &Aligned, offset: u32) -> u32 {
+    let mut end = offset;
+    for pad in &aligned.pads[aligned.pads.partition_point(|pad| pad.offset < offset)..] {
+        if pad.offset != end || !matches!(pad.setting, Setting::Fit | Setting::Shift) {
+            break;
+        }
+        end += pad.len;
+    }
+    end - offset
 }
 
 fn only_nops(decoder: &mut Decoder, mut range: Range<u32>) -> bool {

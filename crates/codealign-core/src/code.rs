@@ -73,6 +73,11 @@ pub struct Code {
     pub whole: Vec<Range<u32>>,
     /// The host's own alignment requests, by offset.
     pub requests: Vec<(u32, Request)>,
+    /// How often the code from each offset to the next runs. Loop fitting goes by these, or
+    /// with none by loop depth. An entry for offset 0 counts the function's calls.
+    pub weights: Vec<(u32, u32)>,
+    /// For benchmarks: bytes to put ahead of the loops, as an unrelated edit would.
+    pub shift: u8,
 }
 
 impl Code {
@@ -88,6 +93,7 @@ impl Code {
             exits,
             whole,
             requests,
+            weights,
             ..
         } = self;
         bytes.clear();
@@ -99,6 +105,8 @@ impl Code {
         exits.clear();
         whole.clear();
         requests.clear();
+        weights.clear();
+        self.shift = 0;
         self.alignment = Boundary::NONE;
     }
 

@@ -2,7 +2,7 @@
 
 use crate::function::Function;
 use crate::offsets::Shift;
-use crate::plan::Plan;
+use crate::plan::{Placement, Plan};
 use crate::relax::Layout;
 use crate::target::word_at;
 use crate::{
@@ -16,6 +16,8 @@ pub struct Aligned {
     pub gap: Vec<u8>,
     /// Why there is a gap, if there is one.
     pub gap_setting: Option<Setting>,
+    /// How much of the gap is there to fit a loop, ahead of what the function asked for.
+    pub gap_lead: u32,
     /// The code, from the symbol on.
     pub bytes: Vec<u8>,
     /// The boundary that the section must lie on; with a hidden offset, the function.
@@ -41,6 +43,7 @@ impl Aligned {
     ) -> Result<(), Error> {
         self.gap.clear();
         self.gap_setting = None;
+        self.gap_lead = layout.slots.first().map_or(0, |entry| entry.lead.into());
         self.bytes.clear();
         self.offsets.shifts.clear();
         self.pads.clear();
@@ -81,16 +84,23 @@ impl Aligned {
                 groups.next_if(|group| group[0].block as usize == index).unwrap_or_default();
             let new_end = self.bytes.len() as u32;
             if slot.start > address {
-                let (placement, _) =
-                    Layout::deciding(group, address).expect("only a request makes a pad");
-                let pad = Pad {
-                    offset: new_end,
-                    len: slot.start - address,
-                    cause: plan.cause(function, index, placement.request.setting),
-                    setting: placement.request.setting,
-                    executed: function.is_fallen_into(index),
-                };
-                self.write_pad(code, rules, pad, placement.request.fill, address, index == 0);
+                let (shift, lead) = (layout.shift_before(index), slot.lead.into());
+                let asked = Layout::deciding(group, address + shift + lead)
+                    .map(|(Placement { request, .. }, gap)| (request.setting, request.fill, gap));
+                let fixed = [(Setting::Shift, None, shift), (Setting::Fit, None, lead)];
+                for (setting, fill, len) in
+                    fixed.into_iter().chain(asked).filter(|&(.., len)| len > 0)
+                {
+                    let pad = Pad {
+                        offset: self.bytes.len() as u32,
+                        len,
+                        cause: plan.cause(function, index, setting),
+                        setting,
+                        executed: function.is_fallen_into(index),
+                    };
+                    self.write_pad(code, rules, pad, fill, address, index == 0);
+                    address += len;
+                }
             }
             let new_start = self.bytes.len() as u32;
             if resized || new_start != new_end || block.start != source_end {
@@ -108,7 +118,12 @@ impl Aligned {
                         i64::from(layout.slots[branch.target as usize].start) - i64::from(from);
                     let inst = code.slice(branch_start..block.end);
                     code.arch
-                        .write_branch(&mut self.bytes, inst, slot.is_long, distance)
+                        .write_branch(
+                            &mut self.bytes,
+                            inst,
+                            slot.is_long || slot.is_stretched,
+                            distance,
+                        )
                         .ok_or(Error::OutOfReach(branch_start))?;
                 }
             }

@@ -42,6 +42,8 @@ pub(crate) struct Block {
     pub is_target: bool,
     /// Its last instruction, if that can change size.
     pub branch: Option<Branch>,
+    /// Whether it is just a direct branch, or a fused pair, that was cut out to be guarded.
+    pub is_guarded: bool,
 }
 
 impl Block {

@@ -39,6 +39,7 @@ mod code;
 mod dominance;
 mod emit;
 mod error;
+mod fit;
 mod function;
 mod lift;
 mod loops;
@@ -49,6 +50,7 @@ mod policy;
 mod relax;
 mod report;
 mod request;
+mod shift;
 pub mod target;
 
 pub use boundary::Boundary;
@@ -61,7 +63,8 @@ pub use offsets::{OffsetCursor, OffsetMap, Side};
 pub use pipeline::{Aligner, MAX_FUNCTION_BYTES, MAX_OUTPUT_BYTES, Start};
 pub use policy::{Explanation, Host, Note, OptLevel, Policy, PolicyError, Rules, Setting};
 pub use report::{
-    BlockReport, CACHE_LINE, Cause, Detail, FunctionReport, LoopReport, Pad, Report, Totals,
+    BlockReport, CACHE_LINE, Cause, Detail, FunctionReport, LoopDecision, LoopReport, Pad, Reason,
+    Report, Totals,
 };
 pub use request::{Extent, Fill, Request};
 pub use target::Arch;

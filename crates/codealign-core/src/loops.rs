@@ -65,6 +65,18 @@ impl Loops {
         self.around(block).map_or(0, |found| found.depth)
     }
 
+    /// The number of loops that hold both a block and the one before it.
+    pub fn depth_before(&self, block: usize) -> u32 {
+        let is_top = self.around(block).is_some_and(|found| found.top as usize == block);
+        self.depth(block - 1).min(self.depth(block) - u32::from(is_top))
+    }
+
+    /// Whether a block is reached, and is in no innermost loop. There must be loops.
+    pub fn is_between_inner_loops(&self, block: usize) -> bool {
+        self.around(block)
+            .map_or_else(|| self.dominance.is_reached(block as u32), |found| !found.is_innermost)
+    }
+
     /// Walks back from each header's latches. An inner loop, found earlier, is crossed in
     /// one step, so each edge is walked once however deep the nest.
     fn collect_bodies(&mut self) {

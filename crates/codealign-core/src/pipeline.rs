@@ -1,5 +1,6 @@
 //! The one path from code to aligned code: lift, find loops, plan, relax, emit, check.
 
+use crate::fit::{Fitter, Subject};
 use crate::function::{Function, Seam};
 use crate::lift::Lifter;
 use crate::loops::Loops;
@@ -7,7 +8,7 @@ use crate::plan::Plan;
 use crate::relax::Layout;
 use crate::{
     Aligned, BlockReport, Boundary, Cause, Checker, Code, Detail, Error, FunctionReport,
-    LoopReport, Pad, Rules, Setting, Span, SpanKind,
+    LoopDecision, LoopReport, Pad, Rules, Setting, Span, SpanKind,
 };
 use std::time::{Duration, Instant};
 use tracing::debug_span;
@@ -36,6 +37,10 @@ pub struct Aligner {
     function: Function,
     loops: Loops,
     has_loops: bool,
+    /// Whether the last lift cut branches out for the JCC rule.
+    guards_branches: bool,
+    fitter: Fitter,
+    decisions: Vec<LoopDecision>,
     plan: Plan,
     layout: Layout,
     aligned: Aligned,
@@ -46,19 +51,23 @@ pub struct Aligner {
 impl Aligner {
     /// Aligns `code` by `rules` and, unless they turn it off, checks the result.
     pub fn align(&mut self, code: &Code, rules: &Rules, start: Start) -> Result<&Aligned, Error> {
-        self.lift(code)?;
+        self.lift_guarding(code, rules.guards_branches())?;
         self.lay_out(code, rules, start)
     }
 
     /// The first half of [`align`](Self::align), which no policy affects.
     pub fn lift(&mut self, code: &Code) -> Result<(), Error> {
+        self.lift_guarding(code, false)
+    }
+
+    fn lift_guarding(&mut self, code: &Code, guards_branches: bool) -> Result<(), Error> {
         if code.bytes.len() > MAX_FUNCTION_BYTES as usize {
             return Err(Error::TooLarge);
         }
         self.loops.clear();
-        self.has_loops = false;
+        (self.has_loops, self.guards_branches) = (false, guards_branches);
         let _phase = debug_span!("lift").entered();
-        self.lifter.lift(code, &mut self.function)?;
+        self.lifter.lift(code, guards_branches, &mut self.function)?;
         tracing::debug!(bytes = code.bytes.len(), blocks = self.function.blocks.len(), "lifted");
         Ok(())
     }
@@ -69,16 +78,21 @@ impl Aligner {
         if rules.arch() != code.arch {
             return Err(Error::WrongArch);
         }
-        if rules.aligns_blocks() || !code.requests.is_empty() {
+        if rules.guards_branches() != self.guards_branches {
+            self.lift_guarding(code, rules.guards_branches())?;
+        }
+        if rules.aligns_blocks() || !code.requests.is_empty() || code.shift > 0 {
             self.find_loops();
         }
-        let Self { function, loops, plan, layout, aligned, checker, .. } = self;
+        let Self { function, loops, plan, layout, fitter, aligned, checker, .. } = self;
+        let subject = Subject { code, function, loops, rules, start };
         debug_span!("plan").in_scope(|| {
             plan.make(code, function, loops, rules, start)?;
             tracing::debug!(requests = plan.placements.len(), "planned");
             Ok::<_, Error>(())
         })?;
-        debug_span!("relax").in_scope(|| layout.relax(function, plan, rules, start))?;
+        debug_span!("relax").in_scope(|| layout.relax(subject, plan, fitter))?;
+        fitter.decide(subject, layout, &mut self.decisions);
         debug_span!("emit").in_scope(|| aligned.emit(code, function, plan, layout, rules))?;
         if rules.checks() {
             let began = Instant::now();
@@ -123,6 +137,7 @@ impl Aligner {
                 .collect();
             self.find_loops();
             report.loops = self.report_loops();
+            report.loop_decisions = self.decisions.clone();
         }
         if detail >= Detail::Blocks {
             report.blocks = self.report_blocks();
@@ -183,11 +198,11 @@ impl Aligner {
         let mut counted: Vec<_> = candidates
             .filter(|found| self.function.blocks[found.top as usize].seam != Seam::Glued)
             .map(|found| {
-                let body = &slots[found.top as usize..=found.bottom as usize];
+                let (top, bottom) = (found.top as usize, found.bottom as usize);
                 LoopReport {
-                    offset: body[0].start - slots[0].start,
-                    span: body[body.len() - 1].end() - body[0].start,
-                    size: body.iter().map(|slot| slot.size).sum(),
+                    offset: slots[top].start - slots[0].start,
+                    span: self.layout.span(top, bottom),
+                    size: self.layout.size(top, bottom),
                     depth: found.depth,
                 }
             })

@@ -1,6 +1,7 @@
 //! Turns rules into requests on blocks.
 
 use crate::dominance::refill;
+use crate::fit::Fitting;
 use crate::function::{Function, Seam};
 use crate::loops::Loops;
 use crate::{
@@ -52,6 +53,9 @@ impl Plan {
             self.find_successions(function);
         }
         self.place_entry(code, rules, start);
+        if rules.fitting() == Some(Fitting::Adaptive) && !loops.all.is_empty() && code.len() > 16 {
+            self.push(0, Request::new(Boundary::covering(32)).by(Setting::Fit));
+        }
         self.place_blocks(code, function, rules);
         self.place_found(code, function, rules);
         self.place_host_requests(code, function)?;
@@ -68,7 +72,10 @@ impl Plan {
             Setting::Jumps | Setting::NoFallthroughBlocks if !self.kinds[block].is_loop_top => {
                 Cause::JumpTarget
             }
-            Setting::Labels | Setting::AllBlocks => Cause::Block,
+            Setting::Fit => Cause::Loop,
+            Setting::Labels | Setting::AllBlocks | Setting::Branches | Setting::Shift => {
+                Cause::Block
+            }
             _ if self.kinds[block].is_loop_top => Cause::Loop,
             _ if !function.is_fallen_into(block) => Cause::JumpTarget,
             _ => Cause::Block,
@@ -107,7 +114,7 @@ impl Plan {
         for &request in rules.requests().iter().filter(|request| request.setting.is_for_functions())
         {
             let extent = match request.extent {
-                Extent::Any => Extent::Any,
+                Extent::Any | Extent::Clear(_) => Extent::Any,
                 Extent::Proportional(_) => Extent::Proportional(code.len()),
                 Extent::Limited(_) => Extent::Limited(code.len()),
             };
@@ -131,6 +138,10 @@ impl Plan {
                     request,
                     residue: block.start % boundary.bytes(),
                 });
+            }
+            if block.is_guarded && block.seam != Seam::Glued {
+                let request = Request::new(Boundary::covering(32)).by(Setting::Branches);
+                self.push(index, Request { extent: Extent::Clear(block.end), ..request });
             }
             if block.seam != Seam::Leader {
                 continue;

@@ -1,7 +1,8 @@
 //! Finds a size for each branch and a pad for each block, such that all of them agree.
 //!
 //! Pads depend on branch sizes and the reverse, so this is a fixed point: place the blocks,
-//! widen the branches that miss, and place again.
+//! widen the branches that miss, and place again. Once that has settled, loops are fitted,
+//! and fitted anew whenever their pads make another branch miss.
 //!
 //! Terminates: a branch only ever widens, and the size that a size-dependent request has
 //! seen only ever grows, so every round but the last uses up one of finitely many steps.
@@ -10,10 +11,11 @@
 //! After [`PATIENT_ROUNDS`], we widen at once every branch that could miss under any pads,
 //! after which none can.
 
+use crate::fit::{Fitter, Subject};
 use crate::function::{Block, Function};
 use crate::plan::{Placement, Plan};
 use crate::policy::BranchSizes;
-use crate::{Boundary, Error, Extent, MAX_OUTPUT_BYTES, Request, Rules, Start};
+use crate::{Boundary, Error, Extent, MAX_OUTPUT_BYTES, Request, Start, shift};
 
 /// Compiled programs settle in a handful of rounds; this leaves room to spare.
 const PATIENT_ROUNDS: u32 = 24;
@@ -24,7 +26,12 @@ pub(crate) struct Slot {
     /// [`Layout::base`] plus all that comes before it.
     pub start: u32,
     pub size: u32,
+    /// Bytes before it that fit a loop. They come ahead of the pad that its requests make.
+    pub lead: u8,
+    /// Whether its branch is long because it must be.
     pub is_long: bool,
+    /// Whether its branch is long only to fit a loop.
+    pub is_stretched: bool,
 }
 
 impl Slot {
@@ -43,18 +50,40 @@ pub(crate) struct Layout {
     pub placements: Vec<Placement>,
     /// The boundary that the section, or with a hidden offset the function, must lie on.
     pub alignment: Boundary,
+    /// The block that a benchmark's shift comes before, and its size.
+    shift: (usize, u32),
+    /// The blocks that have a lead or a stretched branch.
+    fitted: Vec<usize>,
 }
 
 impl Layout {
     pub fn relax(
         &mut self,
-        function: &Function,
+        subject: Subject,
         plan: &Plan,
-        rules: &Rules,
-        start: Start,
+        fitter: &mut Fitter,
     ) -> Result<(), Error> {
-        self.begin(function, plan, rules, start);
+        self.begin(subject, plan);
+        self.settle(subject, plan, None)?;
+        if fitter.begin(subject, self) {
+            self.settle(subject, plan, Some(fitter))?;
+        }
+        Ok(())
+    }
+
+    fn settle(
+        &mut self,
+        subject: Subject,
+        plan: &Plan,
+        mut fitter: Option<&mut Fitter>,
+    ) -> Result<(), Error> {
+        let function = subject.function;
         for round in 0.. {
+            let boundaries = self.placements.iter().map(|placement| placement.request.boundary);
+            self.alignment = boundaries.max().unwrap_or_default();
+            if let Some(fitter) = &mut fitter {
+                self.alignment = fitter.plan(subject, self).max(self.alignment);
+            }
             self.place()?;
             let grew = self.grow_extents(function, plan);
             let widened = self.widen_misses(function);
@@ -63,11 +92,13 @@ impl Layout {
                 break;
             }
             if round == PATIENT_ROUNDS {
-                self.widen_for_worst_case(function, plan);
+                self.widen_for_worst_case(
+                    function,
+                    plan,
+                    if fitter.is_some() { u8::MAX } else { 0 },
+                );
             }
         }
-        let boundaries = self.placements.iter().map(|placement| placement.request.boundary);
-        self.alignment = boundaries.max().unwrap_or_default();
         Ok(())
     }
 
@@ -77,24 +108,103 @@ impl Layout {
         self.slots.extend(function.blocks.iter().map(|block| Slot {
             start: block.start,
             size: block.end - block.start,
-            is_long: false,
+            ..Slot::default()
         }));
     }
 
-    /// The placement that decides the pad before `group`'s block, when the block before it
-    /// ends at `address`, and that pad's size. Of the requests within their max skip, the
-    /// one that needs most also meets the rest.
+    /// The size of the pad that `group` asks for before its block, when the first free byte
+    /// is at `address`.
     #[inline]
-    pub fn deciding(group: &[Placement], address: u32) -> Option<(&Placement, u32)> {
-        let gaps = group.iter().filter_map(|placement| {
-            let Request { boundary, max_skip, .. } = placement.request;
-            let gap = boundary.gap(address.wrapping_sub(placement.residue));
-            max_skip.is_none_or(|most| gap <= most).then_some((placement, gap))
-        });
-        gaps.min_by_key(|&(_, gap)| std::cmp::Reverse(gap))
+    pub fn gap(group: &[Placement], address: u32) -> u32 {
+        Self::deciding(group, address).map_or(0, |(_, gap)| gap)
     }
 
-    fn begin(&mut self, function: &Function, plan: &Plan, rules: &Rules, start: Start) {
+    /// That pad's size, and the placement that decides it. Of the requests within their max
+    /// skip, the one that needs most also meets the rest. The JCC rule judges the outcome.
+    #[inline]
+    pub fn deciding(group: &[Placement], address: u32) -> Option<(&Placement, u32)> {
+        let gap = |placement: &Placement, address: u32| {
+            let Request { boundary, max_skip, .. } = placement.request;
+            let gap = boundary.gap(address.wrapping_sub(placement.residue));
+            if max_skip.is_none_or(|most| gap <= most) { gap } else { 0 }
+        };
+        let (mut decided, mut guard) = (None, None);
+        for placement in group {
+            if let Extent::Clear(_) = placement.request.extent {
+                guard = Some(placement);
+            } else if gap(placement, address) > decided.map_or(0, |(_, most)| most) {
+                decided = Some((placement, gap(placement, address)));
+            }
+        }
+        let so_far = decided.map_or(0, |(_, gap)| gap);
+        let guarded = guard.map(|guard| (guard, so_far + gap(guard, address + so_far)));
+        guarded.filter(|&(_, gap)| gap > so_far).or(decided)
+    }
+
+    /// The size of the blocks from `top` to `bottom`, without their pads.
+    pub fn size(&self, top: usize, bottom: usize) -> u32 {
+        self.slots[top..=bottom].iter().map(|slot| slot.size).sum()
+    }
+
+    /// Their size with the pads between them.
+    pub fn span(&self, top: usize, bottom: usize) -> u32 {
+        self.slots[bottom].end() - self.slots[top].start
+    }
+
+    /// What their span would be if they began at `start`.
+    pub fn span_from(&self, top: usize, bottom: usize, start: u32) -> u32 {
+        let (mut address, mut next) = (start, top);
+        for group in self.placements_within(top, bottom).chunk_by(|a, b| a.block == b.block) {
+            address += self.size(next, group[0].block as usize - 1);
+            address += Self::gap(group, address);
+            next = group[0].block as usize;
+        }
+        address + self.size(next, bottom) - start
+    }
+
+    /// The placements on the blocks after `top`, up to `bottom`.
+    pub fn placements_within(&self, top: usize, bottom: usize) -> &[Placement] {
+        let after = |block| self.placements.partition_point(|it| it.block as usize <= block);
+        &self.placements[after(top)..after(bottom)]
+    }
+
+    /// The size of a benchmark's shift, if that comes before `block`.
+    #[inline]
+    pub fn shift_before(&self, block: usize) -> u32 {
+        if self.shift.0 == block { self.shift.1 } else { 0 }
+    }
+
+    /// Puts a pad of less than a line before `block`.
+    pub fn lead(&mut self, block: usize, bytes: u32) {
+        self.slots[block].lead = bytes as u8;
+        self.fitted.push(block);
+    }
+
+    /// Leaves a branch long although it would reach.
+    pub fn stretch(&mut self, index: usize, block: &Block) {
+        self.slots[index] =
+            Slot { size: block.size(true), is_stretched: true, ..self.slots[index] };
+        self.fitted.push(index);
+    }
+
+    /// Takes back every lead and stretch.
+    pub fn unfit(&mut self, function: &Function) {
+        for index in self.fitted.drain(..) {
+            let slot = &mut self.slots[index];
+            *slot = Slot {
+                size: function.blocks[index].size(slot.is_long),
+                lead: 0,
+                is_stretched: false,
+                ..*slot
+            };
+        }
+    }
+
+    fn begin(&mut self, Subject { code, function, loops, rules, start }: Subject, plan: &Plan) {
+        let unit = code.arch.instruction_boundary().bytes();
+        let site = (code.shift > 0).then(|| shift::site(function, loops)).flatten();
+        self.shift = site.map_or((0, 0), |block| (block, u32::from(code.shift) / unit * unit));
+        self.fitted.clear();
         self.base = match start {
             Start::At(offset) => (offset % u64::from(Boundary::MAX.bytes())) as u32,
             Start::Hidden { .. } => 0,
@@ -112,7 +222,8 @@ impl Layout {
                 }
                 BranchSizes::Long => true,
             });
-            let slot = Slot { start: address, size: block.size(is_long), is_long };
+            let slot =
+                Slot { start: address, size: block.size(is_long), is_long, ..Slot::default() };
             address = slot.end();
             slot
         }));
@@ -121,18 +232,19 @@ impl Layout {
             match request.extent {
                 Extent::Any => {}
                 Extent::Proportional(_) => request.boundary = Boundary::NONE,
-                Extent::Limited(_) => request.max_skip = Some(0),
+                Extent::Limited(_) | Extent::Clear(_) => request.max_skip = Some(0),
             }
         }
         self.grow_extents(function, plan);
     }
 
     fn place(&mut self) -> Result<(), Error> {
-        let mut address = self.base;
+        let (mut address, (shifted, shift)) = (self.base, self.shift);
         let mut groups = self.placements.chunk_by(|a, b| a.block == b.block).peekable();
         for (index, slot) in (0..).zip(&mut self.slots) {
+            address += u32::from(slot.lead) + if index == shifted as u32 { shift } else { 0 };
             if let Some(group) = groups.next_if(|group| group[0].block == index) {
-                address += Self::deciding(group, address).map_or(0, |(_, gap)| gap);
+                address += Self::gap(group, address);
                 if address > MAX_OUTPUT_BYTES {
                     return Err(Error::OutputTooLarge);
                 }
@@ -147,10 +259,15 @@ impl Layout {
     fn grow_extents(&mut self, function: &Function, plan: &Plan) -> bool {
         let mut grew = false;
         for (now, wanted) in self.placements.iter_mut().zip(&plan.placements) {
-            let (Extent::Proportional(end) | Extent::Limited(end)) = wanted.request.extent else {
-                continue;
+            let last = match wanted.request.extent {
+                Extent::Any => continue,
+                Extent::Clear(end) if function.blocks[now.block as usize].end == end => {
+                    now.block as usize
+                }
+                Extent::Proportional(end) | Extent::Limited(end) | Extent::Clear(end) => {
+                    function.block_from(end).saturating_sub(1)
+                }
             };
-            let last = function.block_from(end).saturating_sub(1);
             let size = self.slots[last].end().saturating_sub(self.slots[now.block as usize].start);
             let before = now.request;
             if let Extent::Proportional(_) = before.extent {
@@ -158,7 +275,9 @@ impl Layout {
                     Boundary::covering(size).clamp(before.boundary, wanted.request.boundary);
             } else {
                 let most = wanted.request.max_skip.unwrap_or(wanted.request.boundary.bytes());
-                now.request.max_skip = before.max_skip.max(Some(size.saturating_sub(1).min(most)));
+                let is_limited = matches!(before.extent, Extent::Limited(_));
+                now.request.max_skip =
+                    before.max_skip.max(Some(size.saturating_sub(is_limited.into()).min(most)));
             }
             grew |= now.request != before;
         }
@@ -169,7 +288,7 @@ impl Layout {
         let mut widened = false;
         for (index, block) in function.blocks.iter().enumerate() {
             let slot = self.slots[index];
-            if let Some(branch) = block.branch.filter(|_| !slot.is_long) {
+            if let Some(branch) = block.branch.filter(|_| !slot.is_long && !slot.is_stretched) {
                 let target = self.slots[branch.target as usize].start;
                 widened |= self.widen_unless_reaching(
                     index,
@@ -193,12 +312,13 @@ impl Layout {
         true
     }
 
-    fn widen_for_worst_case(&mut self, function: &Function, plan: &Plan) {
+    fn widen_for_worst_case(&mut self, function: &Function, plan: &Plan, longest_lead: u8) {
         let unit = i64::from(function.arch.instruction_boundary().bytes());
-        let mut starts = vec![0; function.blocks.len()];
+        let mut starts = vec![i64::from(longest_lead); function.blocks.len()];
+        starts[self.shift.0] += i64::from(self.shift.1);
         for placement in &plan.placements {
-            let start = &mut starts[placement.block as usize];
-            *start = (i64::from(placement.request.boundary.bytes()) - unit).max(*start);
+            starts[placement.block as usize] +=
+                i64::from(placement.request.boundary.bytes()) - unit;
         }
         let mut address = 0;
         for (start, block) in starts.iter_mut().zip(&function.blocks) {

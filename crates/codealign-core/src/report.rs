@@ -83,6 +83,61 @@ impl LoopReport {
     }
 }
 
+/// What loop fitting made of one loop, counted or not.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub struct LoopDecision {
+    /// Its offset from the function's symbol.
+    pub offset: u32,
+    /// Bytes from its first to its last.
+    pub span: u32,
+    /// Why it was or was not moved.
+    pub reason: Reason,
+}
+
+/// Why a loop was or was not moved.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Reason {
+    /// Bytes were added before it, and it fits.
+    Moved,
+    /// It fits with nothing added.
+    Fits,
+    /// Fitting it would cost more than it saves.
+    NotWorthIt,
+    /// No place before it may be padded enough, or its own padding is too much.
+    NoRoom,
+    /// It holds another loop.
+    Outer,
+    /// Other blocks lie among its own.
+    Scattered,
+    /// It is so large that one more line hardly matters.
+    TooLarge,
+    /// The host gave it a weight of 0.
+    Cold,
+    /// It makes a call, and RyuJIT's rule passes over such loops.
+    Calls,
+    /// It is part of a sequence that must stay whole.
+    Whole,
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Moved => "moved to fit",
+            Self::Fits => "not moved: it fits",
+            Self::NotWorthIt => "not fitted: that would cost more than it saves",
+            Self::NoRoom => "not fitted: no padding before it would do",
+            Self::Outer => "not moved: it holds another loop",
+            Self::Scattered => "not moved: other blocks lie among its own",
+            Self::TooLarge => "not moved: it is too large to gain",
+            Self::Cold => "not moved: its weight is 0",
+            Self::Calls => "not moved: it makes a call",
+            Self::Whole => "not moved: it is inside a sequence that stays whole",
+        })
+    }
+}
+
 /// A block of code, for drawing and listing.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct BlockReport {
@@ -136,6 +191,9 @@ pub struct FunctionReport {
     pub data: Vec<Span>,
     /// Its counted loops.
     pub loops: Vec<LoopReport>,
+    /// Under loop fitting, what became of each of its loops.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub loop_decisions: Vec<LoopDecision>,
     /// Its blocks, at [`Detail::Blocks`].
     #[serde(skip)]
     pub blocks: Vec<BlockReport>,

@@ -66,6 +66,8 @@ pub enum Extent {
     Proportional(u32),
     /// The pad is smaller than that size, as with `-flimit-function-alignment`.
     Limited(u32),
+    /// The pad is made only if that code would cross or end on the boundary.
+    Clear(u32),
 }
 
 /// A wish that some place start on a boundary, like one `.p2align` directive.

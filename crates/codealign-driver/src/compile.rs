@@ -52,7 +52,7 @@ pub(crate) fn compile_program(
     }
     let builder = ObjectBuilder::new(isa, "clif", cranelift_module::default_libcall_names())?;
     let mut module = AlignedModule::packed(builder, policy.clone())?.with_detail(detail);
-    program.define(&mut module, 0..program.functions.len())?;
+    program.define(&mut module)?;
     let (product, report) = module.finish_with_report();
     Ok(Compiled { file: product.emit()?, report, rules })
 }

@@ -50,6 +50,11 @@ impl Input {
         Ok(bytes)
     }
 
+    /// The same as text, in UTF-8 unless a byte-order mark says otherwise.
+    pub fn read_text(path: &Path) -> Result<String> {
+        Ok(encoding_rs::UTF_8.decode(&Self::read(path)?).0.into_owned())
+    }
+
     /// An input with these contents, which decide its kind.
     pub fn from_bytes(path: &Path, bytes: Vec<u8>) -> Result<Self> {
         let source = Source::new(bytes).with_context(|| path.display().to_string())?;

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use codealign_core::target::{Decoder, Flow, Inst, word_at};
-use codealign_core::{Arch, FunctionReport, Pad, SpanKind};
+use codealign_core::{Arch, FunctionReport, Pad, Reason, SpanKind};
 use iced_x86::Formatter;
 use object::{
     Object, ObjectSection, ObjectSymbol, RelocationFlags, RelocationTarget, SectionKind, elf,
@@ -31,6 +31,8 @@ pub enum Item {
     Pad(Pad),
     /// The top of a counted loop: its size, and whether it crosses a line needlessly.
     Loop(u32, bool),
+    /// What loop fitting made of the loop that starts here.
+    Decision(Reason),
 }
 
 impl std::fmt::Display for Item {
@@ -45,6 +47,7 @@ impl std::fmt::Display for Item {
                 if pad.executed { "executed" } else { "dead" },
                 pad.cause
             ),
+            Self::Decision(reason) => write!(f, "; loop {reason}"),
             Self::Loop(size, true) => {
                 write!(f, "; loop of {size} bytes: crosses a line needlessly")
             }
@@ -132,6 +135,7 @@ impl<'a> Text<'a> {
 
         let mut lines = Vec::with_capacity(pieces.len() + labels.len());
         let (mut x86_formatter, mut loops) = (x86_formatter(), function.loops.iter().peekable());
+        let mut decisions = function.loop_decisions.iter().peekable();
         for (range, piece) in pieces {
             let here = labels
                 .range(range.clone())
@@ -141,6 +145,12 @@ impl<'a> Text<'a> {
                 lines.push(Line {
                     range: range.start..range.start,
                     item: Item::Loop(found.size, found.crosses_needlessly(function.address)),
+                });
+            }
+            while let Some(decision) = decisions.next_if(|it| it.offset <= range.start) {
+                lines.push(Line {
+                    range: range.start..range.start,
+                    item: Item::Decision(decision.reason),
                 });
             }
             let own = &bytes[range.start as usize..range.end as usize];

@@ -9,7 +9,11 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 use wasmtime::{Config, Engine, Linker, Module, Store};
 use wasmtime_wasi::p1::WasiP1Ctx;
+use wasmtime_wasi::p2::pipe::MemoryOutputPipe;
 use wasmtime_wasi::{FsPerms, I32Exit, WasiCtxBuilder};
+
+/// A program that prints more than this gets a write error.
+const MAX_CAPTURED_BYTES: usize = 1 << 30;
 
 /// Wasmtime's default configuration, for `target` and the policy's `-O` level.
 pub fn config(target: &Target, policy: &Policy) -> Result<Config> {
@@ -78,7 +82,7 @@ pub unsafe fn load(config: &Config, cwasm: &[u8]) -> Result<Module> {
 }
 
 /// Runs a WASI command. `wasi` has its standard streams set already.
-pub fn run(module: &Module, mut wasi: WasiCtxBuilder, sandbox: Sandbox) -> Result<Exit> {
+fn run(module: &Module, mut wasi: WasiCtxBuilder, sandbox: Sandbox) -> Result<Exit> {
     wasi.args(sandbox.args).allow_blocking_current_thread(true);
     if let Some(folder) = sandbox.folder {
         let opened =
@@ -113,6 +117,13 @@ pub fn run(module: &Module, mut wasi: WasiCtxBuilder, sandbox: Sandbox) -> Resul
         error.downcast_ref::<I32Exit>().map(|exit| exit.0).ok_or_else(|| error.into())
     });
     Ok(Exit { status, time: store.data().timed.unwrap_or(whole) })
+}
+
+/// Runs a WASI command with no input, and returns what it wrote to standard output.
+pub fn run_captured(module: &Module, sandbox: Sandbox) -> Result<(Exit, Vec<u8>)> {
+    let (mut wasi, output) = (WasiCtxBuilder::new(), MemoryOutputPipe::new(MAX_CAPTURED_BYTES));
+    wasi.stdout(output.clone());
+    Ok((run(module, wasi, sandbox)?, output.contents().into()))
 }
 
 /// Compiles `module` under `policy` and runs it on this process's standard streams.

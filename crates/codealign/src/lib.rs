@@ -32,14 +32,16 @@ mod module;
 #[cfg(feature = "object")]
 pub mod object;
 mod pass;
+mod scatter;
 #[cfg(feature = "wasmtime")]
 pub mod wasmtime;
 
 pub use codealign_core::{
-    Arch, Boundary, Cause, Detail, FunctionReport, LoopReport, Note, OptLevel, Pad, Policy,
-    PolicyError, Report, Rules, Setting, Totals,
+    Arch, Boundary, Cause, Detail, FunctionReport, LoopDecision, LoopReport, Note, OptLevel, Pad,
+    Policy, PolicyError, Reason, Report, Rules, Setting, Totals,
 };
 pub use error::Error;
 #[cfg(any(feature = "jit", feature = "object"))]
 pub use module::{AlignedModule, Backend};
 pub use pass::{Pass, arch_of, opt_level_of, with_block_info};
+pub use scatter::Scatter;

@@ -2,7 +2,7 @@
 
 use crate::mirror::{self, Mirror};
 use crate::{
-    Arch, Boundary, Detail, Error, FunctionReport, OptLevel, Policy, Report, Rules, facts,
+    Arch, Boundary, Detail, Error, FunctionReport, OptLevel, Policy, Report, Rules, Scatter, facts,
 };
 use codealign_core::{Aligner, Anchor, Code, Host, Start};
 use cranelift_codegen::isa::{self, OwnedTargetIsa, TargetIsa};
@@ -38,6 +38,8 @@ const ANY_HOST: Host = Host { name: "the host", floor: Boundary::NONE };
 pub struct Pass {
     rules: Rules,
     detail: Detail,
+    scatter: Scatter,
+    weights: Vec<(u32, u32)>,
     aligner: Aligner,
     code: Code,
     anchors: Vec<Anchor>,
@@ -67,6 +69,8 @@ impl Pass {
             code: Code { arch: rules.arch(), ..Code::default() },
             rules,
             detail: Detail::Sizes,
+            scatter: Scatter::None,
+            weights: Vec::new(),
             aligner: Aligner::default(),
             anchors: Vec::new(),
             blob: Vec::new(),
@@ -80,6 +84,20 @@ impl Pass {
     /// the code even if the policy changes nothing.
     pub fn set_detail(&mut self, detail: Detail) {
         self.detail = detail;
+    }
+
+    /// For benchmarks: disturbs the position of each function from now on.
+    pub fn set_scatter(&mut self, scatter: Scatter) {
+        self.scatter = scatter;
+    }
+
+    /// Tells loop fitting how often the next function's code runs: from each offset, such as
+    /// those in `bb_starts`, up to the next. Offset 0 counts its calls. A loop of weight 0 is
+    /// left alone.
+    pub fn set_weights(&mut self, weights: impl IntoIterator<Item = (u32, u32)>) {
+        self.weights.clear();
+        self.weights.extend(weights);
+        self.weights.sort_unstable();
     }
 
     /// The resolved policy.
@@ -113,7 +131,9 @@ impl Pass {
     }
 
     pub(crate) fn is_idle(&self) -> bool {
-        self.rules.changes_nothing() && self.detail == Detail::Sizes
+        self.rules.changes_nothing()
+            && self.detail == Detail::Sizes
+            && self.scatter == Scatter::None
     }
 
     pub(crate) fn timed<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
@@ -170,7 +190,16 @@ impl Pass {
             }
             let (aligned, _) = pass.aligner.last();
             let mut mirror = mirror;
-            mirror.data = &aligned.bytes;
+            let with_tail;
+            mirror.data = match pass.scatter.of(source) {
+                (_, 0) => &aligned.bytes,
+                (_, tail) => {
+                    let tail = u32::from(tail)
+                        .next_multiple_of(pass.rules.arch().instruction_boundary().bytes());
+                    with_tail = [&aligned.bytes[..], &vec![0; tail as usize]].concat();
+                    &with_tail
+                }
+            };
             if let Start::Hidden { .. } = start {
                 mirror.alignment = alignment.max(aligned.alignment.bytes());
             }
@@ -197,6 +226,8 @@ impl Pass {
         start: Start,
     ) -> Result<(), codealign_core::Error> {
         facts::describe(mirror, &mut self.code);
+        self.code.weights.append(&mut self.weights);
+        (self.code.shift, _) = self.scatter.of(mirror.data);
         let aligned = self.aligner.align(&self.code, &self.rules, start)?;
         if aligned.offsets.is_identity() {
             return Ok(());

@@ -124,7 +124,7 @@ fn list_function(
         let (address, item) = (function.address + u64::from(line.range.start), &line.item);
         match item {
             Item::Label(_) => writeln!(out, "        {item}")?,
-            Item::Loop(..) => writeln!(out, "          {item}")?,
+            Item::Loop(..) | Item::Decision(_) => writeln!(out, "          {item}")?,
             Item::Text(text) => writeln!(out, "{address:6x}    {}", printable(text))?,
             Item::Pad(pad) => {
                 writeln!(out, "{address:6x}    {item} ({})", rules.source_of(pad.setting))?

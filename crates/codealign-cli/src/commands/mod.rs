@@ -1,13 +1,16 @@
 //! One module for each command.
 
 mod audit;
+mod bench;
 mod cfg;
 mod chain;
 mod compile;
 mod diff;
 mod explain;
+mod kernels;
 mod realign;
 mod run;
+mod tune;
 
 pub use audit::Findings;
 
@@ -39,6 +42,13 @@ pub enum Command {
     /// Draw a function's blocks, edges, loops and padding
     #[command(after_help = POLICY_HELP)]
     Cfg(cfg::Options),
+    /// Time policies against the first, over many placements and processes
+    Bench(bench::Options),
+    /// Search for the flags that make your programs fastest, and confirm them
+    Tune(tune::Options),
+    /// The process that `bench` starts for each set of timings
+    #[command(hide = true, name = kernels::WORKER)]
+    BenchWorker,
     /// Re-pad an existing Alpha object or archive
     #[command(after_help = POLICY_HELP)]
     Realign(realign::Options),
@@ -56,6 +66,10 @@ pub fn run(command: Command, policy: &Policy) -> Result<ExitCode> {
         Command::Chain(options) => chain::run(&options),
         Command::Diff(options) => diff::run(&options).map(succeed),
         Command::Cfg(options) => cfg::run(&options, policy).map(succeed),
+        Command::Bench(options) => bench::run(&options),
+        Command::Tune(options) => tune::run(&options).map(succeed),
+        // SAFETY: whoever runs this command means to run the code that they feed it.
+        Command::BenchWorker => unsafe { codealign_bench::serve() }.map(succeed),
         Command::Realign(options) => realign::run(&options, policy).map(succeed),
         Command::Completions { shell } => {
             let mut script = Vec::new();

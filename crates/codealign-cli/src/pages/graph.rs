@@ -225,7 +225,7 @@ impl<'a> Graph<'a> {
             rect class=(node.class()) width=(width) height=(node.height()) rx="3" {}
             @for (row, line) in node.lines.iter().enumerate() {
                 @let y = (row + 1) as f64 * LINE_HEIGHT;
-                text.faint[matches!(line.item, Item::Label(_) | Item::Loop(..))] x="8" y=(y) xml:space="preserve" { (self.text(line)) }
+                text.faint[matches!(line.item, Item::Label(_) | Item::Loop(..) | Item::Decision(_))] x="8" y=(y) xml:space="preserve" { (self.text(line)) }
                 @if starts_line(line) { path.boundary d={ "M0 " (y - 4.0) "h12" } {} }
             }
             @if node.falls_through() { path.fall d={ "M" (width / 2.0) " " (node.height()) "v" (SPACING - 1.0) } marker-end="url(#arrow)" {} }

@@ -1,10 +1,14 @@
 //! Self-contained HTML pages and SVG drawings. maud escapes every piece of text in them.
 
 mod audit;
+mod bench;
 mod graph;
+mod sweep;
 
 pub use audit::audit;
+pub use bench::bench;
 pub use graph::Graph;
+pub use sweep::{sweep, sweep_drawing};
 
 use crate::output::printable;
 use maud::{DOCTYPE, Markup, PreEscaped, html};

@@ -122,7 +122,9 @@ fn every_object_format_is_read() {
         "x86_64-windows-msvc",
         "aarch64-windows-msvc",
     ] {
-        folder.run(&format!("clang-19 --target={triple} -O1 -falign-loops=64 -c nest.c table.c"));
+        // Clang cannot write Windows unwind data for aarch64 functions that hold padding.
+        let options = "-O1 -falign-loops=64 -fno-unwind-tables -fno-asynchronous-unwind-tables";
+        folder.run(&format!("clang-19 --target={triple} {options} -c nest.c table.c"));
         let report = audit(&folder, "nest.o table.o");
         assert_eq!(
             [&report["functions"], &report["loops"], &report["unknown_bytes"]],
@@ -251,7 +253,7 @@ fn names_stay_text() {
     }
     folder.write("odd.o", object);
     let page = folder.run("codealign audit odd.o --format html --what-if --preset=none");
-    assert!(page.contains("<td>&lt;b&gt;&quot;</td>") && !page.contains('\x1b'));
+    assert!(page.contains(">&lt;b&gt;&quot;</td>") && !page.contains('\x1b'));
     let csv = folder.run("codealign audit odd.o --format csv");
     assert!(csv.contains("row,\"<b>\"\"\",") && csv.contains("row,'=1\\u{1b},"), "{csv}");
     assert!(folder.run("codealign audit odd.o").contains(" =1\\u{1b}\n"));

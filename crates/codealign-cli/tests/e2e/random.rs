@@ -22,8 +22,12 @@ pub fn policy(rng: &mut ChaCha8Rng, arch: Arch) -> String {
         format!("-max-bytes-for-alignment={}", 4 * log2()),
         format!("-prefalign={}", log2()),
         "-flimit-function-alignment".into(),
+        format!("-ffit-loops={}", 4 << log2()),
+        "-mbranches-within-32B-boundaries".into(),
         "--fill=trap".into(),
+        if arch == Arch::Alpha { "--preset=gcc" } else { "--preset=ryujit" }.into(),
         "--preset=gcc".into(),
+        "--preset=fit".into(),
         if arch == Arch::X86_64 { "-mshort-branches" } else { "-gcoff" }.into(),
     ];
     flags.into_iter().filter(|_| rng.random_bool(0.4)).collect::<Vec<_>>().join(" ")

@@ -5,11 +5,12 @@ use crate::support::{Folder, Suite, text_of};
 use codealign::Arch::Alpha;
 
 const SMALL: &str = "-malign-functions=2 -malign-jumps=2 -malign-loops=2";
-const POLICIES: [&str; 4] = [
+const POLICIES: [&str; 5] = [
     SMALL,
     "-malign-functions=4 -malign-jumps=3 -malign-loops=3",
     "-align-all-blocks=5 --fill=trap",
     "-align-all-blocks=9",
+    "--preset=fit",
 ];
 
 pub fn add(suite: &mut Suite) {

@@ -9,12 +9,14 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, Output};
 
 /// Policies that between them use every kind of pad.
-pub const POLICIES: [&str; 5] = [
+pub const POLICIES: [&str; 7] = [
     "",
     "--preset=gcc-2.95 -malign-loops=6",
     "-align-all-blocks=5 --fill=trap",
     "--preset=size -prefalign=5 -align-all-nofallthru-blocks=7",
     "-mshort-branches -falign-labels=32:9:8 -falign-functions=64:40 -flimit-function-alignment",
+    "--preset=fit --fill=trap",
+    "-ffit-loops=32 -mshort-branches -mbranches-within-32B-boundaries -falign-jumps=16:9",
 ];
 
 #[derive(Default)]

@@ -62,13 +62,11 @@ fn observe(config: &Config, cwasm: &[u8]) -> Observed {
 fn traps_exceptions_and_gc_survive() {
     let (config, module) = (Config::new(), module());
     let mut recording = Recording::new(&config, &module).unwrap();
+    let stock = text_of(&recording.precompile(&Default::default(), Detail::Sizes).unwrap().bytes);
     for flags in POLICIES {
         let compiled = recording.precompile(&flags.parse().unwrap(), Detail::Pads).unwrap();
         assert_eq!(compiled.report.totals().skipped_functions, 0);
-        assert_eq!(
-            compiled.report.functions.iter().any(|function| !function.pads.is_empty()),
-            !flags.is_empty()
-        );
+        assert_eq!(text_of(&compiled.bytes) == stock, flags.is_empty(), "{flags}");
         let (trap, frames, results) = observe(&config, &compiled.bytes);
         assert_eq!((trap, results), (Trap::IntegerDivisionByZero, [3009, 140]), "{flags}");
         const I32_DIV_U: u8 = 0x6e;

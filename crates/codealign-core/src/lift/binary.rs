@@ -174,19 +174,16 @@ impl Lifter {
     }
 
     /// Gives each block that nothing reaches an edge from the nearest indirect jump, or with
-    /// none from the entry, so that the loops behind it are found. Returns how many there were.
+    /// none from the block before, so that the loops behind it are found. Returns how many there were.
     pub(super) fn adopt_orphans(&mut self, spans: &[Span]) -> usize {
         self.indirect.iter().for_each(|&(_, target)| self.targets.insert(target));
-        let mut jump = self
-            .sites
-            .iter()
-            .find(|site| site.flow == Flow::IndirectJump)
-            .map_or(1, |site| site.end);
+        let mut jump =
+            self.sites.iter().find(|site| site.flow == Flow::IndirectJump).map(|site| site.end);
         let mut spans = spans.iter().peekable();
         let before = self.indirect.len();
         for site in self.sites.iter().filter(|site| !site.flow.falls_through()) {
             if site.flow == Flow::IndirectJump {
-                jump = site.end;
+                jump = Some(site.end);
             }
             let mut next = site.end;
             while let Some(span) = spans.next_if(|span| span.range.start <= next) {
@@ -196,7 +193,7 @@ impl Lifter {
                 && !self.targets.contains(next)
                 && !self.referenced.contains(next)
             {
-                self.indirect.push((jump, next));
+                self.indirect.push((jump.unwrap_or(site.end), next));
             }
         }
         self.indirect.len() - before

@@ -2,12 +2,22 @@
 
 use super::Lifter;
 use crate::function::{Block, Branch, Function, Reference, Seam};
-use crate::target::{Field, Flow, Role};
+use crate::target::{Field, Flow, Role, fuses};
 use crate::{Arch, Code, Error, SpanKind};
 
 impl Lifter {
-    pub(super) fn cut(&mut self, code: &Code, function: &mut Function) -> Result<(), Error> {
+    pub(super) fn cut(
+        &mut self,
+        code: &Code,
+        guards: bool,
+        function: &mut Function,
+    ) -> Result<(), Error> {
         self.mark_cuts(code, function)?;
+        self.guarded.clear();
+        if guards {
+            self.cut_out_branches(code);
+        }
+        self.cuts.index();
         self.make_blocks(code, function);
         self.glue(function);
         self.connect(function);
@@ -51,8 +61,28 @@ impl Lifter {
             }
         }
         self.cuts.insert(code.len());
-        self.cuts.index();
         Ok(())
+    }
+
+    fn cut_out_branches(&mut self, code: &Code) {
+        self.inner_cuts.reset(code.len());
+        for site in self.sites.iter().filter(|site| matches!(site.flow, Flow::Branch | Flow::Jump))
+        {
+            // A label between the two keeps them apart, as it does in gas and LLVM.
+            let partner = self.instructions.just_before(site.start).filter(|&partner| {
+                site.flow == Flow::Branch
+                    && !self.cuts.contains(site.start)
+                    && fuses(code.slice(partner..site.end))
+            });
+            let start = partner.unwrap_or(site.start);
+            if code.arch.branch_sizes(code.slice(site.start..site.end)).is_some() {
+                self.guarded.push(start);
+                if !self.cuts.contains(start) {
+                    self.inner_cuts.insert(start);
+                    self.cuts.insert(start);
+                }
+            }
+        }
     }
 
     /// Makes one block for each cut, so that a cut's rank is its block's index.
@@ -62,17 +92,24 @@ impl Lifter {
         references.clear();
         let mut spans = spans.iter().peekable();
         let mut sites = self.sites.iter().peekable();
+        let mut guarded = self.guarded.iter().peekable();
         let mut start = self.cuts.next_from(0).unwrap_or(0);
         while let Some(next) = self.cuts.next_from(start + 1) {
             let is_target = self.targets.contains(start);
+            let is_guarded = guarded.next_if_eq(&&start).is_some();
             let mut block = Block {
                 start,
                 end: next,
                 data: None,
-                seam: Seam::Leader,
+                seam: if is_guarded && self.inner_cuts.contains(start) {
+                    Seam::Inner
+                } else {
+                    Seam::Leader
+                },
                 falls_through: true,
                 is_target,
                 branch: None,
+                is_guarded,
             };
             while let Some(span) = spans.next_if(|span| span.range.start < next) {
                 if span.kind == SpanKind::Padding {

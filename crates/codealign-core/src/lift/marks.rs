@@ -40,6 +40,11 @@ impl Marks {
         Some(index as u32 * 64 + word.trailing_zeros())
     }
 
+    /// The highest mark below `offset`, within the size of an instruction.
+    pub fn just_before(&self, offset: u32) -> Option<u32> {
+        (offset.saturating_sub(15)..offset).rev().find(|&at| self.contains(at))
+    }
+
     /// Prepares [`Self::rank`].
     pub fn index(&mut self) {
         self.ranks.clear();

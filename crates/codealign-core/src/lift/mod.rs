@@ -53,10 +53,20 @@ pub(crate) struct Lifter {
     loaded: Marks,
     /// Places where a block starts.
     cuts: Marks,
+    /// Where each branch that the JCC rule guards starts, with its fused partner.
+    guarded: Vec<u32>,
+    /// Those of them where no block would start otherwise.
+    inner_cuts: Marks,
 }
 
 impl Lifter {
-    pub fn lift(&mut self, code: &Code, function: &mut Function) -> Result<(), Error> {
+    /// With `guards`, each direct branch gets a block of its own, with its fused partner.
+    pub fn lift(
+        &mut self,
+        code: &Code,
+        guards: bool,
+        function: &mut Function,
+    ) -> Result<(), Error> {
         function.arch = code.arch;
         function.spans.clear();
         self.sites.clear();
@@ -81,7 +91,7 @@ impl Lifter {
             self.find_padding(code, &mut function.spans);
             function.orphans = self.adopt_orphans(&function.spans);
         }
-        self.cut(code, function)
+        self.cut(code, guards, function)
     }
 }
 

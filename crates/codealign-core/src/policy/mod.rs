@@ -7,7 +7,7 @@ mod preset;
 mod resolve;
 mod rules;
 
-use crate::Fill;
+use crate::{Boundary, Fill};
 use gcc::GccAlignment;
 use preset::Preset;
 pub(crate) use rules::BranchSizes;
@@ -98,6 +98,8 @@ pub struct Policy {
     limit_functions: Option<Flagged<bool>>,
     max_bytes: Option<Flagged<u32>>,
     short_branches: Option<Flagged<bool>>,
+    fit_loops: Option<Flagged<Option<Boundary>>>,
+    guard_branches: Option<Flagged<bool>>,
     fill: Option<Flagged<Fill>>,
     opt_level: Option<Flagged<OptLevel>>,
     ecoff: Option<Flagged<bool>>,

@@ -1,7 +1,7 @@
 //! Reads flags into a [`Policy`].
 
 use super::{Flagged, GccAlignment, OptLevel, Policy, PolicyError, Preset, Spelling};
-use crate::Boundary;
+use crate::{Boundary, CACHE_LINE};
 use std::ffi::OsStr;
 use std::str::FromStr;
 
@@ -44,6 +44,10 @@ const FLAGS: &[(&str, Setter)] = &[
     ("-prefalign", set!(prefalign = log2(Spelling::Llvm))),
     ("-mshort-branches", set!(short_branches = bare(true))),
     ("-mno-short-branches", set!(short_branches = bare(false))),
+    ("-mbranches-within-32B-boundaries", set!(guard_branches = bare(true))),
+    ("-mno-branches-within-32B-boundaries", set!(guard_branches = bare(false))),
+    ("-ffit-loops", set!(fit_loops = line())),
+    ("-fno-fit-loops", set!(fit_loops = bare(None))),
     ("--fill", set!(fill = fill())),
     ("--preset", set!(preset = preset())),
     ("-O0", set!(opt_level = bare(OptLevel::None))),
@@ -98,6 +102,19 @@ impl Use<'_> {
             }
             _ => Err(format!("is not between 0 and {} bytes", Boundary::MAX)),
         }
+    }
+
+    fn line(&self) -> Parsed<Option<Boundary>> {
+        let bytes = self
+            .value
+            .map_or(Ok(CACHE_LINE), |_| self.number("a line size in bytes, such as =64"))?;
+        if bytes.is_power_of_two() && (8..=256).contains(&bytes) {
+            return self.with(Some(Boundary::covering(bytes)));
+        }
+        let meant = (3..=8)
+            .contains(&bytes)
+            .then(|| format!(": it takes bytes, so 2^{bytes} is -ffit-loops={}", 1 << bytes));
+        Err(format!("is not a power of two between 8 and 256{}", meant.unwrap_or_default()))
     }
 
     fn fill(&self) -> Parsed<crate::Fill> {

@@ -1,7 +1,8 @@
 //! Named sets of defaults.
 
 use super::GccAlignment;
-use crate::Arch;
+use crate::fit::Fitting;
+use crate::{Arch, Boundary, CACHE_LINE};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Preset {
@@ -9,8 +10,10 @@ pub(super) enum Preset {
     Gcc295,
     Gcc,
     Llvm,
+    Ryujit,
     None,
     Size,
+    Fit,
 }
 
 /// What a preset gives on one target.
@@ -20,16 +23,19 @@ pub(super) struct Defaults {
     pub jumps: GccAlignment,
     pub loops: GccAlignment,
     pub short_branches: bool,
+    pub fitting: Option<Fitting>,
 }
 
 impl Preset {
-    pub const NAMES: [(&str, Self); 6] = [
+    pub const NAMES: [(&str, Self); 8] = [
         ("stock", Self::Stock),
         ("gcc-2.95", Self::Gcc295),
         ("gcc", Self::Gcc),
         ("llvm", Self::Llvm),
+        ("ryujit", Self::Ryujit),
         ("none", Self::None),
         ("size", Self::Size),
+        ("fit", Self::Fit),
     ];
 
     /// `None` if the compiler that the preset follows has no such target.
@@ -46,9 +52,20 @@ impl Preset {
             (Self::Gcc, Arch::Alpha) => plain([16, 16, 16]),
             (Self::Llvm, Arch::X86_64) => plain([16, 1, 16]),
             (Self::Llvm, Arch::Aarch64) => plain([4, 1, 1]),
-            (Self::Llvm, Arch::Alpha) => return None,
-            (Self::Stock | Self::None | Self::Size, _) => plain([1, 1, 1]),
+            (Self::Llvm | Self::Ryujit, Arch::Alpha) => return None,
+            (Self::Stock | Self::Ryujit | Self::None | Self::Size | Self::Fit, _) => {
+                plain([1, 1, 1])
+            }
         };
-        Some(Defaults { functions, jumps, loops, short_branches: self == Self::Size })
+        let fitting = match self {
+            Self::Ryujit => Some(Fitting::Adaptive),
+            Self::Fit => Some(Fitting::Lines {
+                line: Boundary::covering(CACHE_LINE),
+                insists_up_to: CACHE_LINE,
+            }),
+            _ => None,
+        };
+        let short_branches = matches!(self, Self::Size | Self::Fit);
+        Some(Defaults { functions, jumps, loops, short_branches, fitting })
     }
 }

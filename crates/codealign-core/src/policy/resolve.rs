@@ -5,7 +5,8 @@ use super::{
     BranchSizes, Explanation, Flagged, GccAlignment, OptLevel, Policy, PolicyError, Preset, Rules,
     Setting, Spelling,
 };
-use crate::{Arch, Boundary, Extent, Request};
+use crate::fit::Fitting;
+use crate::{Arch, Boundary, Extent, LoopReport, Request};
 
 /// A policy part of the way to being rules.
 struct Resolver<'a> {
@@ -55,6 +56,9 @@ impl<'a> Resolver<'a> {
             opt_level: policy.opt_level().unwrap_or(host_level),
             requests: Vec::new(),
             branch_sizes: BranchSizes::Keep,
+            fitting: None,
+            guards_branches: false,
+            host_floor: Boundary::NONE,
             fill: None,
             is_stock: preset.value == Preset::Stock,
             kept: Vec::new(),
@@ -69,6 +73,8 @@ impl<'a> Resolver<'a> {
     fn run(mut self) -> Result<Rules, PolicyError> {
         self.functions()?;
         self.blocks()?;
+        self.fitting()?;
+        self.guards()?;
         self.branches()?;
         self.fill()?;
         self.level();
@@ -145,6 +151,67 @@ impl<'a> Resolver<'a> {
         if self.rules.opt_level == OptLevel::Speed { ecoff } else { Some(self.level.clone()) }
     }
 
+    fn fitting(&mut self) -> Result<(), PolicyError> {
+        let (policy, preset) = (self.policy, self.preset.clone());
+        // RyuJIT's rule is its loop alignment, which a flag for loops replaces.
+        let default = self
+            .defaults
+            .fitting
+            .filter(|&fitting| fitting != Fitting::Adaptive || policy.loops.is_none());
+        let (fitting, source) = match (&policy.fit_loops, default, self.exception()) {
+            (Some(flag), ..) => {
+                let insists_up_to = LoopReport::MAX_SIZE;
+                (flag.value.map(|line| Fitting::Lines { line, insists_up_to }), flag.flag.clone())
+            }
+            (None, None, _) => return Ok(()),
+            (None, default, None) => (default, preset),
+            (None, _, Some(cause)) => {
+                self.rules.note(false, format!("{cause} drops the loop fitting of {preset}"))?;
+                (None, format!("{cause}, which drops the preset's"))
+            }
+        };
+        let value = match fitting {
+            None => "none".into(),
+            Some(Fitting::Adaptive) => "to 32 or 16 bytes, by RyuJIT's adaptive rule".into(),
+            Some(Fitting::Lines { line, insists_up_to: LoopReport::MAX_SIZE }) => {
+                format!("to {line}-byte lines")
+            }
+            Some(Fitting::Lines { line, insists_up_to }) => {
+                format!("to {line}-byte lines; over {insists_up_to} bytes, where it pays")
+            }
+        };
+        self.rules.fitting = fitting;
+        self.explain(
+            "loop fitting",
+            value,
+            &source,
+            Some(Setting::Fit),
+            policy.fit_loops.is_some(),
+        );
+        Ok(())
+    }
+
+    fn guards(&mut self) -> Result<(), PolicyError> {
+        let Some(Flagged { flag, value: true }) = &self.policy.guard_branches else {
+            return Ok(());
+        };
+        if self.rules.arch != Arch::X86_64 {
+            return self.rules.note(
+                false,
+                format!("{flag} has no effect on {}, which has no JCC erratum", self.rules.arch),
+            );
+        }
+        self.rules.guards_branches = true;
+        self.explain(
+            "branch boundaries",
+            "clear of each 32-byte boundary".into(),
+            flag,
+            Some(Setting::Branches),
+            true,
+        );
+        Ok(())
+    }
+
     fn branches(&mut self) -> Result<(), PolicyError> {
         let flag = self.policy.short_branches.as_ref();
         if self.rules.arch != Arch::X86_64 {
@@ -158,7 +225,7 @@ impl<'a> Resolver<'a> {
         }
         let (sizes, value) =
             match flag.map(|flag| flag.value).or(self.defaults.short_branches.then_some(true)) {
-                Some(true) if self.rules.kept.len() == 3 && self.rules.requests.is_empty() => {
+                Some(true) if self.rules.kept.len() == 3 && self.rules.changes_nothing() => {
                     (BranchSizes::ShortInPlace, "short where they reach")
                 }
                 Some(true) => (BranchSizes::Short, "short where they reach"),

@@ -1,6 +1,7 @@
 //! A policy made definite for one target.
 
 use super::PolicyError;
+use crate::fit::Fitting;
 use crate::{Arch, Boundary, Extent, Fill, OptLevel, Request};
 use serde::Serialize;
 
@@ -25,6 +26,12 @@ pub enum Setting {
     AllBlocks,
     /// `-align-all-nofallthru-blocks`.
     NoFallthroughBlocks,
+    /// `-ffit-loops`, or the preset's way of placing loops.
+    Fit,
+    /// `-mbranches-within-32B-boundaries`.
+    Branches,
+    /// A benchmark, standing in for an unrelated edit.
+    Shift,
     /// Correctness or the host: constants, instruction width, Wasmtime's floor.
     Required,
     /// Whoever made an existing binary.
@@ -92,6 +99,10 @@ pub struct Rules {
     pub(super) opt_level: OptLevel,
     pub(super) requests: Vec<Request>,
     pub(super) branch_sizes: BranchSizes,
+    pub(super) fitting: Option<Fitting>,
+    pub(super) guards_branches: bool,
+    /// The boundary that the host gives functions anyway.
+    pub(super) host_floor: Boundary,
     pub(super) fill: Option<Fill>,
     /// Whether the preset is `stock`, which asks for whatever the host does.
     pub(super) is_stock: bool,
@@ -146,7 +157,11 @@ impl Rules {
 
     /// Whether the pass would change nothing, so that it need not run.
     pub fn changes_nothing(&self) -> bool {
-        self.requests.is_empty() && self.branch_sizes != BranchSizes::Short && self.fill.is_none()
+        self.requests.is_empty()
+            && self.branch_sizes != BranchSizes::Short
+            && self.fill.is_none()
+            && self.fitting.is_none()
+            && !self.guards_branches
     }
 
     /// Each resolved value and its source.
@@ -165,6 +180,7 @@ impl Rules {
             (Some(explanation), _) => &explanation.source,
             (None, Setting::Required) => "required",
             (None, Setting::Found) => "as found",
+            (None, Setting::Shift) => "the benchmark",
             (None, _) => "the compiler",
         }
     }
@@ -173,6 +189,7 @@ impl Rules {
     /// `--strict`, an explicit flag among that is an error.
     pub fn hosted_by(mut self, host: Host) -> Result<Self, PolicyError> {
         let Host { name, floor } = host;
+        self.host_floor = floor;
         for setting in [Setting::Functions, Setting::Prefalign] {
             let Some(Explanation { source, explicit, .. }) = self.explanation_of(setting).cloned()
             else {
@@ -220,7 +237,20 @@ impl Rules {
 
     pub(crate) fn aligns_blocks(&self) -> bool {
         !self.kept.is_empty()
+            || self.fitting.is_some()
             || self.requests.iter().any(|request| !request.setting.is_for_functions())
+    }
+
+    pub(crate) fn fitting(&self) -> Option<Fitting> {
+        self.fitting
+    }
+
+    pub(crate) fn guards_branches(&self) -> bool {
+        self.guards_branches
+    }
+
+    pub(crate) fn host_floor(&self) -> Boundary {
+        self.host_floor
     }
 
     pub(crate) fn branch_sizes(&self) -> BranchSizes {

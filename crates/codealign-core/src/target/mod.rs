@@ -6,6 +6,7 @@ mod x86_64;
 
 use crate::{Boundary, Fill};
 use std::fmt;
+pub(crate) use x86_64::fuses;
 
 /// An instruction set.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -25,6 +26,14 @@ impl Arch {
         match self {
             Self::X86_64 => Boundary::NONE,
             Self::Aarch64 | Self::Alpha => Boundary::covering(4),
+        }
+    }
+
+    /// The size of the longest NOP that we write.
+    pub(crate) const fn longest_nop(self) -> u32 {
+        match self {
+            Self::X86_64 => x86_64::LONGEST_NOP,
+            Self::Aarch64 | Self::Alpha => 4,
         }
     }
 

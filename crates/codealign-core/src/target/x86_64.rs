@@ -1,7 +1,9 @@
 //! x86-64: decoding through iced-x86, the two branch sizes, and multi-byte NOPs.
 
 use super::{Field, Flow, Inst, Operand, Role};
-use iced_x86::{DecoderOptions, FlowControl, Instruction, Mnemonic, OpKind, Register};
+use iced_x86::{
+    ConditionCode, DecoderOptions, FlowControl, Instruction, Mnemonic, OpKind, Register,
+};
 
 pub(super) const INT3: u8 = 0xcc;
 
@@ -21,8 +23,10 @@ const NOPS: [&[u8]; 12] = [
     &[0x66, 0x66, 0x2e, 0x0f, 0x1f, 0x84, 0, 0, 0, 0, 0],
 ];
 
+pub(super) const LONGEST_NOP: u32 = NOPS.len() as u32 - 1;
+
 pub(super) fn write_nops(out: &mut Vec<u8>, len: u32) {
-    let longest = NOPS.len() - 1;
+    let longest = LONGEST_NOP as usize;
     for _ in 0..len as usize / longest {
         out.extend_from_slice(NOPS[longest]);
     }
@@ -58,6 +62,27 @@ pub(super) fn write_branch(
     let start = out.len();
     out.extend_from_slice(form);
     field.patch(&mut out[start..], distance)
+}
+
+/// Whether Intel cores fuse `pair`: an instruction, and the conditional branch after it.
+pub(crate) fn fuses(pair: &[u8]) -> bool {
+    use ConditionCode::{e, g, ge, l, le, ne, no, np, ns, o, p, s};
+    let mut decoder = iced_x86::Decoder::new(64, pair, DecoderOptions::NONE);
+    let (first, condition) = (decoder.decode(), decoder.decode().condition_code());
+    let writes_memory = first.op0_kind() == OpKind::Memory;
+    let has_immediate = first.try_immediate(1).is_ok();
+    let is_on_sign_parity_or_overflow = matches!(condition, o | no | s | ns | p | np);
+    !first.is_ip_rel_memory_operand()
+        && match first.mnemonic() {
+            _ if writes_memory && has_immediate => false,
+            Mnemonic::Test => true,
+            Mnemonic::Cmp => !is_on_sign_parity_or_overflow,
+            _ if writes_memory => false,
+            Mnemonic::And => true,
+            Mnemonic::Add | Mnemonic::Sub => !is_on_sign_parity_or_overflow,
+            Mnemonic::Inc | Mnemonic::Dec => matches!(condition, e | ne | l | ge | le | g),
+            _ => false,
+        }
 }
 
 pub(super) struct Decoder<'a> {

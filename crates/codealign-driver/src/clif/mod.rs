@@ -79,8 +79,19 @@ impl Program {
         Ok(program)
     }
 
+    /// Reads a call such as `%f(1, 2)`, which may go on to expect a result: `== 3`.
+    pub fn parse_call(&self, call: &str) -> Result<Run> {
+        let call = call.trim().trim_start_matches('%');
+        let (name, rest) = call.split_once('(').unwrap_or((call, ")"));
+        let function = (0..self.functions.len()).find(|&index| self.name(index) == name.trim());
+        let function = function.with_context(|| format!("has no function %{name}"))?;
+        let verb = if rest.contains('=') { "run" } else { "print" };
+        let run = self.parse_run(&format!("; {verb}: %{name}({rest}"), function)?;
+        Ok(run.expect("the line starts with a verb"))
+    }
+
     /// Reads `comment` as a run of `function`, if it is a `; run:` or `; print:` line.
-    pub fn parse_run(&self, comment: &str, function: usize) -> Result<Option<Run>> {
+    fn parse_run(&self, comment: &str, function: usize) -> Result<Option<Run>> {
         let command = parse_run_command(comment, &self.functions[function].signature);
         let command = command.map_err(|error| anyhow!("`{comment}`: {}", error.message))?;
         Ok(command.map(|command| Run { function, command }))
@@ -91,15 +102,11 @@ impl Program {
         &self.symbols.functions[index].0
     }
 
-    /// Declares every symbol in `module`, and defines the functions in `order`.
-    pub fn define<M: Backend>(
-        &self,
-        module: &mut AlignedModule<M>,
-        order: impl IntoIterator<Item = usize>,
-    ) -> Result<()> {
+    /// Declares every symbol in `module`, and defines the functions.
+    pub fn define<M: Backend>(&self, module: &mut AlignedModule<M>) -> Result<()> {
         self.symbols.declare(module, self.functions.len())?;
         let mut context = Context::new();
-        for index in order {
+        for index in 0..self.functions.len() {
             context.clear();
             context.func.clone_from(&self.functions[index]);
             match module.define_function(FuncId::from_u32(index as u32), &mut context) {

@@ -81,7 +81,7 @@ impl Symbols {
         }
     }
 
-    pub(super) fn declare(&self, module: &mut impl Module, defined: usize) -> Result<()> {
+    pub(crate) fn declare(&self, module: &mut impl Module, defined: usize) -> Result<()> {
         for (index, (_, signature)) in self.functions.iter().enumerate() {
             let (name, linkage) = self.linkage(index, defined);
             module.declare_function(&name, linkage, signature)?;

@@ -5,7 +5,7 @@ use crate::Target;
 use crate::clif::{Placement, Program, Settings};
 use anyhow::{Result, anyhow, bail, ensure};
 use codealign::{AlignedModule, Policy, Report};
-use cranelift_codegen::isa::TargetIsa;
+use cranelift_codegen::isa::{OwnedTargetIsa, TargetIsa};
 use cranelift_codegen::settings;
 use cranelift_jit::{JITBuilder, JITModule};
 use cranelift_module::FuncId;
@@ -30,28 +30,20 @@ impl Jit {
         target: &Target,
         policy: &Policy,
     ) -> Result<Self> {
-        let isa = settings.isa(target, policy, Placement::Jit)?;
-        let flags = isa.flags();
-        ensure!(
-            !flags.enable_pinned_reg(),
-            "enable_pinned_reg breaks the C convention, so this code cannot be called"
-        );
-        let mut builder = JITBuilder::with_isa(isa, cranelift_module::default_libcall_names());
-        #[cfg(target_arch = "x86_64")]
-        builder.symbol("__cranelift_x86_pshufb", pshufb as *const u8);
-        // Nothing else links the maths library, which holds Cranelift's rounding calls.
-        // SAFETY: the name is a C string, and the library has no constructor that harms us.
-        unsafe { libc::dlopen(c"libm.so.6".as_ptr(), libc::RTLD_NOW | libc::RTLD_GLOBAL) };
-        check_imports(program)?;
-
+        let builder = builder(program, settings.isa(target, policy, Placement::Jit)?)?;
         let mut module = AlignedModule::new(JITModule::new(builder), policy.clone())?;
-        program.define(&mut module, 0..program.functions.len())?;
+        program.define(&mut module)?;
         module.finalize_definitions()?;
+        Ok(Self::of(module.inner(), program, module.report().clone()))
+    }
+
+    /// `module` must hold `program`, with its dispatcher, and be finalised.
+    pub(super) fn of(module: &JITModule, program: &Program, report: Report) -> Self {
         let address =
             module.get_finalized_function(FuncId::from_u32(program.functions.len() as u32 - 1));
         // SAFETY: the last function is the dispatcher, which has this signature.
         let dispatcher = unsafe { std::mem::transmute::<*const u8, Dispatcher>(address) };
-        Ok(Self { dispatcher, report: module.report().clone() })
+        Self { dispatcher, report }
     }
 
     /// What the pass did.
@@ -70,6 +62,33 @@ impl Jit {
     }
 }
 
+/// A builder that can resolve all that `program` imports.
+pub(super) fn builder(program: &Program, isa: OwnedTargetIsa) -> Result<JITBuilder> {
+    ensure!(
+        !isa.flags().enable_pinned_reg(),
+        "enable_pinned_reg breaks the C convention, so this code cannot be called"
+    );
+    let mut builder = JITBuilder::with_isa(isa, cranelift_module::default_libcall_names());
+    #[cfg(target_arch = "x86_64")]
+    builder.symbol("__cranelift_x86_pshufb", pshufb as *const u8);
+    // Nothing else links the maths library, which holds Cranelift's rounding calls.
+    // SAFETY: the name is a C string, and the library has no constructor that harms us.
+    unsafe { libc::dlopen(c"libm.so.6".as_ptr(), libc::RTLD_NOW | libc::RTLD_GLOBAL) };
+    check_imports(program)?;
+    Ok(builder)
+}
+
+/// Makes a fault in the user's code end this process by its signal, with no core file.
+pub fn die_plainly() {
+    // SAFETY: these calls take plain values, and restore the system's defaults.
+    unsafe {
+        // Rust's own handlers would take a wild access for a stack overflow of ours.
+        libc::signal(libc::SIGSEGV, libc::SIG_DFL);
+        libc::signal(libc::SIGBUS, libc::SIG_DFL);
+        libc::setrlimit(libc::RLIMIT_CORE, &libc::rlimit { rlim_cur: 0, rlim_max: 0 });
+    }
+}
+
 impl Machine for Jit {
     fn execute(&self, calls: &[Call], seconds: u32) -> Result<(Vec<u8>, ExitStatus)> {
         let (mut reader, mut writer) = std::io::pipe()?;
@@ -77,12 +96,9 @@ impl Machine for Jit {
         // allocator's, which fork resets; and it leaves through `_exit`.
         let child = unsafe { libc::fork() };
         if child == 0 {
+            die_plainly();
             // SAFETY: this process exists to run the user's code, and is thrown away after.
             unsafe {
-                // Rust's own handlers would take a wild access for a stack overflow of ours.
-                libc::signal(libc::SIGSEGV, libc::SIG_DFL);
-                libc::signal(libc::SIGBUS, libc::SIG_DFL);
-                libc::setrlimit(libc::RLIMIT_CORE, &libc::rlimit { rlim_cur: 0, rlim_max: 0 });
                 for mut call in calls.iter().cloned() {
                     libc::alarm(seconds);
                     self.call(&mut call);

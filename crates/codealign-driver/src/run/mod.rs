@@ -6,6 +6,7 @@
 mod dispatch;
 mod jit;
 mod qemu;
+mod relink;
 
 use crate::Target;
 use crate::clif::{Placement, Program, Settings};
@@ -14,8 +15,9 @@ use codealign::Policy;
 use cranelift_codegen::data_value::DisplayDataValues;
 use cranelift_reader::RunCommand;
 pub use dispatch::Call;
-pub use jit::Jit;
+pub use jit::{Jit, die_plainly};
 pub use qemu::Toolchain;
+pub use relink::{Arrangement, Relinker};
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 

@@ -18,7 +18,7 @@ mod locate;
 mod store;
 
 use crate::pass::Outcome;
-use crate::{Boundary, Detail, Error, OptLevel, Pass, Policy, Report, Rules, arch_of};
+use crate::{Boundary, Detail, Error, OptLevel, Pass, Policy, Report, Rules, Scatter, arch_of};
 use codealign_core::{Host, Start};
 use rayon::prelude::*;
 use std::collections::HashMap;
@@ -53,7 +53,8 @@ pub fn precompile(config: &Config, wasm: &[u8], policy: &Policy) -> Result<Preco
 }
 
 /// A module's functions as Cranelift compiled them. One recording serves any number of
-/// policies, each at a fraction of the cost of a compilation.
+/// policies, each at a fraction of the cost of a compilation. A clone shares the functions.
+#[derive(Clone)]
 pub struct Recording<'a> {
     engine: Engine,
     config: Config,
@@ -63,6 +64,7 @@ pub struct Recording<'a> {
     /// The blob for each look-up of a compilation on one thread, once that is known.
     order: Option<Arc<[usize]>>,
     codegen_time: Duration,
+    scatter: Scatter,
 }
 
 impl<'a> Recording<'a> {
@@ -88,9 +90,15 @@ impl<'a> Recording<'a> {
             by_key: Arc::default(),
             order: None,
             codegen_time: Duration::ZERO,
+            scatter: Scatter::None,
         };
         recording.compile(Lookup::Never, Vec::new(), is_parallel)?;
         Ok(recording)
+    }
+
+    /// For benchmarks: disturbs the position of each function in the modules made from now on.
+    pub fn set_scatter(&mut self, scatter: Scatter) {
+        self.scatter = scatter;
     }
 
     /// The module, aligned by `policy`.
@@ -110,8 +118,14 @@ impl<'a> Recording<'a> {
         keeps_blobs: bool,
     ) -> Result<Precompiled, Error> {
         let mut report = empty_report(&rules);
-        let mut aligned =
-            Aligned { rules, detail, keeps_blobs, blobs: Vec::new(), reports: Vec::new() };
+        let mut aligned = Aligned {
+            rules,
+            detail,
+            scatter: self.scatter,
+            keeps_blobs,
+            blobs: Vec::new(),
+            reports: Vec::new(),
+        };
         // A parallel recording shows no order, and its keys may not come again, since
         // Cranelift hashes leftovers of a context's last function. A run on one thread finds
         // the order and compiles what it misses; if it misses nothing, it is the result.
@@ -183,6 +197,7 @@ impl<'a> Recording<'a> {
 struct Aligned {
     rules: Rules,
     detail: Detail,
+    scatter: Scatter,
     keeps_blobs: bool,
     blobs: Vec<Blob>,
     reports: Vec<crate::FunctionReport>,
@@ -200,6 +215,7 @@ impl Aligned {
         let new_pass = || {
             let mut pass = Pass::with_rules(self.rules.clone());
             pass.set_detail(self.detail);
+            pass.set_scatter(self.scatter);
             pass
         };
         let align = |pass: &mut Pass, (index, recorded): (usize, &mut Blob)| {

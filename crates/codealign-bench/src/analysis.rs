@@ -1,0 +1,210 @@
+//! Turns samples into ratios, intervals and verdicts.
+
+use crate::statistics::{Estimate, median_log_ratio};
+use crate::{KernelSamples, Samples, Setup, Unit};
+use serde::Serialize;
+use statrs::statistics::Statistics;
+
+/// The name of the arm that repeats the baseline.
+pub const CONTROL: &str = "control";
+/// The chance that any interval of the whole table misses.
+const RISK: f64 = 0.01;
+/// Ratios this close to 1 do not matter.
+const MARGIN: f64 = 1.01;
+
+/// What an interval says.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Verdict {
+    /// It lies below 1.
+    Faster,
+    /// It lies above 1.
+    Slower,
+    /// It lies within 1% of 1. This comes before the other verdicts.
+    Equivalent,
+    /// It holds 1, and more than the margin besides; or nothing was timed.
+    Inconclusive,
+}
+
+impl Verdict {
+    fn of(interval: Option<[f64; 2]>) -> Self {
+        match interval {
+            Some([low, high]) if low > MARGIN.recip() && high < MARGIN => Self::Equivalent,
+            Some([_, high]) if high < 1.0 => Self::Faster,
+            Some([low, _]) if low > 1.0 => Self::Slower,
+            _ => Self::Inconclusive,
+        }
+    }
+}
+
+impl std::fmt::Display for Verdict {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.pad(match self {
+            Self::Faster => "faster",
+            Self::Slower => "slower",
+            Self::Equivalent => "equivalent",
+            Self::Inconclusive => "inconclusive",
+        })
+    }
+}
+
+/// One arm on one kernel.
+#[derive(Clone, Debug, Serialize)]
+pub struct Row {
+    /// The kernel's name.
+    pub kernel: String,
+    /// The flags as typed, or [`CONTROL`].
+    pub policy: String,
+    /// Its time over the baseline's, unless nothing was timed.
+    pub ratio: Option<f64>,
+    /// The interval of that ratio.
+    pub ci: Option<[f64; 2]>,
+    /// What the interval says.
+    pub verdict: Verdict,
+    /// Whether its code was the baseline's in every placement.
+    pub identical: bool,
+    /// The time of its worst placement over its best. The control's is the baseline's.
+    pub worst_placement: Option<f64>,
+    /// The number of processes.
+    pub units: usize,
+    /// The number of placements in them all.
+    pub placements: usize,
+    /// The size of its text.
+    pub text_bytes: u64,
+    /// Its padding.
+    pub padding_bytes: u64,
+    /// Its padding that runs.
+    pub executed_padding_bytes: u64,
+    /// Its loops that touch more lines than they need.
+    pub needless_crossings: u64,
+    /// Its ratio in each placement.
+    #[serde(skip)]
+    pub ratios: Vec<f64>,
+}
+
+/// One arm over all kernels.
+#[derive(Clone, Debug, Serialize)]
+pub struct Summary {
+    /// The flags as typed, or [`CONTROL`].
+    pub policy: String,
+    /// The geometric mean of its ratios, unless nothing was timed.
+    pub geomean: Option<f64>,
+    /// The interval of that mean, for these kernels.
+    pub ci: Option<[f64; 2]>,
+    /// What the interval says.
+    pub verdict: Verdict,
+    /// Its text over the baseline's, both summed.
+    pub text_ratio: f64,
+}
+
+/// The outcome of a benchmark.
+#[derive(Clone, Debug, Serialize)]
+pub struct Analysis {
+    /// The conditions.
+    #[serde(flatten)]
+    pub setup: Setup,
+    /// The seed of each run.
+    pub seeds: Vec<u64>,
+    /// Each policy but the baseline, and then the control.
+    pub summary: Vec<Summary>,
+    /// The same arms for each kernel in turn.
+    pub results: Vec<Row>,
+}
+
+impl Analysis {
+    /// With `trusts_identical`, a policy whose code is the baseline's gets a ratio of exactly
+    /// 1. The control is judged by its times regardless.
+    pub fn new(samples: &Samples, trusts_identical: bool) -> Self {
+        let (policies, kernels) = (&samples.setup.policies, &samples.kernels);
+        let arms = 1..=policies.len();
+        // Bonferroni's correction, over every row and geomean.
+        let risk = RISK / (policies.len() * (kernels.len() + 1)) as f64;
+        let interval = |estimate: Estimate| estimate.interval(risk).map(f64::exp);
+        let name = |arm: usize| policies.get(arm).map_or(CONTROL, String::as_str).to_owned();
+        let estimate = |kernel: &KernelSamples, arm: usize| {
+            if trusts_identical && arm < policies.len() && is_identical(kernel, arm) {
+                return Some(Estimate::EXACTLY_ZERO);
+            }
+            // The mean, since a median would hide the bad layouts that alignment is there to fix.
+            Estimate::of(
+                &kernel.units.iter().map(|unit| log_ratios(unit, arm).mean()).collect::<Vec<_>>(),
+            )
+        };
+        let row = |kernel: &KernelSamples, arm: usize| {
+            let (estimate, sizes) = (estimate(kernel, arm), kernel.sizes[arm % policies.len()]);
+            let ratios: Vec<_> =
+                kernel.units.iter().flat_map(|unit| log_ratios(unit, arm)).map(f64::exp).collect();
+            Row {
+                kernel: kernel.name.clone(),
+                policy: name(arm),
+                ratio: estimate.map(|estimate| estimate.mean.exp()),
+                ci: estimate.map(interval),
+                verdict: Verdict::of(estimate.map(interval)),
+                identical: is_identical(kernel, arm),
+                worst_placement: kernel.extremes.get(arm % policies.len()).copied(),
+                units: kernel.units.len(),
+                placements: ratios.len(),
+                text_bytes: sizes.text_bytes,
+                padding_bytes: sizes.padding_bytes,
+                executed_padding_bytes: sizes.executed_padding_bytes,
+                needless_crossings: sizes.needless_crossings,
+                ratios,
+            }
+        };
+        let text = |arm: usize| {
+            kernels
+                .iter()
+                .map(|kernel| kernel.sizes[arm % policies.len()].text_bytes as f64)
+                .sum::<f64>()
+        };
+        let summarise = |arm: usize| {
+            let parts: Option<Vec<_>> =
+                kernels.iter().map(|kernel| estimate(kernel, arm)).collect();
+            let pooled = parts.map(|parts| Estimate::pool(&parts));
+            Summary {
+                policy: name(arm),
+                geomean: pooled.map(|pooled| pooled.mean.exp()),
+                ci: pooled.map(interval),
+                verdict: Verdict::of(pooled.map(interval)),
+                text_ratio: text(arm) / text(0).max(1.0),
+            }
+        };
+        Self {
+            setup: samples.setup.clone(),
+            seeds: samples.seeds.clone(),
+            summary: arms.clone().map(summarise).collect(),
+            results: kernels
+                .iter()
+                .flat_map(|kernel| arms.clone().map(|arm| row(kernel, arm)))
+                .collect(),
+        }
+    }
+
+    /// Whether any policy was shown to be slower, on one kernel or over all.
+    pub fn has_regression(&self) -> bool {
+        self.verdicts().any(|(policy, verdict)| policy != CONTROL && verdict == Verdict::Slower)
+    }
+
+    /// Whether the control differed from the baseline, which casts doubt on the whole run.
+    pub fn control_failed(&self) -> bool {
+        self.verdicts().any(|(policy, verdict)| {
+            policy == CONTROL && matches!(verdict, Verdict::Faster | Verdict::Slower)
+        })
+    }
+
+    fn verdicts(&self) -> impl Iterator<Item = (&str, Verdict)> {
+        let rows = self.results.iter().map(|row| (row.policy.as_str(), row.verdict));
+        rows.chain(self.summary.iter().map(|summary| (summary.policy.as_str(), summary.verdict)))
+    }
+}
+
+fn log_ratios(unit: &Unit, arm: usize) -> impl Iterator<Item = f64> {
+    unit.placements
+        .iter()
+        .map(move |arms| median_log_ratio(&arms[arm].nanoseconds, &arms[0].nanoseconds))
+}
+
+fn is_identical(kernel: &KernelSamples, arm: usize) -> bool {
+    let mut placements = kernel.units.iter().flat_map(|unit| &unit.placements);
+    !kernel.units.is_empty() && placements.all(|arms| arms[arm].identical)
+}

@@ -1,0 +1,177 @@
+//! An A/B run: rehearse each kernel, fix the sample sizes, sample, and look again at the
+//! extremes.
+
+use crate::job::{Measurement, Method, Placement, Variant};
+use crate::schedule::{FEWEST_UNITS, Schedule};
+use crate::statistics::median_log_ratio;
+use crate::{KernelSamples, Lab, Samples, Setup, Timing, Unit};
+use anyhow::{Context, Result};
+use rand::{Rng, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+use std::time::{Duration, Instant};
+
+/// The part of the budget that goes to timing each policy's best and worst placement again.
+const EXTREMES_SHARE: f64 = 0.05;
+
+/// Hears what share of the work is done.
+pub type Progress<'a> = &'a dyn Fn(f64);
+
+/// What to compare, and for how long.
+#[derive(Clone, Debug)]
+pub struct Experiment {
+    /// The flags of each policy. The first is the baseline.
+    pub policies: Vec<String>,
+    /// The time to aim for. Each kernel gets a few units even if that takes longer.
+    pub budget: Duration,
+    /// Decides the placements.
+    pub seed: u64,
+    /// A slowdown to add to the last policy, such as 0.02, to calibrate the method.
+    pub handicap: f64,
+}
+
+impl Experiment {
+    /// Samples every kernel of `lab`. For a target that is not the host, only sizes are taken.
+    pub fn run(&self, lab: &mut Lab, progress: Progress) -> Result<Samples> {
+        let began = Instant::now();
+        let mut samples = self.take_sizes(lab)?;
+        if !lab.target.is_host() {
+            return Ok(samples);
+        }
+        let kernels = 0..lab.kernels.len();
+        let mut schedules = kernels
+            .clone()
+            .map(|kernel| Schedule::rehearse(lab, kernel, &self.policies))
+            .collect::<Result<Vec<_>>>()?;
+        let mut random = ChaCha8Rng::seed_from_u64(self.seed);
+        let share = self.budget.saturating_sub(began.elapsed()) / kernels.len() as u32;
+        let queue = self.plan(lab, &mut schedules, share.mul_f64(1.0 - EXTREMES_SHARE))?;
+        for (done, &kernel) in queue.iter().enumerate() {
+            let unit = self.sample(lab, kernel, &schedules[kernel], random.random())?;
+            samples.kernels[kernel].units.push(unit);
+            progress(done as f64 / queue.len() as f64 * (1.0 - EXTREMES_SHARE));
+        }
+        for (kernel, sampled) in samples.kernels.iter_mut().enumerate() {
+            sampled.extremes = self.time_extremes(
+                lab,
+                kernel,
+                &schedules[kernel],
+                sampled,
+                share.mul_f64(EXTREMES_SHARE),
+            )?;
+        }
+        progress(1.0);
+        Ok(samples)
+    }
+
+    fn take_sizes(&self, lab: &mut Lab) -> Result<Samples> {
+        lab.parse(&self.policies)?;
+        let (setup, all) = (Setup::here(&lab.target, self), lab.kernels);
+        let describe = |(index, kernel): (usize, &crate::Kernel)| {
+            let sizes = lab.sizes(index, &self.policies)?;
+            Ok(KernelSamples {
+                name: kernel.name.clone(),
+                checksum: kernel.checksum(),
+                sizes,
+                units: Vec::new(),
+                extremes: Vec::new(),
+            })
+        };
+        let kernels = all.iter().enumerate().map(describe).collect::<Result<_>>()?;
+        Ok(Samples { setup, seeds: vec![self.seed], kernels })
+    }
+
+    /// The kernel of each unit, in the order to run them. Each kernel's units are spread over
+    /// the whole run, so that a noisy minute hits all alike.
+    fn plan(
+        &self,
+        lab: &mut Lab,
+        schedules: &mut [Schedule],
+        share: Duration,
+    ) -> Result<Vec<usize>> {
+        let (arms, mut queue) = (self.policies.len() + 1, Vec::new());
+        for (kernel, schedule) in schedules.iter_mut().enumerate() {
+            schedule.fit(share, arms);
+            let (mut unit_time, mut share) = (schedule.unit_time(arms), share);
+            // The guess is rough, so where a unit is cheap, one is timed and thrown away.
+            if unit_time * 2 * FEWEST_UNITS as u32 <= share {
+                let began = Instant::now();
+                self.sample(lab, kernel, schedule, 0)?;
+                unit_time = began.elapsed();
+                share = share.saturating_sub(unit_time);
+            }
+            let units = (share.div_duration_f64(unit_time) as usize).max(FEWEST_UNITS);
+            queue.extend((0..units).map(|unit| ((unit as f64 + 0.5) / units as f64, kernel)));
+        }
+        queue.sort_by(|a, b| a.0.total_cmp(&b.0));
+        Ok(queue.into_iter().map(|(_, kernel)| kernel).collect())
+    }
+
+    fn sample(&self, lab: &mut Lab, kernel: usize, schedule: &Schedule, seed: u64) -> Result<Unit> {
+        let last = self.policies.len() - 1;
+        let arms = |placement| {
+            let mut arms: Vec<_> =
+                (0..=last).chain([0]).map(|policy| Variant::new(policy, placement)).collect();
+            arms[last].handicap_millionths = (self.handicap * 1e6) as u32;
+            arms
+        };
+        let groups = lab.measure(
+            kernel,
+            &self.policies,
+            schedule.placements(seed).map(arms).collect(),
+            schedule.method,
+            seed,
+        )?;
+        for (arm, policy) in groups.iter().flat_map(|arms| arms.iter().zip(&self.policies)) {
+            schedule
+                .check(arm, policy)
+                .with_context(|| lab.kernels[kernel].input.path.display().to_string())?;
+        }
+        let timings = |arms: Vec<Measurement>| {
+            let baseline = arms[0].layout;
+            arms.into_iter()
+                .map(|arm| Timing {
+                    identical: arm.layout == baseline,
+                    nanoseconds: arm.nanoseconds,
+                })
+                .collect()
+        };
+        Ok(Unit { seed, placements: groups.into_iter().map(timings).collect() })
+    }
+
+    /// For each policy, the time of its worst placement over its best. Picking the extremes of
+    /// noisy times overstates both, so the two are timed afresh, side by side.
+    fn time_extremes(
+        &self,
+        lab: &mut Lab,
+        kernel: usize,
+        schedule: &Schedule,
+        sampled: &KernelSamples,
+        share: Duration,
+    ) -> Result<Vec<f64>> {
+        let pair = |policy: usize| {
+            let mut ranked: Vec<(u64, Placement)> = Vec::new();
+            for unit in &sampled.units {
+                let times = unit.placements.iter().map(|arms| arms[policy].least());
+                ranked.extend(times.zip(schedule.placements(unit.seed)));
+            }
+            ranked.sort_by_key(|&(time, _)| time);
+            [ranked[0], ranked[ranked.len() - 1]]
+                .map(|(_, placement)| Variant::new(policy, placement))
+                .to_vec()
+        };
+        let round_time = schedule.run_time * 2 * self.policies.len() as u32;
+        let rounds = (share.div_duration_f64(round_time) as usize).clamp(1, 99);
+        let pairs = (0..self.policies.len()).map(pair).collect();
+        let groups = lab.measure(
+            kernel,
+            &self.policies,
+            pairs,
+            Method { rounds, ..schedule.method },
+            self.seed,
+        )?;
+        Ok(groups
+            .iter()
+            .map(|pair| median_log_ratio(&pair[1].nanoseconds, &pair[0].nanoseconds).abs().exp())
+            .collect())
+    }
+}

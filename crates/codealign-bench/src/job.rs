@@ -1,0 +1,104 @@
+//! What passes between the benchmark and a worker process.
+
+use codealign::Scatter;
+use rand::{Rng, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+use serde::{Deserialize, Serialize};
+use std::path::PathBuf;
+
+/// One of the layouts that a program might have had.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Placement {
+    /// As compiled, starting this far into a line.
+    Offset(u8),
+    /// With function order, start offset and shifts drawn from a seed, and then turned.
+    Seeded { seed: u64, turn: u8 },
+}
+
+impl Placement {
+    /// The dead bytes before the first function in a JIT.
+    pub fn lead(self) -> usize {
+        match self {
+            Self::Offset(offset) => offset.into(),
+            Self::Seeded { seed, turn } => {
+                ChaCha8Rng::seed_from_u64(seed).random_range(0..4096) + usize::from(turn)
+            }
+        }
+    }
+
+    /// What is added within functions. `is_wasm` if their start offsets are not ours to choose.
+    pub fn scatter(self, is_wasm: bool) -> Scatter {
+        match self {
+            Self::Offset(offset) if is_wasm => Scatter::Shift(offset),
+            Self::Offset(_) => Scatter::None,
+            Self::Seeded { seed, turn } => Scatter::Seeded { seed, turn },
+        }
+    }
+}
+
+/// One policy in one placement.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Variant {
+    /// An index into the job's policies.
+    pub policy: usize,
+    pub placement: Placement,
+    /// Extra time to spend, as a share of its own, to see whether the method notices.
+    pub handicap_millionths: u32,
+}
+
+impl Variant {
+    pub fn new(policy: usize, placement: Placement) -> Self {
+        Self { policy, placement, handicap_millionths: 0 }
+    }
+}
+
+/// How each variant is timed.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Method {
+    /// Whether a round that is not timed comes first.
+    pub warms_up: bool,
+    pub rounds: usize,
+    /// The runs in one timing.
+    pub repeats: u32,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Program {
+    Clif {
+        text: String,
+        entry: Option<String>,
+    },
+    /// A `.cwasm` for each variant of each group.
+    Wasm {
+        modules: Vec<Vec<serde_bytes::ByteBuf>>,
+        args: Vec<String>,
+        folder: Option<PathBuf>,
+    },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Job {
+    pub program: Program,
+    pub policies: Vec<String>,
+    /// The variants of a group take turns; the groups run one after another.
+    pub groups: Vec<Vec<Variant>>,
+    pub method: Method,
+    /// Decides the order of turns.
+    pub seed: u64,
+    /// The most seconds for one run; 0 for no limit.
+    pub timeout: u32,
+}
+
+/// What became of one variant.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Measurement {
+    /// The time of each round.
+    pub nanoseconds: Vec<u64>,
+    /// Equal for variants whose code is the same, and lies alike.
+    pub layout: u64,
+    /// A checksum of its results or its standard output.
+    pub answer: u32,
+}
+
+/// The measurements of each group, or what went wrong.
+pub(crate) type Reply = Result<Vec<Vec<Measurement>>, String>;

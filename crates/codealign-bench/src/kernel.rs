@@ -1,0 +1,106 @@
+//! The programs that are timed.
+
+use anyhow::{Result, ensure};
+use codealign_driver::{Input, Source};
+use std::path::{Path, PathBuf};
+
+macro_rules! suite {
+    ($($file:literal),+ $(,)?) => { &[$(($file, include_str!(concat!("../kernels/", $file)))),+] };
+}
+
+const SUITE: &[(&str, &str)] = suite![
+    "store-loop.clif",
+    "add-one.clif",
+    "interpreter.clif",
+    "tiny-calls.clif",
+    "recursion.clif",
+    "short-inner.clif",
+    "parse.clif",
+    "sort.clif",
+    "hash.clif",
+    "matrix.clif",
+    "big-code.clif",
+    "gcd.clif",
+    "sieve.wat",
+    "search.wat",
+];
+
+/// A program, with what it needs in order to run.
+#[derive(Clone, Debug)]
+pub struct Kernel {
+    /// Its name in reports.
+    pub name: String,
+    /// Its code.
+    pub input: Input,
+    /// CLIF: a call to make in place of its `; run:` lines, such as `%f(1, 2) == 3`.
+    pub entry: Option<String>,
+    /// Wasm: its arguments, after its own name.
+    pub args: Vec<String>,
+    /// Wasm: the folder that it sees as `.`.
+    pub folder: Option<PathBuf>,
+}
+
+impl Kernel {
+    /// The built-in kernels that are named, or with no names all of them.
+    pub fn suite(names: &[String]) -> Result<Vec<Self>> {
+        let load = |&(file, text): &(&str, &str)| {
+            Ok(Self::new(Input::from_bytes(file.as_ref(), text.into())?))
+        };
+        let mut suite = SUITE.iter().map(load).collect::<Result<Vec<_>>>()?;
+        let known: Vec<_> = suite.iter().map(|kernel| kernel.name.clone()).collect();
+        for name in names {
+            ensure!(
+                known.contains(name),
+                "{name} is not a built-in kernel: they are {}",
+                known.join(", ")
+            );
+        }
+        suite.retain(|kernel| names.is_empty() || names.contains(&kernel.name));
+        Ok(suite)
+    }
+
+    /// The user's own programs. Each sees its own folder, and is named by its file, or where
+    /// that would not tell it from another, by its path.
+    pub fn load(paths: &[PathBuf]) -> Result<Vec<Self>> {
+        let load = |path: &PathBuf| {
+            let mut kernel = Self::new(Input::load(path)?);
+            let parent = path.parent().filter(|_| path != "-");
+            kernel.folder = parent.map(|parent| Path::new(".").join(parent));
+            if paths.iter().filter(|other| other.file_stem() == path.file_stem()).count() > 1 {
+                kernel.name = path.display().to_string();
+            }
+            ensure!(
+                paths.iter().filter(|&other| other == path).count() == 1,
+                "{} is given twice",
+                path.display()
+            );
+            Ok(kernel)
+        };
+        paths.iter().map(load).collect()
+    }
+
+    fn new(input: Input) -> Self {
+        let name = input.path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
+        Self { name, input, entry: None, args: Vec::new(), folder: None }
+    }
+
+    /// A checksum of the code and its arguments, to tell whether two runs timed the same.
+    pub(crate) fn checksum(&self) -> u32 {
+        let mut sum = crc32fast::Hasher::new();
+        sum.update(match &self.input.source {
+            Source::Clif(text) => text.as_bytes(),
+            Source::Wasm(module) => module,
+        });
+        for word in self.entry.iter().chain(&self.args) {
+            sum.update(word.as_bytes());
+            sum.update(&[0]);
+        }
+        sum.finalize()
+    }
+
+    /// What a Wasm program must print, if a file beside it says so as Sightglass's do.
+    pub(crate) fn expected_output(&self) -> Option<Vec<u8>> {
+        self.folder.as_ref()?;
+        std::fs::read(self.input.path.with_extension("stdout.expected")).ok()
+    }
+}

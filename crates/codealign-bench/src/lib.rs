@@ -1,0 +1,27 @@
+//! A/B benchmarks of alignment policies whose verdicts hold on a noisy machine.
+//!
+//! One binary is one sample of layout, however often it runs. So each policy is timed in many
+//! *placements*, and the placements in many fresh processes. A process is the *unit* of the
+//! statistics. Within a placement every *arm* runs in turn for a few *rounds*: one arm for each
+//! policy, and a last one, the control, that repeats the first.
+
+mod analysis;
+mod experiment;
+mod job;
+mod kernel;
+mod lab;
+mod samples;
+mod schedule;
+mod statistics;
+mod sweep;
+mod tune;
+mod worker;
+
+pub use analysis::{Analysis, CONTROL, Row, Summary, Verdict};
+pub use experiment::{Experiment, Progress};
+pub use kernel::Kernel;
+pub use lab::Lab;
+pub use samples::{KernelSamples, Samples, Setup, Timing, Unit};
+pub use sweep::{Series, Sweep};
+pub use tune::{Trial, Tuning};
+pub use worker::serve;

@@ -1,0 +1,99 @@
+//! Checks a kernel's answers, and fixes how it will be sampled before any sample is seen.
+
+use crate::Lab;
+use crate::job::{Measurement, Method, Placement, Variant};
+use anyhow::{Context, Result, ensure};
+use std::time::{Duration, Instant};
+
+/// Long enough to dwarf the clock's cost, and short enough that most timings miss the
+/// timer interrupt.
+const SHORTEST_TIMING: Duration = Duration::from_micros(100);
+/// A run this long hardly feels cold caches.
+const LONG_RUN: Duration = Duration::from_millis(20);
+/// With fewer, an interval at this confidence is too wide to say anything.
+pub(crate) const FEWEST_UNITS: usize = 6;
+/// Odd, so that positions which move by two turns at once still go round the whole line.
+const TURNS: u8 = 7;
+
+/// How one kernel is sampled.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Schedule {
+    pub method: Method,
+    /// The placements in each unit.
+    turns: u8,
+    /// What each run must print or return, unless that differs from run to run.
+    answer: Option<u32>,
+    /// One timing of one variant.
+    pub run_time: Duration,
+    /// Building and loading one variant, with its share of a process's start.
+    build_time: Duration,
+}
+
+impl Schedule {
+    /// Runs each policy once, to check its answer and to see what a run costs.
+    pub fn rehearse(lab: &mut Lab, kernel: usize, policies: &[String]) -> Result<Self> {
+        let arms = (0..policies.len()).chain([0]);
+        let group: Vec<_> = arms.map(|policy| Variant::new(policy, Placement::Offset(0))).collect();
+        let method = Method { warms_up: false, rounds: 1, repeats: 1 };
+        let began = Instant::now();
+        let measured = lab.measure(kernel, policies, vec![group], method, 0)?.remove(0);
+        let times = measured.iter().map(|variant| Duration::from_nanos(variant.nanoseconds[0]));
+        let (fastest, all) = (times.clone().min().unwrap_or_default(), times.sum::<Duration>());
+
+        let expected = lab.kernels[kernel].expected_output().map(|output| crc32fast::hash(&output));
+        let repeatable =
+            Some(measured[0].answer).filter(|&first| first == measured[policies.len()].answer);
+        let is_wasm = matches!(lab.kernels[kernel].input.source, codealign_driver::Source::Wasm(_));
+        // Each Wasm run needs a new instance, which would cost more than a brief run.
+        let repeats =
+            if is_wasm { 1 } else { SHORTEST_TIMING.div_duration_f64(fastest).ceil() as u32 };
+        let schedule = Self {
+            method: Method {
+                warms_up: fastest < LONG_RUN,
+                rounds: if fastest < LONG_RUN { 5 } else { 3 },
+                repeats,
+            },
+            turns: TURNS,
+            answer: expected.or(repeatable),
+            run_time: all * repeats / measured.len() as u32,
+            build_time: began.elapsed().saturating_sub(all) / measured.len() as u32,
+        };
+        for (policy, variant) in policies.iter().zip(&measured) {
+            schedule
+                .check(variant, policy)
+                .with_context(|| lab.kernels[kernel].input.path.display().to_string())?;
+        }
+        Ok(schedule)
+    }
+
+    /// Makes units smaller until `share` has room for enough of them, since it is units that
+    /// narrow an interval.
+    pub fn fit(&mut self, share: Duration, arms: usize) {
+        if self.unit_time(arms) * 3 * FEWEST_UNITS as u32 > share {
+            self.turns = 1;
+        }
+        if self.unit_time(arms) * 2 * FEWEST_UNITS as u32 > share && self.run_time > self.build_time
+        {
+            self.method.rounds = 1;
+        }
+    }
+
+    /// A guess at the time that one unit takes.
+    pub fn unit_time(&self, arms: usize) -> Duration {
+        let runs = self.method.rounds as u32 + u32::from(self.method.warms_up);
+        (self.build_time + self.run_time * runs) * arms as u32 * self.turns.into()
+    }
+
+    /// The placements of the unit that has `seed`.
+    pub fn placements(&self, seed: u64) -> impl Iterator<Item = Placement> {
+        (0..self.turns).map(move |turn| Placement::Seeded { seed, turn: turn * (64 / TURNS) })
+    }
+
+    pub fn check(&self, measured: &Measurement, policy: &str) -> Result<()> {
+        ensure!(
+            self.answer.is_none_or(|answer| answer == measured.answer),
+            "under '{policy}': a wrong answer: its output is not the expected one"
+        );
+        Ok(())
+    }
+}

@@ -1,0 +1,203 @@
+//! The fresh process that runs and times one job.
+
+use crate::job::{Job, Measurement, Method, Placement, Program, Reply, Variant};
+use anyhow::{Context, Result, bail, ensure};
+use codealign::Policy;
+use codealign_driver::run::{self, Arrangement, Call, Jit, Relinker, Verdict};
+use codealign_driver::wasm::{self, Sandbox};
+use codealign_driver::{Target, clif, without_panics};
+use rand::SeedableRng;
+use rand::seq::SliceRandom;
+use rand_chacha::ChaCha8Rng;
+use std::fs::File;
+use std::io::{Read, Write};
+use std::os::fd::{AsFd, AsRawFd};
+use std::time::{Duration, Instant};
+
+/// Reads a job from standard input, runs it, and writes the reply to standard output.
+///
+/// # Safety
+///
+/// The job is run as native code, so it must come from a [`Lab`](crate::Lab) whose kernels
+/// are trusted. Nothing else may use this process.
+pub unsafe fn serve() -> Result<()> {
+    let mut request = Vec::new();
+    std::io::stdin().read_to_end(&mut request)?;
+    let job: Job = postcard::from_bytes(&request).context("this command is for `bench` to call")?;
+    // A kernel may print, which must not get into the reply.
+    let mut replies = File::from(std::io::stdout().as_fd().try_clone_to_owned()?);
+    let nowhere = File::options().write(true).open("/dev/null")?;
+    // SAFETY: both descriptors are open.
+    unsafe { libc::dup2(nowhere.as_raw_fd(), libc::STDOUT_FILENO) };
+    run::die_plainly();
+    let reply: Reply = without_panics(|| perform(&job)).map_err(|error| format!("{error:#}"));
+    Ok(replies.write_all(&postcard::to_stdvec(&reply)?)?)
+}
+
+/// A variant that is ready to run.
+trait Runner {
+    /// Runs it `repeats` times; returns the time taken and a checksum of the answer.
+    fn run(&self, repeats: u32) -> Result<(Duration, u32)>;
+}
+
+fn perform(job: &Job) -> Result<Vec<Vec<Measurement>>> {
+    let target = Target::host()?;
+    let policies =
+        job.policies.iter().map(|flags| flags.parse()).collect::<Result<Vec<Policy>, _>>()?;
+    match &job.program {
+        Program::Clif { text, entry } => {
+            let program = parse(text, entry.as_deref(), &target)?;
+            let linkable = program.with_dispatcher();
+            let mut compiled = Vec::new();
+            for policy in &policies {
+                if compiled.iter().all(|(level, _)| *level != policy.opt_level()) {
+                    let settings = run::supported_settings(&program, &target, policy)?[0];
+                    compiled.push((
+                        policy.opt_level(),
+                        Relinker::new(&linkable, settings, &target, policy)?,
+                    ));
+                }
+            }
+            time_groups(job, |_, _, variant| {
+                let policy = &policies[variant.policy];
+                let (_, relinker) = compiled
+                    .iter()
+                    .find(|(level, _)| *level == policy.opt_level())
+                    .expect("compiled above");
+                let (jit, layout) =
+                    relinker.link(policy, &arrange(variant.placement, &linkable, &target))?;
+                Ok((Native { jit, program: &program }, layout))
+            })
+        }
+        Program::Wasm { modules, args, folder } => time_groups(job, |group, index, variant| {
+            let config = wasm::config(&target, &policies[variant.policy])?;
+            // SAFETY: the parent compiled these bytes, and `serve`'s caller trusts it.
+            let module = unsafe { wasm::load(&config, &modules[group][index]) }?;
+            let layout = crc32fast::hash(module.text()).into();
+            Ok((Sandboxed { module, sandbox: Sandbox { args, folder: folder.as_deref() } }, layout))
+        }),
+    }
+}
+
+fn parse(text: &str, entry: Option<&str>, target: &Target) -> Result<clif::Program> {
+    let mut program = clif::Program::parse(text, target)?;
+    if let Some(entry) = entry {
+        program.runs = vec![program.parse_call(entry)?.into()];
+    }
+    ensure!(!program.runs.is_empty(), "has no `; run:` line: name a call with --entry '%f(1, 2)'");
+    Ok(program)
+}
+
+fn arrange(placement: Placement, program: &clif::Program, target: &Target) -> Arrangement {
+    let mut order: Vec<_> = (0..program.functions.len()).collect();
+    if let Placement::Seeded { seed, .. } = placement {
+        order.shuffle(&mut ChaCha8Rng::seed_from_u64(!seed));
+    }
+    let lead =
+        placement.lead().next_multiple_of(target.arch.instruction_boundary().bytes() as usize);
+    Arrangement { lead, order, scatter: placement.scatter(false) }
+}
+
+/// Loads each group's variants and lets them take turns. The order is drawn for each group and
+/// rotates from round to round, so that no variant owns a place in time or in memory.
+fn time_groups<R: Runner>(
+    job: &Job,
+    load: impl Fn(usize, usize, Variant) -> Result<(R, u64)>,
+) -> Result<Vec<Vec<Measurement>>> {
+    let mut random = ChaCha8Rng::seed_from_u64(job.seed);
+    let Method { warms_up, rounds, repeats } = job.method;
+    let time_group = |(group, variants): (usize, &Vec<Variant>)| {
+        let mut order: Vec<_> = (0..variants.len()).collect();
+        order.shuffle(&mut random);
+        let loaded =
+            order.into_iter().map(|index| Ok((index, load(group, index, variants[index])?)));
+        let mut runners = loaded.collect::<Result<Vec<_>>>()?;
+        let mut measurements = vec![Measurement::default(); variants.len()];
+        for round in 0..usize::from(warms_up) + rounds {
+            for (index, (runner, layout)) in &runners {
+                let (variant, measurement) = (variants[*index], &mut measurements[*index]);
+                let ran = within(job.timeout, || runner.run(repeats));
+                let (time, answer) =
+                    ran.with_context(|| format!("under '{}'", job.policies[variant.policy]))?;
+                (measurement.layout, measurement.answer) = (*layout, answer);
+                if round > 0 || !warms_up {
+                    let time = time + spin(time * variant.handicap_millionths / 1_000_000);
+                    measurement.nanoseconds.push((time.as_nanos() as u64).max(1));
+                }
+            }
+            // With two, rotating would run one of them twice in a row.
+            if runners.len() > 2 {
+                runners.rotate_left(1);
+            }
+        }
+        Ok(measurements)
+    };
+    job.groups.iter().enumerate().map(time_group).collect()
+}
+
+/// Ends the process by an alarm if `work` takes over `seconds`.
+fn within<T>(seconds: u32, work: impl FnOnce() -> T) -> T {
+    // SAFETY: an alarm only sets this process's timer.
+    let alarm = |seconds| unsafe { libc::alarm(seconds) };
+    alarm(seconds);
+    let result = work();
+    alarm(0);
+    result
+}
+
+/// Keeps the CPU busy for `time`, and returns how long that took.
+fn spin(time: Duration) -> Duration {
+    let (began, mut spent) = (Instant::now(), Duration::ZERO);
+    while spent < time {
+        spent = began.elapsed();
+    }
+    spent
+}
+
+struct Native<'a> {
+    jit: Jit,
+    program: &'a clif::Program,
+}
+
+impl Runner for Native<'_> {
+    fn run(&self, repeats: u32) -> Result<(Duration, u32)> {
+        let (mut time, mut answer) = (Duration::ZERO, crc32fast::Hasher::new());
+        for line in &self.program.runs {
+            let arguments = Call::new(self.program, line);
+            let (mut call, began) = (arguments.clone(), Instant::now());
+            for _ in 0..repeats {
+                call.slots.copy_from_slice(&arguments.slots);
+                // SAFETY: `serve`'s caller trusts the kernel.
+                unsafe { self.jit.call(&mut call) };
+            }
+            time += began.elapsed();
+            match run::judge(self.program, line, Ok(call.bytes())) {
+                Verdict::Failed(why) => bail!("a wrong answer: {why}"),
+                Verdict::Printed(result) => answer.update(result.as_bytes()),
+                Verdict::Passed => {}
+            }
+        }
+        Ok((time, answer.finalize()))
+    }
+}
+
+struct Sandboxed<'a> {
+    module: wasmtime::Module,
+    sandbox: Sandbox<'a>,
+}
+
+impl Runner for Sandboxed<'_> {
+    fn run(&self, repeats: u32) -> Result<(Duration, u32)> {
+        let (mut time, mut answer) = (Duration::ZERO, 0);
+        for _ in 0..repeats {
+            let (exit, output) = wasm::run_captured(&self.module, self.sandbox)?;
+            match exit.status {
+                Ok(0) => {}
+                Ok(status) => bail!("exited with status {status}"),
+                Err(trap) => bail!("{}", trap.root_cause()),
+            }
+            (time, answer) = (time + exit.time, crc32fast::hash(&output));
+        }
+        Ok((time, answer))
+    }
+}

@@ -1,0 +1,140 @@
+//! `codealign bench`.
+
+use super::kernels::{KernelOptions, seconds};
+use crate::arguments::{TableFormat, TargetOption};
+use crate::tables::{self, bench::Table};
+use crate::{output, pages, status};
+use anyhow::{Context, Result};
+use codealign_bench::{Analysis, Experiment, Samples};
+use codealign_driver::Input;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+const STOCK: &str = "--preset=stock";
+
+#[derive(clap::Args)]
+pub struct Options {
+    #[command(flatten)]
+    kernels: KernelOptions,
+    /// A policy. The first is the baseline; one alone is compared with stock [default: stock and fit]
+    #[arg(short, long = "policy", value_name = "FLAGS", allow_hyphen_values = true)]
+    policies: Vec<String>,
+    #[command(flatten)]
+    target: TargetOption,
+    /// The time budget
+    #[arg(long, value_name = "SECONDS", default_value = "45", value_parser = seconds)]
+    time: Duration,
+    /// Plot one kernel's time against its start offset; `-o X.svg` draws it
+    #[arg(long, conflicts_with_all = ["save", "load", "fail_on_regression"])]
+    sweep: bool,
+    /// Save the raw samples
+    #[arg(long, value_name = "SAMPLES.json")]
+    save: Option<PathBuf>,
+    /// Analyse saved samples and time nothing; several files are merged
+    #[arg(long, value_name = "SAMPLES.json", num_args = 1.., conflicts_with_all = ["inputs", "kernels", "policies", "target"])]
+    load: Vec<PathBuf>,
+    /// Exit with 1 if a policy is shown to be slower on any kernel
+    #[arg(long)]
+    fail_on_regression: bool,
+    /// Judge a policy by its times even where its code is the baseline's
+    #[arg(long)]
+    time_identical: bool,
+    /// Slow the last policy by this much, to see whether this machine can tell
+    #[arg(long, value_name = "PCT", default_value_t = 0, value_parser = clap::value_parser!(u8).range(..=100))]
+    handicap: u8,
+    /// How to write the result
+    #[arg(long, value_enum, default_value_t)]
+    format: TableFormat,
+    /// Where to write the result [default: standard output]
+    #[arg(short, long, value_name = "OUT")]
+    output: Option<PathBuf>,
+}
+
+pub fn run(options: &Options) -> Result<ExitCode> {
+    options.check_outputs()?;
+    if options.sweep {
+        return sweep(options).map(|()| ExitCode::SUCCESS);
+    }
+    let samples = match options.load.split_first() {
+        Some((first, rest)) => load_and_merge(first, rest)?,
+        None => options.kernels.in_lab(&options.target.get()?, |lab, progress| {
+            options.experiment().run(lab, progress)
+        })?,
+    };
+    if let Some(path) = &options.save {
+        output::write_file(path, &samples.save()?)?;
+    }
+    let analysis =
+        Analysis::new(&samples, !options.time_identical && samples.setup.handicap == 0.0);
+    let text = match options.format {
+        TableFormat::Text => tables::bench::text(&analysis),
+        TableFormat::Json => output::json(&analysis)?,
+        TableFormat::Csv => Table::flat(&analysis).csv()?,
+        TableFormat::Html => pages::bench(&analysis),
+    };
+    output::write_or_print(options.output.as_deref(), &text)?;
+    Ok(status(!(options.fail_on_regression && analysis.has_regression())))
+}
+
+fn sweep(options: &Options) -> Result<()> {
+    let sweep = options.kernels.in_lab(&options.target.get()?, |lab, progress| {
+        options.experiment().sweep(lab, progress)
+    })?;
+    let is_drawing = options
+        .output
+        .as_ref()
+        .and_then(|path| path.extension())
+        .is_some_and(|it| it.eq_ignore_ascii_case("svg"));
+    let text = match options.format {
+        TableFormat::Text if is_drawing => {
+            output::print(&tables::sweep::text(&sweep))?;
+            pages::sweep_drawing(&sweep)
+        }
+        TableFormat::Text => tables::sweep::text(&sweep),
+        TableFormat::Json => output::json(&sweep)?,
+        TableFormat::Csv => tables::sweep::csv(&sweep)?,
+        TableFormat::Html => pages::sweep(&sweep),
+    };
+    output::write_or_print(options.output.as_deref(), &text)
+}
+
+fn load_and_merge(first: &PathBuf, rest: &[PathBuf]) -> Result<Samples> {
+    let load = |path: &PathBuf| {
+        Samples::load(&Input::read_text(path)?).with_context(|| path.display().to_string())
+    };
+    let mut samples = load(first)?;
+    for path in rest {
+        samples.merge(load(path)?).with_context(|| path.display().to_string())?;
+    }
+    Ok(samples)
+}
+
+impl Options {
+    fn experiment(&self) -> Experiment {
+        let policies = match &self.policies[..] {
+            [] => vec![STOCK.into(), "--preset=fit".into()],
+            [only] if !self.sweep => vec![STOCK.into(), only.clone()],
+            several => several.to_vec(),
+        };
+        Experiment {
+            policies,
+            budget: self.time,
+            seed: self.kernels.seed(),
+            handicap: f64::from(self.handicap) / 100.0,
+        }
+    }
+
+    /// A long run must not be lost to a mistake in where its results go.
+    fn check_outputs(&self) -> Result<()> {
+        let (report, save) = (self.output.as_deref(), self.save.as_deref());
+        for input in &self.kernels.inputs {
+            output::refuse_overwrite(input, report.into_iter().chain(save))?;
+        }
+        self.load
+            .iter()
+            .chain(&self.save)
+            .try_for_each(|samples| output::refuse_overwrite(samples, report))?;
+        report.into_iter().chain(save).try_for_each(output::check_writable)
+    }
+}

@@ -1,0 +1,53 @@
+//! `codealign tune`.
+
+use super::kernels::{KernelOptions, seconds};
+use crate::arguments::Format;
+use crate::{output, tables};
+use anyhow::Result;
+use codealign_bench::Tuning;
+use codealign_driver::Target;
+use std::time::Duration;
+
+#[derive(clap::Args)]
+pub struct Options {
+    #[command(flatten)]
+    kernels: KernelOptions,
+    /// The time budget
+    #[arg(long, value_name = "SECONDS", default_value = "120", value_parser = seconds)]
+    time: Duration,
+    /// The most that text may grow over stock's; may be negative
+    #[arg(long, value_name = "PCT", allow_negative_numbers = true)]
+    max_growth: Option<f64>,
+    /// How to write the result
+    #[arg(long, value_enum, default_value_t)]
+    format: Format,
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    let max_text_ratio = options.max_growth.map_or(f64::INFINITY, |percent| 1.0 + percent / 100.0);
+    let tuning = options.kernels.in_lab(&Target::host()?, |lab, progress| {
+        Tuning::search(lab, options.time, options.kernels.seed(), max_text_ratio, progress)
+    })?;
+    output::print(&match options.format {
+        Format::Text => text(&tuning),
+        Format::Json => output::json(&tuning)?,
+    })
+}
+
+fn text(tuning: &Tuning) -> String {
+    let Some(confirmation) = &tuning.confirmation else {
+        return "No policy is within the size limit, so nothing beats stock.\n".into();
+    };
+    let rows = tuning.trials.iter().map(|trial| {
+        [trial.policy.clone(), format!("{:.3}", trial.geomean), format!("{:.3}", trial.text_ratio)]
+    });
+    let outcome = match &tuning.flags {
+        Some(flags) => format!("These flags beat stock:\n{flags}"),
+        None => "Nothing was shown to beat stock.".into(),
+    };
+    format!(
+        "The search, whose best times are flattered by luck:\n{}\nThe winner, on fresh placements:\n{}\n{outcome}\n",
+        output::table(&["policy", ">time", ">text"], rows),
+        tables::bench::text(confirmation)
+    )
+}

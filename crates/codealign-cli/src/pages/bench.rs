@@ -1,0 +1,66 @@
+//! An A/B run as a page: its tables, and a plot of every ratio with its interval.
+
+use super::{legend, page, table};
+use crate::output::printable;
+use crate::tables::bench::{Table, is_timed, notes};
+use crate::tables::label;
+use codealign_bench::{Analysis, Row};
+use maud::{Markup, html};
+
+const LABELS: f64 = 260.0;
+const WIDTH: f64 = 640.0;
+const ROW: usize = 22;
+/// More dots than this add size and no information.
+const MOST_DOTS: usize = 300;
+
+pub fn bench(analysis: &Analysis) -> String {
+    let (summary, results) = (Table::summary(analysis), Table::results(analysis));
+    let body = html! {
+        (table(summary.headings, &summary.rows))
+        @for note in notes(analysis) { p { (printable(&note)) } }
+        @if is_timed(analysis) {
+            (legend(&[("faster", "faster"), ("slower", "slower"), ("equivalent", "equivalent"), ("inconclusive", "inconclusive"), ("placement", "one placement")]))
+            @for (arm, summary) in analysis.summary.iter().enumerate() {
+                h2 { (printable(&label(&summary.policy))) }
+                (plot(analysis.results.iter().skip(arm).step_by(analysis.summary.len()).collect(), reach(analysis)))
+            }
+        }
+        h2 { "Every kernel" }
+        (table(results.headings, &results.rows))
+    };
+    page(&format!("Policies against {}", label(&analysis.setup.policies[0])), body)
+}
+
+/// The log of the ratio at the edge of every plot: a little beyond the furthest mean.
+fn reach(analysis: &Analysis) -> f64 {
+    let furthest =
+        analysis.results.iter().filter_map(|row| row.ratio).map(|ratio| ratio.ln().abs());
+    furthest.fold(0.05, f64::max) * 1.6
+}
+
+fn plot(rows: Vec<&Row>, reach: f64) -> Markup {
+    let x =
+        |ratio: f64| (LABELS + WIDTH / 2.0 * (1.0 + (ratio.ln() / reach).clamp(-1.0, 1.0))).round();
+    let bottom = rows.len() * ROW;
+    html! {
+        svg width="1080" height=(bottom + 24) {
+            @for tick in [-1.0, -0.5, 0.0, 0.5, 1.0].map(|share: f64| (share * reach).exp()) {
+                line class=(if tick == 1.0 { "fall" } else { "rule" }) x1=(x(tick)) x2=(x(tick)) y2=(bottom) {}
+                text.faint x=(x(tick)) y=(bottom + 16) text-anchor="middle" { (format!("{tick:.2}")) }
+            }
+            @for (index, row) in rows.iter().enumerate() {
+                g transform={ "translate(0 " (index * ROW + ROW / 2) ")" } {
+                    text x=(LABELS - 12.0) y="4" text-anchor="end" { (printable(&row.kernel)) }
+                    @for (dot, &ratio) in row.ratios.iter().take(MOST_DOTS).enumerate() {
+                        circle.placement cx=(x(ratio)) cy=(dot as i32 % 13 - 6) r="1.5" {}
+                    }
+                    @if let Some((ratio, [low, high])) = row.ratio.zip(row.ci) {
+                        rect class=(row.verdict) x=(x(low)) width=((x(high) - x(low)).max(1.0)) y="-2" height="4" {}
+                        circle class=(row.verdict) cx=(x(ratio)) r="4.5" {}
+                        text x=(LABELS + WIDTH + 12.0) y="4" { (format!("{ratio:.3} {}", row.verdict)) }
+                    }
+                }
+            }
+        }
+    }
+}

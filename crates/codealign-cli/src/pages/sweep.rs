@@ -1,0 +1,48 @@
+//! A sweep as a drawing: one bar chart for each policy, all to one scale.
+
+use super::{drawing, page};
+use crate::output::printable;
+use crate::tables::sweep::{caption, ceiling};
+use codealign_bench::Sweep;
+use maud::{PreEscaped, html};
+
+const LEFT: f64 = 48.0;
+/// The width of one byte of offset.
+const BYTE: f64 = 11.0;
+const BARS: f64 = 110.0;
+const PANEL: f64 = BARS + 56.0;
+/// A bar this far above its policy's best is marked as a cliff.
+const CLIFF: f64 = 1.1;
+
+pub fn sweep(sweep: &Sweep) -> String {
+    page(&format!("Sweep of {}", sweep.kernel), PreEscaped(sweep_drawing(sweep)))
+}
+
+pub fn sweep_drawing(sweep: &Sweep) -> String {
+    let ceiling = ceiling(sweep);
+    let y = |ratio: f64| (BARS * (1.0 - ratio / ceiling)).round();
+    let (right, bar) = (LEFT + 64.0 * BYTE, (64 / sweep.offsets.len()) as f64 * BYTE - 1.0);
+    let height = 52.0 + PANEL * sweep.series.len() as f64;
+    let body = html! {
+        text x="8" y="18" { (printable(&sweep.kernel)) ": time by start offset, over the first policy's best" }
+        @for (panel, series) in sweep.series.iter().enumerate() {
+            @let best = series.ratios.iter().copied().fold(f64::INFINITY, f64::min);
+            g transform={ "translate(0 " (56.0 + PANEL * panel as f64) ")" } {
+                text x=(LEFT) y="-10" font-weight="bold" { (caption(series)) }
+                @for tick in [0.0, 1.0, ceiling] {
+                    line.rule x1=(LEFT) x2=(right) y1=(y(tick)) y2=(y(tick)) {}
+                    text.faint x=(LEFT - 6.0) y=(y(tick) + 4.0) text-anchor="end" { (format!("{tick:.1}")) }
+                }
+                @for (&offset, &ratio) in sweep.offsets.iter().zip(&series.ratios) {
+                    @let x = LEFT + f64::from(offset) * BYTE;
+                    rect class=(if ratio > best * CLIFF { "slower" } else { "loop" }) x=(x) y=(y(ratio)) width=(bar) height=(BARS - y(ratio)) {
+                        title { (format!("offset {offset}: {ratio:.3}")) }
+                    }
+                    @if offset % 8 == 0 { text.faint x=(x) y=(BARS + 16.0) { (offset) } }
+                }
+            }
+        }
+        text.faint x="8" y=(height - 8.0) { (printable(&sweep.cpu)) }
+    };
+    drawing(right + 12.0, height, body)
+}

@@ -1,0 +1,182 @@
+//! The tables of an A/B run.
+
+use super::label;
+use crate::output::{self, printable};
+use anyhow::Result;
+use codealign_bench::{Analysis, CONTROL, Row};
+
+pub struct Table {
+    pub headings: &'static [&'static str],
+    pub rows: Vec<Vec<String>>,
+}
+
+pub fn text(analysis: &Analysis) -> String {
+    let [summary, results] = [Table::summary(analysis), Table::results(analysis)]
+        .map(|table| output::table(table.headings, table.rows));
+    let notes: Vec<_> = notes(analysis).iter().map(|note| printable(note)).collect();
+    format!("{summary}\n{results}\n{}\n", notes.join("\n"))
+}
+
+/// How to read the tables, and the conditions of the run.
+pub fn notes(analysis: &Analysis) -> Vec<String> {
+    let setup = &analysis.setup;
+    let baseline = label(&setup.policies[0]);
+    if !is_timed(analysis) {
+        return vec![format!(
+            "Sizes only, against {baseline}: {} is not this machine, and an emulator's times say nothing about alignment.",
+            setup.target
+        )];
+    }
+    let seeds: Vec<_> = analysis.seeds.iter().map(u64::to_string).collect();
+    let placements: usize =
+        analysis.results.iter().filter(|row| row.policy == CONTROL).map(|row| row.placements).sum();
+    let mut notes = vec![
+        format!(
+            "Times are over those of {baseline}, which the control repeats. All intervals hold together at 99%."
+        ),
+        "Worst is a policy's slowest placement over its fastest, both timed again.".into(),
+        format!(
+            "{}; {}; seed {}; {placements} placements; codealign {}",
+            setup.cpu,
+            setup.target,
+            seeds.join(", "),
+            setup.version
+        ),
+    ];
+    if setup.handicap > 0.0 {
+        notes
+            .push(format!("The last policy was slowed by {}% on purpose.", setup.handicap * 100.0));
+    }
+    if analysis.control_failed() {
+        notes.push("The control differs from the baseline: distrust this run.".into());
+    }
+    notes
+}
+
+pub fn is_timed(analysis: &Analysis) -> bool {
+    analysis.results.iter().any(|row| row.ratio.is_some())
+}
+
+fn number(value: Option<f64>, digits: usize) -> String {
+    value.map_or_else(String::new, |value| format!("{value:.digits$}"))
+}
+
+fn interval(ci: Option<[f64; 2]>) -> String {
+    ci.map_or_else(String::new, |[low, high]| format!("{low:.3} to {high:.3}"))
+}
+
+fn sizes(row: &Row) -> [String; 4] {
+    [row.text_bytes, row.padding_bytes, row.executed_padding_bytes, row.needless_crossings]
+        .map(|count| count.to_string())
+}
+
+impl Table {
+    pub fn summary(analysis: &Analysis) -> Self {
+        let rows = analysis.summary.iter().map(|it| {
+            vec![
+                label(&it.policy),
+                number(it.geomean, 3),
+                interval(it.ci),
+                it.verdict.to_string(),
+                number(Some(it.text_ratio), 3),
+            ]
+        });
+        if is_timed(analysis) {
+            return Self {
+                headings: &["policy", ">geomean", "interval", "verdict", ">text"],
+                rows: rows.collect(),
+            };
+        }
+        let rows =
+            rows.take(analysis.summary.len() - 1).map(|row| vec![row[0].clone(), row[4].clone()]);
+        Self { headings: &["policy", ">text"], rows: rows.collect() }
+    }
+
+    pub fn results(analysis: &Analysis) -> Self {
+        if !is_timed(analysis) {
+            let row = |row: &Row| {
+                let policy =
+                    if row.policy == CONTROL { &analysis.setup.policies[0] } else { &row.policy };
+                [row.kernel.clone(), label(policy)].into_iter().chain(sizes(row)).collect()
+            };
+            let headings = &["kernel", "policy", ">text", ">padding", ">executed", ">crossings"];
+            return Self { headings, rows: analysis.results.iter().map(row).collect() };
+        }
+        let row = |row: &Row| {
+            let mark = if row.identical && row.policy != CONTROL { ", same bytes" } else { "" };
+            let verdict = format!("{}{mark}", row.verdict);
+            let timing = [
+                row.kernel.clone(),
+                label(&row.policy),
+                number(row.ratio, 3),
+                interval(row.ci),
+                verdict,
+                number(row.worst_placement, 2),
+            ];
+            timing.into_iter().chain(sizes(row)).collect()
+        };
+        let headings = &[
+            "kernel",
+            "policy",
+            ">ratio",
+            "interval",
+            "verdict",
+            ">worst",
+            ">text",
+            ">padding",
+            ">executed",
+            ">crossings",
+        ];
+        Self { headings, rows: analysis.results.iter().map(row).collect() }
+    }
+
+    /// One table with a value to a cell: the geomeans, and then the kernels.
+    pub fn flat(analysis: &Analysis) -> Self {
+        let headings = &[
+            "kernel",
+            "policy",
+            ">ratio",
+            ">ci_low",
+            ">ci_high",
+            "verdict",
+            "identical",
+            ">worst_placement",
+            ">text_bytes",
+            ">padding_bytes",
+            ">executed_padding_bytes",
+            ">needless_crossings",
+        ];
+        let figures = |ratio: Option<f64>, ci: Option<[f64; 2]>| {
+            [ratio, ci.map(|ci| ci[0]), ci.map(|ci| ci[1])].map(|value| number(value, 5))
+        };
+        let summary = analysis.summary.iter().map(|it| {
+            let mut row = [
+                &["[geomean]".into(), it.policy.clone()][..],
+                &figures(it.geomean, it.ci),
+                &[it.verdict.to_string()],
+            ]
+            .concat();
+            row.resize(headings.len(), String::new());
+            row
+        });
+        let results = analysis.results.iter().map(|row| {
+            let judged = [
+                row.verdict.to_string(),
+                row.identical.to_string(),
+                number(row.worst_placement, 3),
+            ];
+            [
+                &[row.kernel.clone(), row.policy.clone()][..],
+                &figures(row.ratio, row.ci),
+                &judged,
+                &sizes(row),
+            ]
+            .concat()
+        });
+        Self { headings, rows: summary.chain(results).collect() }
+    }
+
+    pub fn csv(self) -> Result<String> {
+        output::csv(self.headings, self.rows)
+    }
+}

@@ -1,0 +1,36 @@
+//! The adaptive loop alignment of RyuJIT, .NET's compiler: the more 32-byte chunks a loop
+//! needs, the less padding it may have.
+
+use super::stage::Stage;
+use crate::relax::Layout;
+use crate::target::{Decoder, Flow};
+use crate::{Arch, Boundary, Code};
+use std::ops::Range;
+
+pub(super) const BOUNDARY: Boundary = Boundary::covering(32);
+pub(super) const MAX_SIZE: u32 = 128;
+
+/// The pad for the loop that ends `stage`, when the stage would otherwise end at `address`.
+pub(super) fn choose(arch: Arch, layout: &Layout, stage: &Stage, address: u32) -> u32 {
+    let Some(found) = stage.candidate.filter(|_| stage.seam.is_some()) else { return 0 };
+    let size = layout.size(found.top, found.bottom);
+    let chunks = size.div_ceil(BOUNDARY.bytes());
+    let limit = BOUNDARY.bytes() >> chunks;
+    let (boundary, most) = match arch {
+        Arch::X86_64 if BOUNDARY.gap(address) >= limit => (Boundary::covering(16), limit),
+        _ => (BOUNDARY, limit),
+    };
+    let (pad, slack) = (boundary.gap(address), chunks * BOUNDARY.bytes() - size);
+    if size <= MAX_SIZE && pad <= most && address % boundary.bytes() > slack { pad } else { 0 }
+}
+
+pub(super) fn has_call(code: &Code, mut range: Range<u32>) -> bool {
+    let mut decoder = Decoder::new(code.arch, &code.bytes);
+    while let Some(inst) = decoder.decode(range.start).filter(|_| !range.is_empty()) {
+        if inst.flow == Flow::Call {
+            return true;
+        }
+        range.start += inst.len;
+    }
+    false
+}

@@ -1,0 +1,103 @@
+//! Compiles a program once, and links it into this process many times over, each time under
+//! another policy or in another place.
+
+use super::{Jit, jit};
+use crate::Target;
+use crate::clif::{Placement, Program, Settings, explain};
+use anyhow::{Context as _, Result};
+use codealign::{Pass, Policy, Report, Scatter};
+use cranelift_codegen::ir::{Function, Signature};
+use cranelift_codegen::isa::OwnedTargetIsa;
+use cranelift_codegen::{CompiledCode, Context};
+use cranelift_jit::{ArenaMemoryProvider, JITModule};
+use cranelift_module::{FuncId, Module, ModuleReloc};
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+const PAGE: usize = 4096;
+
+/// Where a program's functions go, as far as a policy leaves that free.
+#[derive(Clone, Debug)]
+pub struct Arrangement {
+    /// The dead bytes from the start of a page to the first function.
+    pub lead: usize,
+    /// The index of each function, in address order.
+    pub order: Vec<usize>,
+    /// What is added within and after each function.
+    pub scatter: Scatter,
+}
+
+/// A program as stock Cranelift compiled it.
+pub struct Relinker<'a> {
+    program: &'a Program,
+    isa: OwnedTargetIsa,
+    functions: Vec<(Function, CompiledCode)>,
+}
+
+impl<'a> Relinker<'a> {
+    /// Compiles `program`, which has its dispatcher, at the `-O` level of `policy`.
+    pub fn new(
+        program: &'a Program,
+        settings: &Settings,
+        target: &Target,
+        policy: &Policy,
+    ) -> Result<Self> {
+        let isa = codealign::with_block_info(&*settings.isa(target, policy, Placement::Jit)?)?;
+        let compile = |(index, function): (usize, &Function)| {
+            let mut context = Context::for_function(function.clone());
+            let compiled = context
+                .compile(&*isa, &mut Default::default())
+                .map_err(|error| explain(error.inner));
+            compiled.with_context(|| format!("function {}", program.name(index)))?;
+            let code = context.take_compiled_code().expect("just compiled");
+            Ok((context.func, code))
+        };
+        let functions = program.functions.iter().enumerate().map(compile).collect::<Result<_>>()?;
+        Ok(Self { program, isa, functions })
+    }
+
+    /// The program, aligned by `policy`; and a hash of its code and of where that lies.
+    pub fn link(&self, policy: &Policy, arrangement: &Arrangement) -> Result<(Jit, u64)> {
+        let mut pass = Pass::new(policy, &*self.isa)?;
+        pass.set_scatter(arrangement.scatter);
+        let (mut aligned, mut end, mut layout) =
+            (Vec::new(), arrangement.lead, DefaultHasher::new());
+        for &index in &arrangement.order {
+            let mut code = self.functions[index].1.clone();
+            pass.run(self.program.name(index), &mut code)?;
+            let start = end.next_multiple_of(code.buffer.alignment as usize);
+            (start, code.code_buffer()).hash(&mut layout);
+            end = start + code.code_buffer().len();
+            aligned.push((index, code));
+        }
+
+        // The default allocator starts a new page whenever one is full, which would align code
+        // by accident. The arena is kept small, as copies that lie a large power of two apart
+        // share branch predictor entries.
+        let mut builder = jit::builder(self.program, self.isa.clone())?;
+        builder.memory_provider(Box::new(ArenaMemoryProvider::new_with_size(2 * end + 3 * PAGE)?));
+        let mut module = JITModule::new(builder);
+        self.program.symbols.declare(&mut module, self.functions.len())?;
+        if arrangement.lead > 0 {
+            let spacer =
+                module.declare_anonymous_function(&Signature::new(self.isa.default_call_conv()))?;
+            module.define_function_bytes(spacer, 1, &vec![0; arrangement.lead], &[])?;
+        }
+        for (index, code) in &aligned {
+            let (id, function) = (FuncId::from_u32(*index as u32), &self.functions[*index].0);
+            let relocs: Vec<_> = code
+                .buffer
+                .relocs()
+                .iter()
+                .map(|reloc| ModuleReloc::from_mach_reloc(reloc, function, id))
+                .collect();
+            module.define_function_bytes(
+                id,
+                code.buffer.alignment.into(),
+                code.code_buffer(),
+                &relocs,
+            )?;
+        }
+        module.finalize_definitions()?;
+        Ok((Jit::of(&module, self.program, Report::default()), layout.finish()))
+    }
+}
