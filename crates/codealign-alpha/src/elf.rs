@@ -91,9 +91,8 @@ impl Writer {
         self.alignment = self.alignment.max(aligned.alignment.bytes().into());
         self.define(self.functions[function], address, size, source.loads_gp);
 
-        let mut cursor = aligned.offsets.cursor();
-        let mut moved = |old, side| {
-            let new = cursor.map(old, side);
+        let moved = |old, side| {
+            let new = aligned.offsets.map(old, side);
             checker
                 .map_or(Ok(()), |checker| checker.check_anchor(Anchor { old, new, side }))
                 .map(|()| new)

@@ -215,7 +215,7 @@ fn divide<'a>(arch: Arch, bytes: &[u8], extents: Vec<Extent<'a>>) -> Vec<Piece<'
     for extent in extents.into_iter().chain([sentinel]) {
         let mut fill_end = end;
         while let Some(len) = decoder
-            .fill_at(bytes, fill_end as u32)
+            .fill_at(fill_end as u32)
             .filter(|&len| fill_end + len as usize <= extent.range.start)
         {
             fill_end += len as usize;

@@ -95,6 +95,11 @@ impl Subject {
         Ok(Self { path: path.to_owned(), contents })
     }
 
+    /// A binary that is already in memory. `path` is for messages.
+    pub fn from_bytes(path: &Path, bytes: Vec<u8>) -> Self {
+        Self { path: path.to_owned(), contents: Contents::Read(bytes) }
+    }
+
     /// Where it came from.
     pub fn path(&self) -> &Path {
         &self.path

@@ -245,7 +245,7 @@ impl Checker {
     #[inline]
     fn walk_instruction(&mut self, walk: &mut Walk) -> Result<(), CheckError> {
         let at = walk.old;
-        let new = walk.new_decoder.decode(walk.new).ok_or(CheckError::Changed(at))?;
+        let new = walk.new_decoder.decode_afresh(walk.new).ok_or(CheckError::Changed(at))?;
         let new_bytes = &walk.output[walk.new as usize..][..new.len as usize];
         let is_same = walk.code.bytes[at as usize..].starts_with(new_bytes);
         walk.falls_through = new.flow.falls_through();
@@ -281,7 +281,8 @@ impl Checker {
     ) -> Result<(u32, u32), CheckError> {
         let (code, at) = (walk.code, walk.old);
         let changed = || CheckError::Changed(at);
-        let old = if is_same { new } else { walk.old_decoder.decode(at).ok_or_else(changed)? };
+        let old =
+            if is_same { new } else { walk.old_decoder.decode_afresh(at).ok_or_else(changed)? };
         let (old_operand, new_operand) = old.operand.zip(new.operand).ok_or_else(changed)?;
         let old_target = i64::from(at) + old_operand.distance;
         // Whoever lays out the whole binary looks after distances between its functions.
@@ -303,8 +304,10 @@ impl Checker {
                 shape(code.arch, &walk.output[walk.new as usize..][..new.len as usize], new);
             if old_shape != new_shape {
                 // The only other form is aarch64's opposite branch over a jump.
-                let jump =
-                    walk.new_decoder.decode(walk.new + 4).filter(|jump| jump.flow == Flow::Jump);
+                let jump = walk
+                    .new_decoder
+                    .decode_afresh(walk.new + 4)
+                    .filter(|jump| jump.flow == Flow::Jump);
                 let is_opposite = code.arch == Arch::Aarch64
                     && old.flow == Flow::Branch
                     && old_shape ^ new_shape == aarch64_sense(old_shape);
@@ -423,8 +426,9 @@ fn lead_at(aligned: &Aligned, offset: u32) -> u32 {
 }
 
 fn only_nops(decoder: &mut Decoder, mut range: Range<u32>) -> bool {
-    while let Some(nop) =
-        decoder.decode(range.start).filter(|inst| !range.is_empty() && inst.role == Role::Nop)
+    while let Some(nop) = decoder
+        .decode_afresh(range.start)
+        .filter(|inst| !range.is_empty() && inst.role == Role::Nop)
     {
         range.start += nop.len;
     }

@@ -67,7 +67,8 @@ pub struct Code {
     /// Control flow that no instruction shows, such as from a call to its exception
     /// handler: the end of the instruction, and where it may go.
     pub edges: Vec<(u32, u32)>,
-    /// The ends of indirect jumps that leave the function.
+    /// The ends of indirect jumps that leave the function. The ends of calls may be listed too,
+    /// and then tell loop fitting that a loop is longer than it looks.
     pub exits: Vec<u32>,
     /// Sequences that nothing may be put inside.
     pub whole: Vec<Range<u32>>,

@@ -5,9 +5,7 @@ use crate::offsets::Shift;
 use crate::plan::{Placement, Plan};
 use crate::relax::Layout;
 use crate::target::word_at;
-use crate::{
-    Boundary, Code, Error, Fill, OffsetMap, Pad, Request, Rules, Setting, Side, Span, SpanKind,
-};
+use crate::{Boundary, Code, Error, Fill, OffsetMap, Pad, Request, Rules, Setting, Span, SpanKind};
 
 /// An aligned function.
 #[derive(Clone, Debug, Default)]
@@ -45,7 +43,7 @@ impl Aligned {
         self.gap_setting = None;
         self.gap_lead = layout.slots.first().map_or(0, |entry| entry.lead.into());
         self.bytes.clear();
-        self.offsets.shifts.clear();
+        self.offsets.begin();
         self.pads.clear();
         self.spans.clone_from(&function.spans);
         self.alignment = layout.alignment;
@@ -62,6 +60,7 @@ impl Aligned {
         );
 
         self.write_blocks(code, function, plan, layout, rules)?;
+        self.offsets.finish(code.len());
         self.patch_references(function)?;
         self.patch_tables(code, function);
         Ok(())
@@ -84,7 +83,7 @@ impl Aligned {
                 groups.next_if(|group| group[0].block as usize == index).unwrap_or_default();
             let new_end = self.bytes.len() as u32;
             if slot.start > address {
-                let (shift, lead) = (layout.shift_before(index), slot.lead.into());
+                let (shift, lead) = (layout.shift_among(index..index + 1), slot.lead.into());
                 let asked = Layout::deciding(group, address + shift + lead)
                     .map(|(Placement { request, .. }, gap)| (request.setting, request.fill, gap));
                 let fixed = [(Setting::Shift, None, shift), (Setting::Fit, None, lead)];
@@ -105,7 +104,6 @@ impl Aligned {
             let new_start = self.bytes.len() as u32;
             if resized || new_start != new_end || block.start != source_end {
                 self.offsets
-                    .shifts
                     .push(Shift { old: (source_end, block.start), new: (new_end, new_start) });
             }
             match block.branch {
@@ -132,7 +130,7 @@ impl Aligned {
         }
         if resized || source_end != code.len() {
             let end = self.bytes.len() as u32;
-            self.offsets.shifts.push(Shift { old: (source_end, code.len()), new: (end, end) });
+            self.offsets.push(Shift { old: (source_end, code.len()), new: (end, end) });
         }
         Ok(())
     }
@@ -172,10 +170,9 @@ impl Aligned {
     }
 
     fn patch_references(&mut self, function: &Function) -> Result<(), Error> {
-        let (mut origins, mut targets) = (self.offsets.cursor(), self.offsets.cursor());
         for reference in &function.references {
-            let start = origins.map(reference.start, Side::Start);
-            let distance = i64::from(targets.map(reference.target, Side::Start)) - i64::from(start);
+            let start = self.offsets.start(reference.start);
+            let distance = i64::from(self.offsets.start(reference.target)) - i64::from(start);
             let inst = &mut self.bytes[start as usize..][..reference.len.into()];
             reference.field.patch(inst, distance).ok_or(Error::OutOfReach(reference.start))?;
         }
@@ -183,13 +180,12 @@ impl Aligned {
     }
 
     fn patch_tables(&mut self, code: &Code, function: &Function) {
-        let mut targets = self.offsets.cursor();
         for Span { range, .. } in function.spans.iter().filter(|span| span.kind == SpanKind::Table)
         {
             let table = self.offsets.start(range.start);
             for at in range.clone().step_by(4) {
                 let entry = word_at(&code.bytes, at).expect("the lifter read every entry");
-                let target = targets.map(range.start.wrapping_add(entry), Side::Start);
+                let target = self.offsets.start(range.start.wrapping_add(entry));
                 self.bytes[(table + at - range.start) as usize..][..4]
                     .copy_from_slice(&target.wrapping_sub(table).to_le_bytes());
             }

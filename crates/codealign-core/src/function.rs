@@ -92,6 +92,13 @@ impl Function {
         index > 0 && self.blocks[index - 1].falls_through
     }
 
+    /// Whether block `index` is one instruction that goes nowhere: a trap, but for a bare return.
+    pub fn is_trap_stub(&self, index: usize) -> bool {
+        let block = &self.blocks[index];
+        let trap = if self.arch == Arch::X86_64 { 2 } else { 4 };
+        block.end - block.start == trap && block.branch.is_none() && !block.falls_through
+    }
+
     /// The source padding that was dropped before block `index`.
     pub fn padding_before(&self, index: usize) -> u32 {
         self.blocks[index].start

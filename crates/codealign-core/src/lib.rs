@@ -43,6 +43,7 @@ mod fit;
 mod function;
 mod lift;
 mod loops;
+
 mod offsets;
 mod pipeline;
 mod plan;
@@ -59,7 +60,7 @@ pub use check::{Anchor, CheckError, Checker};
 pub use code::{Code, Origin, Span, SpanKind};
 pub use emit::Aligned;
 pub use error::Error;
-pub use offsets::{OffsetCursor, OffsetMap, Side};
+pub use offsets::{OffsetMap, Side};
 pub use pipeline::{Aligner, MAX_FUNCTION_BYTES, MAX_OUTPUT_BYTES, Start};
 pub use policy::{Explanation, Host, Note, OptLevel, Policy, PolicyError, Rules, Setting};
 pub use report::{

@@ -19,9 +19,16 @@ pub(crate) struct Loop {
     /// Whether every live block from top to bottom belongs to it.
     pub is_contiguous: bool,
     members: u32,
-    parent: u32,
+    pub parent: u32,
     /// The outermost loop found around it so far, as a path-compressed link.
     root: u32,
+}
+
+impl Loop {
+    /// The blocks from its first to its last.
+    pub fn blocks(&self) -> std::ops::Range<usize> {
+        self.top as usize..self.bottom as usize + 1
+    }
 }
 
 /// The loops of one function.
@@ -58,6 +65,21 @@ impl Loops {
     /// The innermost loop around a block.
     pub fn around(&self, block: usize) -> Option<&Loop> {
         self.all.get(*self.owner.get(block)? as usize)
+    }
+
+    /// The index of that loop, or with none, the number of loops.
+    #[inline]
+    pub fn region(&self, block: usize) -> usize {
+        (self.owner[block] as usize).min(self.all.len())
+    }
+
+    /// Whether an edge leaves the innermost loop around its origin.
+    #[inline]
+    pub fn is_exit(&self, from: u32, to: u32) -> bool {
+        let (own, other) = (self.owner[from as usize], self.owner[to as usize]);
+        own != other
+            && own != NONE
+            && self.all.get(other as usize).is_none_or(|other| other.parent != own)
     }
 
     /// The number of loops around a block.

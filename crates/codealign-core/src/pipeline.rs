@@ -197,14 +197,11 @@ impl Aligner {
             self.loops.all.iter().filter(|found| found.is_innermost && found.is_contiguous);
         let mut counted: Vec<_> = candidates
             .filter(|found| self.function.blocks[found.top as usize].seam != Seam::Glued)
-            .map(|found| {
-                let (top, bottom) = (found.top as usize, found.bottom as usize);
-                LoopReport {
-                    offset: slots[top].start - slots[0].start,
-                    span: self.layout.span(top, bottom),
-                    size: self.layout.size(top, bottom),
-                    depth: found.depth,
-                }
+            .map(|found| LoopReport {
+                offset: slots[found.top as usize].start - slots[0].start,
+                span: self.layout.span(found.blocks()),
+                size: self.layout.size(found.blocks()),
+                depth: found.depth,
             })
             .filter(|found| found.size <= LoopReport::MAX_SIZE)
             .collect();

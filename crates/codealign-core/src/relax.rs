@@ -16,6 +16,7 @@ use crate::function::{Block, Function};
 use crate::plan::{Placement, Plan};
 use crate::policy::BranchSizes;
 use crate::{Boundary, Error, Extent, MAX_OUTPUT_BYTES, Request, Start, shift};
+use std::ops::Range;
 
 /// Compiled programs settle in a handful of rounds; this leaves room to spare.
 const PATIENT_ROUNDS: u32 = 24;
@@ -141,37 +142,36 @@ impl Layout {
         guarded.filter(|&(_, gap)| gap > so_far).or(decided)
     }
 
-    /// The size of the blocks from `top` to `bottom`, without their pads.
-    pub fn size(&self, top: usize, bottom: usize) -> u32 {
-        self.slots[top..=bottom].iter().map(|slot| slot.size).sum()
+    /// The size of `blocks`, without their pads.
+    pub fn size(&self, blocks: Range<usize>) -> u32 {
+        self.slots[blocks].iter().map(|slot| slot.size).sum()
     }
 
     /// Their size with the pads between them.
-    pub fn span(&self, top: usize, bottom: usize) -> u32 {
-        self.slots[bottom].end() - self.slots[top].start
+    pub fn span(&self, blocks: Range<usize>) -> u32 {
+        self.slots[blocks.end - 1].end() - self.slots[blocks.start].start
     }
 
     /// What their span would be if they began at `start`.
-    pub fn span_from(&self, top: usize, bottom: usize, start: u32) -> u32 {
-        let (mut address, mut next) = (start, top);
-        for group in self.placements_within(top, bottom).chunk_by(|a, b| a.block == b.block) {
-            address += self.size(next, group[0].block as usize - 1);
+    pub fn span_from(&self, blocks: Range<usize>, start: u32) -> u32 {
+        let (mut address, mut next) = (start, blocks.start);
+        for group in self.placements_within(blocks.clone()).chunk_by(|a, b| a.block == b.block) {
+            address += self.size(next..group[0].block as usize);
             address += Self::gap(group, address);
             next = group[0].block as usize;
         }
-        address + self.size(next, bottom) - start
+        address + self.size(next..blocks.end) - start
     }
 
-    /// The placements on the blocks after `top`, up to `bottom`.
-    pub fn placements_within(&self, top: usize, bottom: usize) -> &[Placement] {
-        let after = |block| self.placements.partition_point(|it| it.block as usize <= block);
-        &self.placements[after(top)..after(bottom)]
+    /// The placements on all but the first of `blocks`.
+    pub fn placements_within(&self, blocks: Range<usize>) -> &[Placement] {
+        let from = |block| self.placements.partition_point(|it| (it.block as usize) < block);
+        &self.placements[from(blocks.start + 1)..from(blocks.end)]
     }
 
-    /// The size of a benchmark's shift, if that comes before `block`.
-    #[inline]
-    pub fn shift_before(&self, block: usize) -> u32 {
-        if self.shift.0 == block { self.shift.1 } else { 0 }
+    /// The size of a benchmark's shift, if that comes before one of `blocks`.
+    pub fn shift_among(&self, blocks: Range<usize>) -> u32 {
+        if blocks.contains(&self.shift.0) { self.shift.1 } else { 0 }
     }
 
     /// Puts a pad of less than a line before `block`.

@@ -99,10 +99,12 @@ pub struct LoopDecision {
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Reason {
-    /// Bytes were added before it, and it fits.
+    /// It would not have fitted, and now does.
     Moved,
-    /// It fits with nothing added.
+    /// It would have fitted anyway.
     Fits,
+    /// It is no small inner loop, and the crossings on its paths were weighed against padding.
+    Weighed,
     /// Fitting it would cost more than it saves.
     NotWorthIt,
     /// No place before it may be padded enough, or its own padding is too much.
@@ -125,7 +127,8 @@ impl fmt::Display for Reason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
             Self::Moved => "moved to fit",
-            Self::Fits => "not moved: it fits",
+            Self::Fits => "needed no moving",
+            Self::Weighed => "placed by its paths, where that pays",
             Self::NotWorthIt => "not fitted: that would cost more than it saves",
             Self::NoRoom => "not fitted: no padding before it would do",
             Self::Outer => "not moved: it holds another loop",

@@ -27,6 +27,33 @@ fn summary(arch: Arch, flags: &str) -> String {
 }
 
 #[test]
+fn a_presets_fitting_obeys_the_exceptions() {
+    let fitting = |flags| {
+        let rules = resolve(X86_64, flags).unwrap();
+        let line = rules.explanations().iter().find(|line| line.name == "loop fitting");
+        line.map_or("none".into(), |line| line.value.clone())
+    };
+    for flags in [
+        "--preset=fit -O0",
+        "--preset=fit -Os",
+        "--preset=ryujit -gcoff",
+        "--preset=fit -fno-fit-loops",
+        "--preset=ryujit -malign-loops=4",
+    ] {
+        assert_eq!(fitting(flags), "none", "{flags}");
+    }
+    assert!(fitting("-ffit-loops=32 -O0 --preset=fit").contains("32-byte"));
+    assert!(!resolve(X86_64, "--preset=fit -O0").unwrap().changes_nothing());
+    assert!(resolve(Alpha, "--preset=ryujit").is_err());
+    assert!(
+        resolve(X86_64, "-ffit-loops=6")
+            .unwrap_err()
+            .to_string()
+            .ends_with("2^6 is -ffit-loops=64")
+    );
+}
+
+#[test]
 fn flags_resolve_as_documented() {
     for (arch, flags, expected) in [
         (X86_64, "", "- - -"),

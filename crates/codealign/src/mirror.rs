@@ -10,7 +10,7 @@ use cranelift_codegen::ir::{DebugTag, Function, SourceLoc, UserStackMap, ValueLa
 use cranelift_codegen::isa::unwind::UnwindInst;
 use cranelift_codegen::{
     CompiledCode, FinalizedMachExceptionHandler as Handler, FinalizedMachReloc,
-    FinalizedRelocTarget, MachBufferFrameLayout, MachDebugTagPos, MachTrap, ValueLocRange,
+    FinalizedRelocTarget, MachBufferFrameLayout, MachDebugTagPos, ValueLocRange,
 };
 use serde::{Deserialize, Serialize};
 use std::ops::Range;
@@ -21,11 +21,14 @@ pub(crate) struct Mirror<'a> {
     #[serde(with = "serde_bytes")]
     pub data: &'a [u8],
     pub relocs: Vec<FinalizedMachReloc>,
-    pub traps: Vec<MachTrap>,
+    /// Offset and code. This and the source ranges are most of the metadata, and serde inlines
+    /// tuples where it would call a function for each struct.
+    pub traps: Vec<(u32, u8)>,
     pub call_sites: Vec<CallSite>,
     pub patchable_calls: Vec<PatchableCall>,
     pub handlers: Vec<Handler>,
-    pub source_ranges: Vec<SourceRange>,
+    /// Start, end and location.
+    pub source_ranges: Vec<(u32, u32, u32)>,
     debug_tags: Vec<DebugTags>,
     debug_tag_pool: Vec<DebugTag>,
     stack_maps: Vec<(u32, u32, UserStackMap)>,
@@ -54,13 +57,6 @@ pub(crate) struct PatchableCall {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(crate) struct SourceRange {
-    start: u32,
-    pub end: u32,
-    location: u32,
-}
-
-#[derive(Serialize, Deserialize)]
 struct DebugTags {
     offset: u32,
     position: MachDebugTagPos,
@@ -78,7 +74,7 @@ impl<'a> Mirror<'a> {
     }
 
     pub fn write(&self, size_hint: usize) -> Result<Vec<u8>, Error> {
-        Ok(postcard::to_extend(self, Vec::with_capacity(size_hint))?)
+        Ok(postcard::serialize_with_flavor(self, Sink(Vec::with_capacity(size_hint)))?)
     }
 
     /// Visits every code offset, with the instruction that it belongs to.
@@ -111,7 +107,7 @@ impl<'a> Mirror<'a> {
                 visit(target, Side::Start);
             }
         }
-        traps.iter_mut().for_each(|trap| visit(&mut trap.offset, Side::Start));
+        traps.iter_mut().for_each(|(offset, _)| visit(offset, Side::Start));
         call_sites.iter_mut().for_each(|call| visit(&mut call.return_address, Side::End));
         patchable_calls.iter_mut().for_each(|call| visit(&mut call.return_address, Side::End));
         for handler in handlers {
@@ -119,9 +115,9 @@ impl<'a> Mirror<'a> {
                 visit(offset, Side::Start);
             }
         }
-        for range in source_ranges {
-            visit(&mut range.start, Side::Start);
-            visit(&mut range.end, Side::End);
+        for (start, end, _) in source_ranges {
+            visit(start, Side::Start);
+            visit(end, Side::End);
         }
         for tags in debug_tags {
             visit(
@@ -145,10 +141,37 @@ impl<'a> Mirror<'a> {
 pub(crate) fn serialise(code: &CompiledCode, mut blob: Vec<u8>) -> Result<Vec<u8>, Error> {
     let CompiledCode { buffer, vcode, value_labels_ranges, bb_starts, bb_edges } = code;
     blob.clear();
-    Ok(postcard::to_extend(
-        &(cranelift_codegen::VERSION, buffer, vcode, value_labels_ranges, bb_starts, bb_edges),
-        blob,
-    )?)
+    let cached =
+        (cranelift_codegen::VERSION, buffer, vcode, value_labels_ranges, bb_starts, bb_edges);
+    Ok(postcard::serialize_with_flavor(&cached, Sink(blob))?)
+}
+
+/// Postcard's own sinks call `memcpy` for each varint, which doubles the time to write.
+struct Sink(Vec<u8>);
+
+impl postcard::ser_flavors::Flavor for Sink {
+    type Output = Vec<u8>;
+
+    #[inline(always)]
+    fn try_push(&mut self, byte: u8) -> postcard::Result<()> {
+        self.0.push(byte);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn try_extend(&mut self, bytes: &[u8]) -> postcard::Result<()> {
+        match *bytes {
+            [a] => self.0.push(a),
+            [a, b] => self.0.extend_from_slice(&[a, b]),
+            [a, b, c] => self.0.extend_from_slice(&[a, b, c]),
+            _ => self.0.extend_from_slice(bytes),
+        }
+        Ok(())
+    }
+
+    fn finalize(self) -> postcard::Result<Vec<u8>> {
+        Ok(self.0)
+    }
 }
 
 /// An empty function whose source locations start at zero. Reading a blob "for" it leaves

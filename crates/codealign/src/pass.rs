@@ -42,7 +42,8 @@ pub struct Pass {
     weights: Vec<(u32, u32)>,
     aligner: Aligner,
     code: Code,
-    anchors: Vec<Anchor>,
+    /// The offsets in the metadata, before they were moved.
+    anchors: Vec<u32>,
     blob: Vec<u8>,
     pub(crate) carrier: ir::Function,
     pass_time: Duration,
@@ -232,16 +233,25 @@ impl Pass {
         if aligned.offsets.is_identity() {
             return Ok(());
         }
-        let (mut cursor, checks) = (aligned.offsets.cursor(), self.rules.checks());
+        let began = Instant::now();
         self.anchors.clear();
-        mirror.for_each_offset(|offset, side| {
-            let old = std::mem::replace(offset, cursor.map(*offset, side));
-            if checks {
-                self.anchors.push(Anchor { old, new: *offset, side });
+        if self.rules.checks() {
+            mirror.for_each_offset(|&mut old, _| self.anchors.push(old));
+        }
+        self.check_time += began.elapsed();
+        mirror.for_each_offset(|offset, side| *offset = aligned.offsets.map(*offset, side));
+        if self.rules.checks() { self.check_anchors(mirror) } else { Ok(()) }
+    }
+
+    fn check_anchors(&mut self, mirror: &mut Mirror) -> Result<(), codealign_core::Error> {
+        let (began, (_, checker)) = (Instant::now(), self.aligner.last());
+        let (mut olds, mut verdict) = (self.anchors.iter(), Ok(()));
+        mirror.for_each_offset(|&mut new, side| {
+            let &old = olds.next().expect("the same offsets were visited before");
+            if let Err(error) = checker.check_anchor(Anchor { old, new, side }) {
+                verdict = Err(error);
             }
         });
-        let (began, (_, checker)) = (Instant::now(), self.aligner.last());
-        let verdict = self.anchors.iter().try_for_each(|&anchor| checker.check_anchor(anchor));
         self.check_time += began.elapsed();
         Ok(verdict?)
     }

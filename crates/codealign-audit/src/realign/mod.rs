@@ -20,7 +20,7 @@ use codealign_core::{Arch, Policy, Rules, Totals};
 pub(crate) use hazards::Hazards;
 use moves::Moves;
 use object::read::archive::ArchiveFile;
-use object::{FileKind, Object, ObjectKind};
+use object::{FileKind, Object, ObjectKind, ObjectSymbol};
 use rayon::prelude::*;
 use serde::Serialize;
 
@@ -83,6 +83,8 @@ fn realign_object(
         "only Alpha objects can be re-padded, as others hold distances with no relocation: `audit --what-if` shows what a recompile would save"
     );
     ensure!(file.kind() == ObjectKind::Relocatable, "it is linked already: re-pad its objects");
+    // The archive writer would panic on such a name.
+    file.symbols().try_for_each(|symbol| symbol.name_bytes().map(drop))?;
     let sections = Section::all_of("", &file, None)?;
     let text_bytes_before = sections.iter().map(Section::size).sum();
     let rewritten = relayout_object(workshop, &sections.iter().collect::<Vec<_>>(), rules)

@@ -35,7 +35,7 @@ impl Relayout {
         };
         match self.moved.get(begun) {
             _ if offset <= unit.old.end => {
-                unit.new.start + unit.offsets.cursor().map(offset - unit.old.start, side)
+                unit.new.start + unit.offsets.map(offset - unit.old.start, side)
             }
             _ if side == Side::End => unit.new.end,
             Some(next) => next.new.start,

@@ -5,6 +5,7 @@
 
 mod alpha;
 mod audit;
+mod bench;
 mod chain;
 mod command;
 mod execution;
@@ -21,6 +22,7 @@ fn main() -> std::process::ExitCode {
     for add in [
         alpha::add,
         audit::add,
+        bench::add,
         chain::add,
         realign::add,
         command::add,

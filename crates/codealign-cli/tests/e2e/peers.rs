@@ -4,7 +4,7 @@ use crate::random::seeded;
 use crate::support::{Folder, Suite, text_of, tool};
 use codealign::Arch::{self, Aarch64, Alpha, X86_64};
 use codealign::{OptLevel, Policy};
-use codealign_core::target::{Decoder, Inst, Role};
+use codealign_core::target::{Decoder, Flow, Inst, Role};
 use codealign_core::{Aligned, Aligner, Boundary, Builder, Code, Request, Start};
 use object::{Object, ObjectSection};
 use rand::Rng;
@@ -14,6 +14,7 @@ pub fn add(suite: &mut Suite) {
     suite.on(&[X86_64, Aarch64, Alpha], "peers::gas", &["as"], gas);
     suite.on(&[X86_64, Aarch64], "peers::gcc", &["gcc"], gcc);
     crate::tests!(suite, ["clang-19", "llc-19"], llc);
+    crate::tests!(suite, ["clang-19", "as"], the_jcc_rule);
 }
 
 pub fn instructions(arch: Arch, text: &[u8]) -> impl Iterator<Item = (u32, Inst)> {
@@ -84,6 +85,50 @@ fn gas(arch: Arch) {
     assert!(
         identical >= 32 && our_bytes * 200 <= their_bytes * 201,
         "{identical} identical; {our_bytes} bytes against {their_bytes}"
+    );
+}
+
+/// Each kind of instruction before each kind of branch, at each offset near a boundary.
+fn the_jcc_rule() {
+    const FIRST: &str = "cmp %eax, %ebx; cmp (%rdi), %eax; cmp %eax, 8(%rdi); cmpl $1, (%rdi); cmp $1000, %rbx; \
+        test %eax, %eax; testb $1, (%rdi); test %eax, (%rdi); and %eax, %ebx; and $1, %eax; add $1, %rbx; sub (%rdi), %eax; \
+        addl $1, (%rdi); inc %eax; dec %rbx; decl (%rdi); xor %eax, %ebx; mov %eax, %ebx; cmp 0(%rip), %eax";
+    let mut source = String::new();
+    for (first, branch) in FIRST.split("; ").flat_map(|first| {
+        ["jne", "jb", "jl", "js", "jo", "jp", "jmp"].map(|branch| (first, branch))
+    }) {
+        for before in 22..32 {
+            writeln!(
+                source,
+                ".p2align 5\n.rept {before}\nclc\n.endr\n{first}\n{branch} 1f\n1: ret"
+            )
+            .unwrap();
+        }
+    }
+    let folder = Folder::new();
+    folder.write("pairs.s", source);
+    let assemble = |command: &str| {
+        folder.run(&format!("{command} pairs.s -o pairs.o"));
+        text_of(&folder.read("pairs.o"))
+    };
+    let branches = |text: &[u8]| -> Vec<_> {
+        instructions(X86_64, text)
+            .filter(|(_, inst)| matches!(inst.flow, Flow::Branch | Flow::Jump))
+            .map(|(at, _)| at % 32)
+            .collect()
+    };
+    // Each case is a function of its own, as each began on a boundary.
+    let (plain, mut ours, mut start) = (assemble("as"), Vec::new(), 0);
+    for (end, _) in instructions(X86_64, &plain).filter(|(_, inst)| inst.flow == Flow::Return) {
+        let code = Code { bytes: plain[start as usize..=end as usize].to_vec(), ..Code::default() };
+        ours.extend(branches(&align(&code, "-mbranches-within-32B-boundaries").bytes));
+        start = (end + 1).next_multiple_of(32);
+    }
+    assert!(ours != branches(&plain));
+    assert_eq!(ours, branches(&assemble("clang-19 -c -mbranches-within-32B-boundaries")));
+    assert_eq!(
+        ours,
+        branches(&assemble("as -mbranches-within-32B-boundaries -malign-branch-prefix-size=0"))
     );
 }
 

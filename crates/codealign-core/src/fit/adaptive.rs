@@ -12,8 +12,8 @@ pub(super) const MAX_SIZE: u32 = 128;
 
 /// The pad for the loop that ends `stage`, when the stage would otherwise end at `address`.
 pub(super) fn choose(arch: Arch, layout: &Layout, stage: &Stage, address: u32) -> u32 {
-    let Some(found) = stage.candidate.filter(|_| stage.seam.is_some()) else { return 0 };
-    let size = layout.size(found.top, found.bottom);
+    let Some(body) = stage.candidate.clone().filter(|_| stage.seam.is_some()) else { return 0 };
+    let size = layout.size(body);
     let chunks = size.div_ceil(BOUNDARY.bytes());
     let limit = BOUNDARY.bytes() >> chunks;
     let (boundary, most) = match arch {

@@ -1,5 +1,8 @@
-//! What padding and crossings cost. The unit is a quarter of a byte of text, which keeps
-//! every constant whole, and so sums exact.
+//! What padding and crossings cost. The unit is a quarter of a byte of text, which keeps the
+//! costs of padding whole, and so their sums exact.
+//!
+//! The timings cited are from `bench` on AMD Zen 5, with the Sightglass programs and the
+//! built-in kernels; `rfcs/0002-fit.md` has the experiments.
 
 use super::stage::Stage;
 use crate::{Arch, Boundary};
@@ -7,14 +10,25 @@ use crate::{Arch, Boundary};
 /// A byte that never runs.
 pub(super) const BYTE: f32 = 4.0;
 /// A byte of a long branch is fetched, but adds no instruction.
-const BRANCH_BYTE: f32 = 5.0;
-const NOP_BYTE: f32 = 6.0;
-/// One NOP that runs once a call.
-const NOP: f32 = 16.0;
-/// One more line in each iteration of a loop that runs once a call.
-const LINE: f32 = 12.0;
+pub(super) const BRANCH_BYTE: f32 = 5.0;
+pub(super) const NOP_BYTE: f32 = 6.0;
+/// One NOP that runs once a call. A third of this timed the same, so it errs on the side of
+/// not running any.
+pub(super) const NOP: f32 = 16.0;
 /// A crossing that no saving can excuse: above the dearest pad, on any target.
-const FORBIDDEN: f32 = 4_500_000.0;
+pub(super) const FORBIDDEN: f32 = 4_500_000.0;
+
+/// A crossing in every iteration of a function's only loop, times the bytes that one iteration
+/// runs. In a loop of 100 bytes it is worth 100 of text. At 1.6 times this nothing was shown
+/// to be faster, and the text passed 0.97 of stock.
+pub(super) const CROSSING_BY_LENGTH: f32 = 10_000.0 * BYTE;
+/// A function's own body counts as this much of a loop, as it may be called from one.
+pub(super) const BODY_SHARE: f32 = 0.5;
+/// A crossing that the host's counts say is made once a call.
+pub(super) const COUNTED_CROSSING: f32 = 3.0 * BYTE;
+/// A run whose crossings cost less is not worth a stage. At a third of this, the text
+/// changed by 0.04%.
+pub(super) const WORTH_A_STAGE: f32 = 20.0 * BYTE;
 
 /// The usual guess of a compiler without a profile.
 const ITERATIONS: f32 = 8.0;
@@ -22,29 +36,24 @@ const ITERATIONS: f32 = 8.0;
 pub(super) const MAX_WEIGHT: f32 = 4096.0;
 
 pub(super) fn weight_at_depth(depth: u32) -> f32 {
-    ITERATIONS.powi(depth.min(4) as i32)
+    [1.0, ITERATIONS, ITERATIONS.powi(2), ITERATIONS.powi(3), MAX_WEIGHT][depth.min(4) as usize]
 }
 
 /// The cost of adding `bytes` in `stage`; infinite if it has no means to.
+#[inline]
 pub(super) fn of_adding(arch: Arch, stage: &Stage, bytes: u32) -> f32 {
     let (_, pad) = stage.split(bytes);
     let of_pad = match stage.seam.map(|seam| seam.weight) {
         _ if pad == 0 => 0.0,
         None => f32::INFINITY,
         Some(None) => pad as f32 * BYTE,
-        Some(Some(weight)) => {
-            pad as f32 * NOP_BYTE + pad.div_ceil(arch.longest_nop()) as f32 * weight * NOP
-        }
+        Some(Some(weight)) => pad as f32 * NOP_BYTE + arch.nops_in(pad) as f32 * weight * NOP,
     };
     (bytes - pad) as f32 * BRANCH_BYTE + of_pad
 }
 
-/// The cost of each line that a loop touches needlessly.
-pub(super) fn of_line(size: u32, weight: f32, insists_up_to: u32) -> f32 {
-    if size <= insists_up_to { FORBIDDEN } else { weight * LINE }
-}
-
 /// How many more lines than `size` needs lie under `span` bytes at `start`.
+#[inline]
 pub(super) fn needless_lines(line: Boundary, start: u32, span: u32, size: u32) -> u32 {
     let lines = |bytes: u32| (bytes + line.bytes() - 1) >> line.log2();
     lines((start & (line.bytes() - 1)) + span) - lines(size)

@@ -5,56 +5,66 @@
 //! residue; a walk forward then reads off the best choice at each true address. Time and
 //! memory are linear in the number of stages.
 
+use super::flow::Flow;
 use super::stage::Stage;
-use super::{Candidate, Subject, cost};
+use super::{Subject, cost};
 use crate::dominance::refill;
 use crate::relax::Layout;
 use crate::{Boundary, Start};
+use std::ops::Range;
 
-/// The cheapest plans from each stage on.
+/// A function, ready to be solved.
+#[derive(Clone, Copy)]
+pub(super) struct Problem<'a> {
+    pub subject: Subject<'a>,
+    pub layout: &'a Layout,
+    pub stages: &'a [Stage],
+    pub flow: &'a Flow,
+    pub line: Boundary,
+}
+
+/// The cheapest plans from each stage on. Each table has a row for each stage, and counts
+/// its columns in the units that instructions lie on.
 #[derive(Debug, Default)]
 pub(super) struct Planner {
-    best: Tables,
-    trial: Tables,
-    /// The least cost from the stage in hand on, by the residue at its first block.
+    /// The cost of what follows the stage, up to the next one's end, at each place in the line.
+    placing: Vec<f32>,
+    /// The cost of adding each amount.
+    adding: Vec<f32>,
+    best: Solution,
+    trial: Solution,
+    /// By residue: the least cost from the first block of the stage in hand on.
     ahead: Vec<f32>,
 }
 
-/// One row for each stage, and one column for each multiple of the instruction size that is
-/// below the modulus.
+/// The solution for addresses that are known modulo some boundary.
 #[derive(Debug, Default)]
-struct Tables {
+struct Solution {
     modulus: Boundary,
-    unit: Boundary,
-    /// The cost of adding that many bytes.
-    adding: Vec<f32>,
-    /// The least cost of all that follows, once those bytes have led to that residue.
+    /// By the residue that a stage's bytes lead to: the least cost of all that follows. Each
+    /// row is there twice, so that a slice of it can wrap around.
     after: Vec<f32>,
 }
 
 impl Planner {
     /// Solves the function, and returns the boundary that its section, or with a hidden
-    /// offset the function, must lie on.
-    pub fn solve(
-        &mut self,
-        subject: Subject,
-        layout: &Layout,
-        stages: &[Stage],
-        line: Boundary,
-        insists_up_to: u32,
-    ) -> Boundary {
-        let problem = Problem { subject, layout, stages, line, insists_up_to };
+    /// offset the function, must lie on. That is chosen unless it is `settled`.
+    pub fn solve(&mut self, problem: Problem, settled: Option<Boundary>) -> Boundary {
+        let Problem { subject, layout, line, .. } = problem;
+        self.tabulate(problem);
         // With a hidden offset, a smaller boundary wastes less before the function but leaves
         // more positions open, and the loops must suit them all.
         let given = match subject.start {
             Start::At(_) => line,
             Start::Hidden { .. } => layout.alignment.max(subject.rules.host_floor()).min(line),
         };
+        let lowest = problem.least_modulus().max(given).max(settled.unwrap_or_default());
+        let highest = if settled.is_some() { lowest } else { line };
         let mut least = f32::INFINITY;
-        for modulus in (given.log2()..=line.log2()).filter_map(Boundary::from_log2) {
+        for modulus in (lowest.log2()..=highest.log2()).filter_map(Boundary::from_log2) {
             let mean_gap = (modulus.bytes() - given.bytes()) as f32 / 2.0 * cost::BYTE;
-            if mean_gap < least && (modulus == line || problem.could_fit(modulus)) {
-                let total = mean_gap + problem.tabulate(modulus, &mut self.trial, &mut self.ahead);
+            if mean_gap < least {
+                let total = mean_gap + self.try_modulus(problem, modulus);
                 if total < least {
                     least = total;
                     std::mem::swap(&mut self.best, &mut self.trial);
@@ -65,121 +75,161 @@ impl Planner {
     }
 
     /// The bytes that a stage should add, when it would otherwise end at `address`.
-    pub fn choose(&self, stage: usize, address: u32) -> u32 {
-        let tables = &self.best;
-        let columns = tables.columns();
-        let row = stage * columns..(stage + 1) * columns;
-        let (before, from) = tables.after[row.clone()].split_at(tables.column(address));
-        let totals = tables.adding[row].iter().zip(from.iter().chain(before)).map(|(a, b)| a + b);
-        let cheapest = (0..).zip(totals).min_by(|(_, a), (_, b)| a.total_cmp(b));
-        cheapest.map_or(0, |(units, _)| units << tables.unit.log2())
+    pub fn choose(&self, line: Boundary, unit: Boundary, stage: usize, address: u32) -> u32 {
+        let columns = 1 << (self.best.modulus.log2() - unit.log2());
+        let adding = &self.adding[stage << (line.log2() - unit.log2())..][..columns];
+        let after = &self.best.after
+            [stage * 2 * columns + ((address >> unit.log2()) as usize & (columns - 1))..]
+            [..columns];
+        let mut best = (0, after[0]);
+        for (units, (adding, after)) in (0..).zip(adding.iter().zip(after)) {
+            if adding + after < best.1 {
+                best = (units, adding + after);
+            }
+        }
+        best.0 << unit.log2()
     }
-}
 
-impl Tables {
-    fn columns(&self) -> usize {
-        1 << (self.modulus.log2() - self.unit.log2())
+    /// Fills the tables that do not depend on the modulus.
+    fn tabulate(&mut self, problem: Problem) {
+        let Problem { subject, layout, stages, flow, line } = problem;
+        let arch = subject.function.arch;
+        let unit = arch.instruction_boundary().log2();
+        let columns = line.bytes() as usize >> unit;
+        refill(&mut self.placing, stages.len() * columns, 0.0);
+        self.adding.clear();
+        for (index, (stage, placing)) in
+            stages.iter().zip(self.placing.chunks_mut(columns)).enumerate()
+        {
+            self.adding.extend(
+                (0..line.bytes() >> unit).map(|units| cost::of_adding(arch, stage, units << unit)),
+            );
+            if !flow.costs.is_empty() {
+                let until = stages.get(index + 1).map_or(flow.costs.len(), |next| next.end);
+                flow.tabulate(subject, layout, stage.end..until, placing);
+            }
+            if let Some(body) = &stage.candidate {
+                problem.forbid_crossings(body, placing);
+            }
+        }
     }
 
-    fn column(&self, address: u32) -> usize {
-        (address >> self.unit.log2()) as usize & (self.columns() - 1)
+    /// Fills the trial solution, and returns its cost.
+    fn try_modulus(&mut self, problem: Problem, modulus: Boundary) -> f32 {
+        let Problem { subject, layout, stages, line, .. } = problem;
+        let unit = subject.function.arch.instruction_boundary().log2();
+        let columns = 1 << (modulus.log2() - unit);
+        let column = |address: u32| (address >> unit) as usize & (columns - 1);
+        let Self { placing, adding, trial, ahead, .. } = self;
+        trial.modulus = modulus;
+        refill(&mut trial.after, stages.len() * 2 * columns, 0.0);
+        refill(ahead, columns, 0.0);
+        let width = line.bytes() as usize >> unit;
+        let costs = placing.chunks(width).zip(adding.chunks(width));
+        let share = modulus.bytes() as f32 / line.bytes() as f32;
+        let mut paid = 0.0;
+        for ((stage, (placing, adding)), after) in
+            stages.iter().zip(costs).zip(trial.after.chunks_mut(2 * columns)).rev()
+        {
+            for position in placing.chunks(columns) {
+                ahead.iter_mut().zip(position).for_each(|(ahead, cost)| *ahead += cost * share);
+            }
+            // Only differences matter, and small numbers keep them exact.
+            let least = least_of(ahead);
+            ahead.iter_mut().for_each(|cost| *cost -= least);
+            paid += least;
+            after[..columns].copy_from_slice(ahead);
+            if stage.has_requests() {
+                for (units, after) in (0..).zip(&mut after[..columns]) {
+                    *after = ahead[column(stage.align(layout, units << unit))];
+                }
+            }
+            after.copy_within(..columns, columns);
+            let at_end = column(stage.advance);
+            if stage.is_free() {
+                cheapest_steps(cost::BYTE * (1 << unit) as f32, after, ahead);
+            } else {
+                cheapest_sums(&adding[..columns], after, ahead);
+            }
+            ahead.rotate_left(at_end);
+        }
+        paid + ahead[column(layout.base)]
     }
-}
-
-struct Problem<'a> {
-    subject: Subject<'a>,
-    layout: &'a Layout,
-    stages: &'a [Stage],
-    line: Boundary,
-    insists_up_to: u32,
 }
 
 impl Problem<'_> {
-    /// Whether each loop that must fit has a residue that fits wherever the line is.
-    fn could_fit(&self, modulus: Boundary) -> bool {
-        self.stages.iter().filter_map(|stage| stage.candidate).all(|found| {
-            let size = self.layout.size(found.top, found.bottom);
-            size > self.insists_up_to || (size - 1) % self.line.bytes() < modulus.bytes()
-        })
+    /// The least modulus at which each loop has a residue that fits wherever the line is.
+    fn least_modulus(&self) -> Boundary {
+        let last_line =
+            |body: &Range<usize>| (self.layout.size(body.clone()) - 1) % self.line.bytes() + 1;
+        Boundary::covering(
+            self.stages
+                .iter()
+                .filter_map(|stage| stage.candidate.as_ref())
+                .map(last_line)
+                .max()
+                .unwrap_or(1),
+        )
     }
 
-    /// Fills `tables` for addresses that are known modulo `modulus`; returns the least cost.
-    fn tabulate(&self, modulus: Boundary, tables: &mut Tables, ahead: &mut Vec<f32>) -> f32 {
-        let arch = self.subject.function.arch;
-        (tables.modulus, tables.unit) = (modulus, arch.instruction_boundary());
-        let (columns, unit) = (tables.columns(), tables.unit.log2());
-        let mask = columns - 1;
-        refill(&mut tables.adding, self.stages.len() * columns, 0.0);
-        refill(&mut tables.after, self.stages.len() * columns, 0.0);
-        refill(ahead, columns, 0.0);
-        let mut paid = 0.0;
-        let rows = tables.adding.chunks_mut(columns).zip(tables.after.chunks_mut(columns));
-        for (stage, (adding, after)) in self.stages.iter().zip(rows).rev() {
-            let body = stage.candidate.map(|found| Body::new(self, found));
-            for (column, (adding, after)) in adding.iter_mut().zip(&mut *after).enumerate() {
-                let bytes = (column as u32) << unit;
-                let start = stage.align(self.layout, bytes);
-                *adding = cost::of_adding(arch, stage, bytes);
-                *after = ahead[(start >> unit) as usize & mask]
-                    + body.as_ref().map_or(0.0, |body| body.cost(self, modulus, start));
-            }
-            cheapest_sums(adding, after, ahead);
-            ahead.rotate_left((stage.advance >> unit) as usize & mask);
-            // Only differences matter, and small numbers keep them exact.
-            let least = ahead.iter().copied().fold(f32::INFINITY, f32::min);
-            ahead.iter_mut().for_each(|cost| *cost -= least);
-            paid += least;
-        }
-        paid + ahead[tables.column(self.layout.base)]
-    }
-}
-
-/// A candidate's size, and what each needless line under it costs.
-struct Body {
-    found: Candidate,
-    size: u32,
-    /// Whether it holds pads, whose sizes depend on where it starts.
-    is_elastic: bool,
-    cost_of_line: f32,
-}
-
-impl Body {
-    fn new(problem: &Problem, found: Candidate) -> Self {
-        let size = problem.layout.size(found.top, found.bottom);
-        Self {
-            found,
-            size,
-            is_elastic: !problem.layout.placements_within(found.top, found.bottom).is_empty(),
-            cost_of_line: cost::of_line(size, found.weight, problem.insists_up_to),
+    fn forbid_crossings(&self, body: &Range<usize>, placing: &mut [f32]) {
+        let size = self.layout.size(body.clone());
+        // Pads within it have sizes that depend on where it starts.
+        let is_elastic = !self.layout.placements_within(body.clone()).is_empty();
+        let unit = self.subject.function.arch.instruction_boundary().log2();
+        for (units, cost) in (0..).zip(placing) {
+            let start = units << unit;
+            let span = if is_elastic { self.layout.span_from(body.clone(), start) } else { size };
+            *cost += cost::needless_lines(self.line, start, span, size) as f32 * cost::FORBIDDEN;
         }
     }
-
-    /// Its mean cost over the addresses that are `start` modulo `modulus`.
-    #[inline]
-    fn cost(&self, problem: &Problem, modulus: Boundary, start: u32) -> f32 {
-        let Candidate { top, bottom, .. } = self.found;
-        let span =
-            if self.is_elastic { problem.layout.span_from(top, bottom, start) } else { self.size };
-        let positions = problem.line.bytes() >> modulus.log2();
-        let needless = (0..positions).map(|position| {
-            cost::needless_lines(problem.line, start + position * modulus.bytes(), span, self.size)
-        });
-        needless.sum::<u32>() as f32 * self.cost_of_line / positions as f32
-    }
 }
 
-/// Sets `least[i]` to the least `adding[j] + after[i + j]`, with indices that wrap.
+/// Unlike `f32::min`, this compiles to one instruction.
+#[inline]
+fn lesser(a: f32, b: f32) -> f32 {
+    if b < a { b } else { a }
+}
+
+/// The least of `costs`, found in lanes so that it is vectorised.
+fn least_of(costs: &[f32]) -> f32 {
+    let (rows, rest) = costs.as_chunks::<8>();
+    let lanes = rows.iter().fold([f32::INFINITY; 8], |least, row| {
+        std::array::from_fn(|lane| lesser(least[lane], row[lane]))
+    });
+    lanes.iter().chain(rest).copied().fold(f32::INFINITY, lesser)
+}
+
+/// Sets `least[i]` to the least `adding[j] + after[i + j]`.
 fn cheapest_sums(adding: &[f32], after: &[f32], least: &mut [f32]) {
-    least.copy_from_slice(after);
-    let worst = after.iter().copied().fold(0.0, f32::max);
-    for (step, &cost) in adding.iter().enumerate().skip(1).filter(|(_, cost)| **cost < worst) {
-        let (near, wrapped) = least.split_at_mut(after.len() - step);
-        for (least, after) in [(near, &after[step..]), (wrapped, &after[..step])] {
-            for (least, after) in least.iter_mut().zip(after) {
-                // Unlike `f32::min`, this compiles to one vector instruction.
-                let sum = cost + after;
-                *least = if sum < *least { sum } else { *least };
-            }
-        }
+    const LANES: usize = 16;
+    let (rows, rest) = least.as_chunks_mut::<LANES>();
+    for (row, least) in rows.iter_mut().enumerate() {
+        let sums = adding.iter().zip(after[row * LANES..].array_windows::<LANES>());
+        *least = sums.fold([f32::INFINITY; LANES], |least, (adding, after)| {
+            std::array::from_fn(|lane| lesser(least[lane], adding + after[lane]))
+        });
+    }
+    // Sizes are powers of two, so there is a rest only where there are no rows.
+    for (column, least) in rest.iter_mut().enumerate() {
+        *least = adding
+            .iter()
+            .zip(&after[column..])
+            .map(|(adding, after)| adding + after)
+            .fold(f32::INFINITY, lesser);
+    }
+}
+
+/// The same where `adding[j]` is `j * step`.
+fn cheapest_steps(step: f32, after: &[f32], least: &mut [f32]) {
+    // With each column's own distance added, the best step is a minimum over a suffix.
+    let (near, wrapped) = after.split_at(least.len());
+    let distance = |column: usize| column as i32 as f32 * step;
+    let from_start = |(column, cost): (usize, &f32)| cost + distance(column);
+    let mut best = wrapped.iter().enumerate().map(from_start).fold(f32::INFINITY, lesser)
+        + distance(near.len());
+    for (column, (least, cost)) in least.iter_mut().zip(near).enumerate().rev() {
+        best = lesser(best, cost + distance(column));
+        *least = best - distance(column);
     }
 }

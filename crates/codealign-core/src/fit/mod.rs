@@ -2,33 +2,54 @@
 //!
 //! A request says where one block must start. Fitting instead says what a loop's position
 //! costs, and may spend bytes anywhere earlier to change it. The function is cut into
-//! *stages*, each of which ends at a block that has requests or starts a loop. Within a stage
+//! *stages*, each of which ends at a block that has requests, or starts a loop or a hot run. Within a stage
 //! every added byte moves its end alike, so only the stage's cheapest means matter. A planner
-//! then picks how many bytes each stage adds: [`lines`] for `-ffit-loops`, all stages
+//! then picks how many bytes each stage adds: [`lines`] for `-ffit-loops` and the `fit` preset, all stages
 //! together, and [`adaptive`] for RyuJIT's rule, one loop at a time.
 
 mod adaptive;
 mod cost;
+mod flow;
 mod lines;
 mod stage;
 
 use crate::function::{Function, Seam};
 use crate::loops::{Loop, Loops};
 use crate::relax::Layout;
-use crate::{Boundary, Code, LoopDecision, LoopReport, Reason, Rules, Start};
+use crate::{Boundary, CACHE_LINE, Code, LoopDecision, LoopReport, Reason, Rules, Start};
+use flow::Flow;
+use lines::Problem;
 use stage::Stage;
+use std::ops::Range;
 
 /// How loops are placed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Fitting {
-    /// On no more lines than their size needs.
-    Lines {
-        line: Boundary,
-        /// Loops up to this size are fitted at any cost; larger ones where it pays.
-        insists_up_to: u32,
-    },
+    /// Each counted loop on no more lines than its size needs.
+    Lines(Boundary),
+    /// The same for loops of at most one line; elsewhere, crossings are avoided where that pays.
+    Flow,
     /// By .NET's adaptive rule.
     Adaptive,
+}
+
+impl Fitting {
+    fn line(self) -> Boundary {
+        match self {
+            Self::Lines(line) => line,
+            Self::Flow => Boundary::covering(CACHE_LINE),
+            Self::Adaptive => adaptive::BOUNDARY,
+        }
+    }
+
+    /// The size of the largest loop that is fitted as a whole.
+    fn max_size(self) -> u32 {
+        match self {
+            Self::Lines(_) => LoopReport::MAX_SIZE,
+            Self::Flow => CACHE_LINE,
+            Self::Adaptive => adaptive::MAX_SIZE,
+        }
+    }
 }
 
 /// What the planners read of a function.
@@ -41,70 +62,75 @@ pub(crate) struct Subject<'a> {
     pub start: Start,
 }
 
-/// A loop that may be moved.
-#[derive(Clone, Copy, Debug)]
-struct Candidate {
-    top: usize,
-    bottom: usize,
-    /// Its iterations for each call of the function.
-    weight: f32,
-}
-
 /// The planners' working memory, reused from function to function.
 #[derive(Debug, Default)]
 pub(crate) struct Fitter {
-    /// In layout order. They do not overlap.
-    candidates: Vec<Candidate>,
+    /// The blocks of each loop that is fitted as a whole, in layout order.
+    candidates: Vec<Range<usize>>,
+    flow: Flow,
     stages: Vec<Stage>,
     lines: lines::Planner,
-    /// The tops of the loops that the last plan added bytes for.
-    moved: Vec<usize>,
+    /// The boundary that the first plan chose.
+    boundary: Option<Boundary>,
+    /// The tops of the candidates that did not fit before any plan.
+    misfits: Vec<usize>,
 }
 
 impl Fitter {
-    /// Finds the loops to fit; returns whether there are any.
+    /// Divides the function into stages; returns whether it has anything to fit.
     pub fn begin(&mut self, subject: Subject, layout: &Layout) -> bool {
+        let Some(fitting) = subject.rules.fitting().filter(|_| !subject.loops.all.is_empty())
+        else {
+            return false;
+        };
+        self.boundary = None;
         self.candidates.clear();
-        self.moved.clear();
-        if subject.rules.fitting().is_some() {
-            let eligible = |found: &&Loop| subject.excuse(found, layout).is_none();
-            self.candidates.extend(subject.loops.all.iter().filter(eligible).map(|found| {
-                Candidate {
-                    top: found.top as usize,
-                    bottom: found.bottom as usize,
-                    weight: subject.weight(found.header as usize),
-                }
-            }));
-            self.candidates.sort_unstable_by_key(|candidate| candidate.top);
+        let eligible = subject
+            .loops
+            .all
+            .iter()
+            .filter(|found| subject.excuse(fitting, found, layout).is_none());
+        self.candidates.extend(eligible.map(Loop::blocks));
+        self.candidates.sort_unstable_by_key(|body| body.start);
+        self.misfits.clear();
+        self.misfits.extend(
+            self.candidates
+                .iter()
+                .filter(|&body| may_cross(fitting.line(), subject.start, layout, body.clone()))
+                .map(|body| body.start),
+        );
+        self.flow.costs.clear();
+        if fitting == Fitting::Flow {
+            self.flow.estimate(subject);
         }
-        !self.candidates.is_empty()
+        stage::divide(subject, layout, &self.candidates, &self.flow, &mut self.stages);
+        !self.stages.is_empty()
     }
 
     /// Replaces the last plan with one for the layout's current sizes. Returns the boundary
     /// that the plan relies on.
     pub fn plan(&mut self, subject: Subject, layout: &mut Layout) -> Boundary {
+        let fitting = subject.rules.fitting().expect("there are stages only under fitting");
+        let (arch, line) = (subject.function.arch, fitting.line());
         layout.unfit(subject.function);
-        self.moved.clear();
-        stage::divide(subject, layout, &self.candidates, &mut self.stages);
-        let boundary = match subject.rules.fitting() {
-            Some(Fitting::Lines { line, insists_up_to }) => {
-                self.lines.solve(subject, layout, &self.stages, line, insists_up_to)
+        self.stages.iter_mut().for_each(|stage| stage.measure(subject, layout));
+        let boundary = match fitting {
+            Fitting::Adaptive => line,
+            _ => {
+                let problem =
+                    Problem { subject, layout, stages: &self.stages, flow: &self.flow, line };
+                *self.boundary.insert(self.lines.solve(problem, self.boundary))
             }
-            _ => adaptive::BOUNDARY,
         };
-        let (mut address, mut has_added) = (layout.base, false);
+        let mut address = layout.base;
         for (index, stage) in self.stages.iter().enumerate() {
             address += stage.advance;
-            let bytes = match subject.rules.fitting() {
-                Some(Fitting::Lines { .. }) => self.lines.choose(index, address),
-                _ => adaptive::choose(subject.function.arch, layout, stage, address),
+            let bytes = match fitting {
+                Fitting::Adaptive => adaptive::choose(arch, layout, stage, address),
+                _ => self.lines.choose(line, arch.instruction_boundary(), index, address),
             };
             stage.add(bytes, subject, layout);
             address = stage.align(layout, address + bytes);
-            has_added |= bytes > 0;
-            if stage.candidate.is_some() && std::mem::take(&mut has_added) {
-                self.moved.push(stage.end);
-            }
         }
         boundary
     }
@@ -113,15 +139,12 @@ impl Fitter {
     pub fn decide(&self, subject: Subject, layout: &Layout, decisions: &mut Vec<LoopDecision>) {
         decisions.clear();
         let Some(fitting) = subject.rules.fitting() else { return };
-        let decide = |found: &Loop| {
-            let (top, bottom) = (found.top as usize, found.bottom as usize);
-            LoopDecision {
-                offset: layout.slots[top].start - layout.slots[0].start,
-                span: layout.span(top, bottom),
-                reason: subject
-                    .excuse(found, layout)
-                    .unwrap_or_else(|| self.outcome(fitting, layout, top, bottom)),
-            }
+        let decide = |found: &Loop| LoopDecision {
+            offset: layout.slots[found.top as usize].start - layout.slots[0].start,
+            span: layout.span(found.blocks()),
+            reason: subject
+                .excuse(fitting, found, layout)
+                .unwrap_or_else(|| self.outcome(fitting, subject.start, layout, found.blocks())),
         };
         decisions.extend(subject.loops.all.iter().map(decide));
         decisions.sort_unstable_by_key(|it| (it.offset, std::cmp::Reverse(it.span)));
@@ -130,39 +153,51 @@ impl Fitter {
         }
     }
 
-    fn outcome(&self, fitting: Fitting, layout: &Layout, top: usize, bottom: usize) -> Reason {
-        let (line, insists_up_to) = match fitting {
-            Fitting::Lines { line, insists_up_to } => (line, insists_up_to),
-            Fitting::Adaptive => (adaptive::BOUNDARY, 0),
-        };
-        let (span, size) = (layout.span(top, bottom), layout.size(top, bottom));
-        let known = layout.alignment.min(line).bytes();
-        let mut starts = (layout.slots[top].start % known..line.bytes()).step_by(known as usize);
-        match starts.any(|start| cost::needless_lines(line, start, span, size) > 0) {
-            true if size <= insists_up_to => Reason::NoRoom,
-            true => Reason::NotWorthIt,
-            false if self.moved.binary_search(&top).is_ok() => Reason::Moved,
+    fn outcome(
+        &self,
+        fitting: Fitting,
+        start: Start,
+        layout: &Layout,
+        body: Range<usize>,
+    ) -> Reason {
+        match may_cross(fitting.line(), start, layout, body.clone()) {
+            true if fitting == Fitting::Adaptive => Reason::NotWorthIt,
+            true => Reason::NoRoom,
+            false if self.misfits.binary_search(&body.start).is_ok() => Reason::Moved,
             false => Reason::Fits,
         }
     }
 }
 
+/// Whether a loop touches a needless line at any address that the layout's alignment allows.
+fn may_cross(line: Boundary, start: Start, layout: &Layout, body: Range<usize>) -> bool {
+    let known = if let Start::At(_) = start { line } else { layout.alignment.min(line) }.bytes();
+    // The last of those addresses in the line is the worst.
+    let latest = line.bytes() - known + layout.slots[body.start].start % known;
+    cost::needless_lines(line, latest, layout.span(body.clone()), layout.size(body)) > 0
+}
+
 impl Subject<'_> {
-    /// Why a loop is left where it falls, if it is.
-    fn excuse(&self, found: &Loop, layout: &Layout) -> Option<Reason> {
-        let (top, bottom) = (found.top as usize, found.bottom as usize);
-        let is_adaptive = self.rules.fitting() == Some(Fitting::Adaptive);
-        let most = if is_adaptive { adaptive::MAX_SIZE } else { LoopReport::MAX_SIZE };
-        let source = self.function.blocks[top].start..self.function.blocks[bottom].end;
-        Some(match found {
+    /// Why a loop is not fitted as a whole, if it is not.
+    fn excuse(&self, fitting: Fitting, found: &Loop, layout: &Layout) -> Option<Reason> {
+        let (top, bottom) = (
+            &self.function.blocks[found.top as usize],
+            &self.function.blocks[found.bottom as usize],
+        );
+        let shape = match found {
+            _ if top.seam == Seam::Glued => return Some(Reason::Whole),
+            _ if self.counted(found.header as usize) == Some(0.0) => return Some(Reason::Cold),
             Loop { is_innermost: false, .. } => Reason::Outer,
             Loop { is_contiguous: false, .. } => Reason::Scattered,
-            _ if self.function.blocks[top].seam == Seam::Glued => Reason::Whole,
-            _ if self.weight(found.header as usize) == 0.0 => Reason::Cold,
-            _ if layout.size(top, bottom) > most => Reason::TooLarge,
-            _ if is_adaptive && adaptive::has_call(self.code, source) => Reason::Calls,
+            _ if layout.size(found.blocks()) > fitting.max_size() => Reason::TooLarge,
+            _ if fitting == Fitting::Adaptive
+                && adaptive::has_call(self.code, top.start..bottom.end) =>
+            {
+                Reason::Calls
+            }
             _ => return None,
-        })
+        };
+        Some(if fitting == Fitting::Flow { Reason::Weighed } else { shape })
     }
 
     /// How often a block runs for each call: by the host's counts, or else by loop depth.

@@ -1,9 +1,10 @@
 //! Cuts a function into stages, and finds each stage's cheapest means of adding bytes.
 
-use super::{Candidate, Fitting, Subject};
-use crate::Arch;
+use super::flow::Flow;
+use super::{Fitting, Subject, cost};
 use crate::function::Seam;
 use crate::relax::Layout;
+use crate::{Arch, Start};
 use std::ops::Range;
 
 /// The blocks from `first` up to `end`, and then the requests on `end`.
@@ -19,8 +20,8 @@ pub(super) struct Stage {
     spare: [u32; 2],
     /// The layout's placements on `end`.
     requests: Range<usize>,
-    /// The loop that starts at `end`.
-    pub candidate: Option<Candidate>,
+    /// The blocks of the loop that starts at `end`, if it must fit.
+    pub candidate: Option<Range<usize>>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -30,40 +31,48 @@ pub(super) struct PadSite {
     pub weight: Option<f32>,
 }
 
-/// Refills `stages` with those up to the last of `candidates`.
+/// Refills `stages` with those up to the last place that matters, not yet measured.
 pub(super) fn divide(
     subject: Subject,
     layout: &Layout,
-    candidates: &[Candidate],
+    candidates: &[Range<usize>],
+    flow: &Flow,
     stages: &mut Vec<Stage>,
 ) {
     let is_adaptive = subject.rules.fitting() == Some(Fitting::Adaptive);
-    // Under the JCC rule a longer branch would need another pad of its own.
-    let stretches =
-        subject.function.arch == Arch::X86_64 && !is_adaptive && !subject.rules.guards_branches();
-    let last = candidates.last().map_or(0, |last| last.top);
-    let mut candidates = candidates.iter().copied().peekable();
-    let (mut stage, mut next_request) = (Stage::default(), 0);
+    let is_hot = |block: usize| flow.costs.get(block).is_some_and(|&it| it >= cost::WORTH_A_STAGE);
+    let last = candidates
+        .last()
+        .map(|last| last.start)
+        .max((0..flow.costs.len()).rfind(|&block| is_hot(block)));
+    let mut candidates = candidates.iter().peekable();
+    let (mut stage, mut next_request, mut whole_until, mut useful) = (Stage::default(), 0, 0, 0);
     stages.clear();
-    for (index, block) in subject.function.blocks.iter().enumerate().take(last + 1) {
-        let candidate = candidates.next_if(|candidate| candidate.top == index);
-        let is_between = subject.loops.is_between_inner_loops(index);
-        let is_top =
-            || subject.loops.around(index).is_some_and(|found| found.top as usize == index);
-        // Bytes inside an inner loop would grow it.
-        if (is_between || is_top())
-            && let Some(site) = pad_site(subject, index)
-            && (!is_adaptive || site.weight.is_none() || candidate.is_some())
-            && stage.seam.is_none_or(|best| site.weight <= best.weight)
+    for index in last.into_iter().flat_map(|last| 0..=last) {
+        let candidate = candidates.next_if(|body| body.start == index).cloned();
+        let mut starts_run = false;
+        if index >= whole_until
+            && let Some(runs) = takes_pad(subject, index)
         {
-            stage.seam = Some(site);
+            let is_top =
+                subject.loops.around(index).is_some_and(|found| found.top as usize == index);
+            starts_run = is_hot(index) && (is_top || !runs);
+            // Bytes inside an inner loop would grow it, so they go there only for its own sake.
+            let is_allowed = is_top || starts_run || subject.loops.is_between_inner_loops(index);
+            if is_allowed && (!is_adaptive || !runs || candidate.is_some()) {
+                let weight = runs.then(|| subject.fall_in_weight(index));
+                if stage.seam.is_none_or(|best| weight <= best.weight) {
+                    stage.seam = Some(PadSite { block: index, weight });
+                }
+            }
         }
-        stage.advance += layout.shift_before(index);
         let first_request = next_request;
         while layout.placements.get(next_request).is_some_and(|it| it.block as usize == index) {
             next_request += 1;
         }
-        if candidate.is_some() || next_request > first_request {
+        let matters = candidate.is_some() || starts_run;
+        if matters || next_request > first_request {
+            whole_until = candidate.as_ref().map_or(whole_until, |body| body.end);
             stages.push(Stage {
                 end: index,
                 requests: first_request..next_request,
@@ -71,46 +80,61 @@ pub(super) fn divide(
                 ..stage
             });
             stage = Stage { first: index, ..Stage::default() };
-        }
-        let slot = layout.slots[index];
-        stage.advance += slot.size;
-        if let Some(branch) = block.branch.filter(|_| stretches && is_between && !slot.is_long) {
-            stage.spare[usize::from(branch.sizes[1] == 6)] += 1;
+            useful = if matters { stages.len() } else { useful };
         }
     }
+    stages.truncate(useful);
 }
 
-/// A pad that runs goes only before a label, where a disassembler or an audit expects one.
-fn pad_site(subject: Subject, block: usize) -> Option<PadSite> {
-    let own = &subject.function.blocks[block];
-    let runs = subject.function.is_fallen_into(block);
+/// Whether a pad before `block` would run, if one may go there. One that runs goes only before
+/// a label, where a disassembler or an audit expects it.
+fn takes_pad(subject: Subject, block: usize) -> Option<bool> {
+    let (own, runs) = (&subject.function.blocks[block], subject.function.is_fallen_into(block));
     let is_allowed = match block {
         // A section starts with its first function, as object writers and linkers expect.
-        0 => matches!(subject.start, crate::Start::At(1..)),
+        0 => matches!(subject.start, Start::At(1..)),
         _ => own.seam == Seam::Leader && (own.is_target || !runs),
     };
-    is_allowed.then(|| PadSite { block, weight: runs.then(|| subject.fall_in_weight(block)) })
+    is_allowed.then_some(runs)
 }
 
 impl Stage {
-    /// Divides `bytes` between long `jmp`s, long `jcc`s and a pad. Dead bytes are best, and
-    /// after them as many long branches as fit.
+    /// Takes its size and spare branches from the layout as it is now.
+    pub fn measure(&mut self, subject: Subject, layout: &Layout) {
+        self.advance =
+            layout.size(self.first..self.end) + layout.shift_among(self.first + 1..self.end + 1);
+        self.spare = [0, 0];
+        if !self.is_free() {
+            for (_, kind) in spare_branches(subject, layout, self.first..self.end) {
+                self.spare[kind] += 1;
+            }
+        }
+    }
+
+    /// Whether it has a place for bytes that never run.
+    pub fn is_free(&self) -> bool {
+        self.seam.is_some_and(|seam| seam.weight.is_none())
+    }
+
+    pub fn has_requests(&self) -> bool {
+        !self.requests.is_empty()
+    }
+
+    /// Divides `bytes` between long `jmp`s, long `jcc`s and a pad, leaving the pad the least.
+    #[inline]
     pub fn split(&self, bytes: u32) -> ([u32; 2], u32) {
         let [jumps, conditionals] = self.spare;
-        if self.seam.is_some_and(|seam| seam.weight.is_none()) {
+        if self.spare == [0, 0] {
             return ([0, 0], bytes);
         }
-        // Four `jmp`s make up for three `jcc`s, so no more than three counts need trying.
-        let most = conditionals.min(bytes / 4);
         let with = |long: u32| {
             let short = jumps.min((bytes - 4 * long) / 3);
             ([short, long], bytes - 4 * long - 3 * short)
         };
-        (most.saturating_sub(2)..=most)
-            .rev()
-            .map(with)
-            .min_by_key(|&(_, rest)| rest)
-            .unwrap_or_default()
+        // Four `jmp`s make up for three `jcc`s, so no more than three counts need trying.
+        let most = conditionals.min(bytes / 4);
+        let splits = [0, 1, 2].map(|fewer| with(most.saturating_sub(fewer)));
+        splits.into_iter().min_by_key(|&(_, pad)| pad).unwrap_or_default()
     }
 
     /// Adds `bytes`, which its means must allow.
@@ -119,24 +143,37 @@ impl Stage {
         if let Some(seam) = self.seam.filter(|_| pad > 0) {
             layout.lead(seam.block, pad);
         }
-        for index in (self.first..self.end).rev() {
-            if wanted == [0, 0] {
-                break;
-            }
-            let block = &subject.function.blocks[index];
-            let is_between = subject.loops.is_between_inner_loops(index);
-            if let Some(branch) =
-                block.branch.filter(|_| is_between && !layout.slots[index].is_long)
-                && let left @ 1.. = &mut wanted[usize::from(branch.sizes[1] == 6)]
-            {
-                *left -= 1;
-                layout.stretch(index, block);
-            }
+        let mut end = self.end;
+        while wanted != [0, 0] {
+            let last = spare_branches(subject, layout, self.first..end)
+                .rfind(|&(_, kind)| wanted[kind] > 0);
+            let (block, kind) = last.expect("the spare branches were counted");
+            layout.stretch(block, &subject.function.blocks[block]);
+            wanted[kind] -= 1;
+            end = block;
         }
     }
 
     /// The start of block `end`, when the first free byte before it is at `address`.
+    #[inline]
     pub fn align(&self, layout: &Layout, address: u32) -> u32 {
         address + Layout::gap(&layout.placements[self.requests.clone()], address)
     }
+}
+
+/// The blocks whose short branch could be left long, each with 0 for a `jmp` or 1 for a `jcc`.
+fn spare_branches(
+    subject: Subject,
+    layout: &Layout,
+    blocks: Range<usize>,
+) -> impl DoubleEndedIterator<Item = (usize, usize)> {
+    // Under the JCC rule a longer branch would need another pad of its own.
+    let stretches = subject.function.arch == Arch::X86_64
+        && subject.rules.fitting() != Some(Fitting::Adaptive)
+        && !subject.rules.guards_branches();
+    (if stretches { blocks } else { 0..0 }).filter_map(move |block| {
+        let branch = subject.function.blocks[block].branch?;
+        let is_spare = !layout.slots[block].is_long && subject.loops.is_between_inner_loops(block);
+        is_spare.then_some((block, usize::from(branch.sizes[1] == 6)))
+    })
 }

@@ -26,7 +26,7 @@ impl Lifter {
         };
         let mut fill_end = start;
         while fill_end < rest.end && !is_named(fill_end) {
-            match decoder.fill_at(&code.bytes, fill_end).filter(|len| fill_end + len <= rest.end) {
+            match decoder.fill_at(fill_end).filter(|len| fill_end + len <= rest.end) {
                 Some(len) => fill_end += len,
                 None => break,
             }

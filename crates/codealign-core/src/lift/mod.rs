@@ -11,6 +11,7 @@
 mod binary;
 mod cut;
 mod islands;
+
 mod marks;
 mod sweep;
 mod table;
@@ -45,6 +46,8 @@ pub(crate) struct Lifter {
     /// In a binary, each run of NOPs, and how control leaves the instruction before it.
     nop_runs: Vec<(Range<u32>, Flow)>,
     instructions: Marks,
+    /// Fields that a linker will fill in.
+    relocated: Marks,
     /// Places that control is sent to.
     targets: Marks,
     /// Places that an instruction reads or takes the address of.
@@ -77,6 +80,7 @@ impl Lifter {
         self.find_islands(code)?;
         for marks in [
             &mut self.instructions,
+            &mut self.relocated,
             &mut self.targets,
             &mut self.referenced,
             &mut self.loaded,
@@ -84,6 +88,10 @@ impl Lifter {
         ] {
             marks.reset(code.len());
         }
+        code.relocations
+            .iter()
+            .filter(|&&at| at < code.len())
+            .for_each(|&at| self.relocated.insert(at));
         self.nop_runs.clear();
         self.sweep(code, &mut function.spans)?;
         function.orphans = 0;

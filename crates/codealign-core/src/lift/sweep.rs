@@ -60,6 +60,10 @@ impl Lifter {
                 at = end;
                 continue;
             }
+            while let Some(len) = decoder.skim(at).filter(|len| at + len < run.end) {
+                self.instructions.insert(at);
+                (at, previous) = (at + len, Flow::Next);
+            }
             let inst = decoder
                 .decode(at)
                 .filter(|inst| at + inst.len <= run.end)
@@ -102,15 +106,10 @@ impl Lifter {
     }
 
     fn add_site(&mut self, code: &Code, start: u32, inst: Inst) -> Result<Site, Error> {
-        // A compiler leaves zero in a relocated field, which would read as a branch to itself
-        // or the next instruction. Other values need no look-up.
         let is_binary = code.origin != Origin::Compiler;
-        let looks_relocated =
-            |distance| is_binary || distance == 0 || distance == i64::from(inst.len);
-        let operand = inst.operand.filter(|operand| {
-            !(looks_relocated(operand.distance)
-                && code.is_relocated(start + operand.field.position(inst.len)))
-        });
+        let operand = inst
+            .operand
+            .filter(|operand| !self.relocated.contains(start + operand.field.position(inst.len)));
         let mut site =
             Site { start, end: start + inst.len, flow: inst.flow, role: inst.role, target: None };
         if let Some(operand) = operand {

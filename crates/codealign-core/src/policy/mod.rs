@@ -104,6 +104,7 @@ pub struct Policy {
     opt_level: Option<Flagged<OptLevel>>,
     ecoff: Option<Flagged<bool>>,
     strict: bool,
+
     unchecked: bool,
 }
 

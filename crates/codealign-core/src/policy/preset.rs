@@ -1,8 +1,8 @@
 //! Named sets of defaults.
 
 use super::GccAlignment;
+use crate::Arch;
 use crate::fit::Fitting;
-use crate::{Arch, Boundary, CACHE_LINE};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Preset {
@@ -59,10 +59,7 @@ impl Preset {
         };
         let fitting = match self {
             Self::Ryujit => Some(Fitting::Adaptive),
-            Self::Fit => Some(Fitting::Lines {
-                line: Boundary::covering(CACHE_LINE),
-                insists_up_to: CACHE_LINE,
-            }),
+            Self::Fit => Some(Fitting::Flow),
             _ => None,
         };
         let short_branches = matches!(self, Self::Size | Self::Fit);

@@ -6,7 +6,7 @@ use super::{
     Setting, Spelling,
 };
 use crate::fit::Fitting;
-use crate::{Arch, Boundary, Extent, LoopReport, Request};
+use crate::{Arch, Boundary, CACHE_LINE, Extent, Request};
 
 /// A policy part of the way to being rules.
 struct Resolver<'a> {
@@ -159,10 +159,7 @@ impl<'a> Resolver<'a> {
             .fitting
             .filter(|&fitting| fitting != Fitting::Adaptive || policy.loops.is_none());
         let (fitting, source) = match (&policy.fit_loops, default, self.exception()) {
-            (Some(flag), ..) => {
-                let insists_up_to = LoopReport::MAX_SIZE;
-                (flag.value.map(|line| Fitting::Lines { line, insists_up_to }), flag.flag.clone())
-            }
+            (Some(flag), ..) => (flag.value.map(Fitting::Lines), flag.flag.clone()),
             (None, None, _) => return Ok(()),
             (None, default, None) => (default, preset),
             (None, _, Some(cause)) => {
@@ -173,12 +170,10 @@ impl<'a> Resolver<'a> {
         let value = match fitting {
             None => "none".into(),
             Some(Fitting::Adaptive) => "to 32 or 16 bytes, by RyuJIT's adaptive rule".into(),
-            Some(Fitting::Lines { line, insists_up_to: LoopReport::MAX_SIZE }) => {
-                format!("to {line}-byte lines")
-            }
-            Some(Fitting::Lines { line, insists_up_to }) => {
-                format!("to {line}-byte lines; over {insists_up_to} bytes, where it pays")
-            }
+            Some(Fitting::Lines(line)) => format!("every inner loop, to {line}-byte lines"),
+            Some(Fitting::Flow) => format!(
+                "to {CACHE_LINE}-byte lines: small inner loops, and other paths where it pays"
+            ),
         };
         self.rules.fitting = fitting;
         self.explain(

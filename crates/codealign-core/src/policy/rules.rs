@@ -101,6 +101,7 @@ pub struct Rules {
     pub(super) branch_sizes: BranchSizes,
     pub(super) fitting: Option<Fitting>,
     pub(super) guards_branches: bool,
+
     /// The boundary that the host gives functions anyway.
     pub(super) host_floor: Boundary,
     pub(super) fill: Option<Fill>,

@@ -3,6 +3,7 @@
 mod aarch64;
 mod alpha;
 mod x86_64;
+mod x86_64_common;
 
 use crate::{Boundary, Fill};
 use std::fmt;
@@ -29,11 +30,12 @@ impl Arch {
         }
     }
 
-    /// The size of the longest NOP that we write.
-    pub(crate) const fn longest_nop(self) -> u32 {
+    /// The number of NOPs that we write for `len` bytes.
+    #[inline]
+    pub(crate) const fn nops_in(self, len: u32) -> u32 {
         match self {
-            Self::X86_64 => x86_64::LONGEST_NOP,
-            Self::Aarch64 | Self::Alpha => 4,
+            Self::X86_64 => len.div_ceil(x86_64::LONGEST_NOP),
+            Self::Aarch64 | Self::Alpha => len / 4,
         }
     }
 
@@ -238,43 +240,62 @@ impl Inst {
 }
 
 /// Decodes instructions at any offset of a buffer.
-pub struct Decoder<'a>(Decoding<'a>);
-
-#[expect(clippy::large_enum_variant, reason = "a box would cost an allocation per function")]
-enum Decoding<'a> {
-    X86_64(x86_64::Decoder<'a>),
-    Aarch64(&'a [u8]),
-    Alpha(&'a [u8]),
+pub struct Decoder<'a> {
+    arch: Arch,
+    bytes: &'a [u8],
+    /// Made when first needed, which for many functions is never.
+    iced: Option<x86_64::Decoder<'a>>,
 }
 
 impl<'a> Decoder<'a> {
     /// A decoder over `bytes`.
     pub fn new(arch: Arch, bytes: &'a [u8]) -> Self {
-        Self(match arch {
-            Arch::X86_64 => Decoding::X86_64(x86_64::Decoder::new(bytes)),
-            Arch::Aarch64 => Decoding::Aarch64(bytes),
-            Arch::Alpha => Decoding::Alpha(bytes),
-        })
+        Self { arch, bytes, iced: None }
     }
 
     /// The instruction at `offset`, unless it is invalid or cut short.
     #[inline]
     pub fn decode(&mut self, offset: u32) -> Option<Inst> {
-        match &mut self.0 {
-            Decoding::X86_64(decoder) => decoder.decode(offset),
-            Decoding::Aarch64(bytes) => word_at(bytes, offset).map(aarch64::decode),
-            Decoding::Alpha(bytes) => word_at(bytes, offset).map(alpha::decode),
+        if self.arch == Arch::X86_64 {
+            let rest = self.bytes.get(offset as usize..)?;
+            let window = rest.first_chunk().copied().unwrap_or_else(|| {
+                std::array::from_fn(|index| rest.get(index).copied().unwrap_or(0))
+            });
+            if let Some(inst) = x86_64_common::decode(&window) {
+                return (inst.len as usize <= rest.len()).then_some(inst);
+            }
+        }
+        self.decode_afresh(offset)
+    }
+
+    /// The same with no short cut, for the checker.
+    #[inline]
+    pub(crate) fn decode_afresh(&mut self, offset: u32) -> Option<Inst> {
+        match self.arch {
+            Arch::X86_64 => {
+                self.iced.get_or_insert_with(|| x86_64::Decoder::new(self.bytes)).decode(offset)
+            }
+            Arch::Aarch64 => word_at(self.bytes, offset).map(aarch64::decode),
+            Arch::Alpha => word_at(self.bytes, offset).map(alpha::decode),
         }
     }
-}
 
-impl Decoder<'_> {
-    /// The size of the unit of fill at `offset` of `bytes`, the decoder's own: a NOP, a
-    /// breakpoint or zeros. Only where control cannot fall in are the last two fill.
-    pub fn fill_at(&mut self, bytes: &[u8], offset: u32) -> Option<u32> {
-        let is_x86 = matches!(self.0, Decoding::X86_64(_));
-        match word_at(bytes, offset) {
-            _ if is_x86 && matches!(bytes.get(offset as usize), Some(0 | &x86_64::INT3)) => Some(1),
+    /// The length of the instruction at `offset`, if it is quickly seen to be of no interest
+    /// to layout. It may be cut short.
+    #[inline]
+    pub(crate) fn skim(&self, offset: u32) -> Option<u32> {
+        let window = self.bytes.get(offset as usize..)?.first_chunk()?;
+        if self.arch == Arch::X86_64 { x86_64_common::plain_len(window) } else { None }
+    }
+
+    /// The size of the unit of fill at `offset`: a NOP, a breakpoint or zeros. Only where
+    /// control cannot fall in are the last two fill.
+    pub fn fill_at(&mut self, offset: u32) -> Option<u32> {
+        let is_x86 = self.arch == Arch::X86_64;
+        match word_at(self.bytes, offset) {
+            _ if is_x86 && matches!(self.bytes.get(offset as usize), Some(0 | &x86_64::INT3)) => {
+                Some(1)
+            }
             Some(0) if !is_x86 => Some(4),
             _ => self.decode(offset).filter(|inst| inst.role == Role::Nop).map(|nop| nop.len),
         }

@@ -1,0 +1,106 @@
+//! The analysis on seeded synthetic samples, whose truth is known.
+
+use codealign::Totals;
+use codealign_bench::*;
+use rand::{Rng, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+
+/// Samples of a baseline, one policy and the control. `effect` gives the policy's true ratio in
+/// one placement. Each process has a bias of its own for each arm, and some rounds are hit by
+/// an interrupt.
+fn samples(
+    seed: u64,
+    kernels: usize,
+    units: u64,
+    effect: impl Fn(&mut ChaCha8Rng) -> f64,
+) -> Samples {
+    let mut rng = ChaCha8Rng::seed_from_u64(seed);
+    let mut unit = |seed| {
+        let biases = [(); 3].map(|()| rng.random_range(0.98..1.02));
+        let mut placement = |_| {
+            let truths = [1.0, effect(&mut rng), 1.0];
+            let mut round = |arm: usize| {
+                let interrupt = if rng.random_bool(0.1) { 3.0 } else { 1.0 };
+                (1e5 * truths[arm] * biases[arm] * interrupt * rng.random_range(0.99..1.01)) as u64
+            };
+            (0..3)
+                .map(|arm| Timing {
+                    nanoseconds: (0..5).map(|_| round(arm)).collect(),
+                    identical: arm != 1,
+                })
+                .collect()
+        };
+        Unit { seed, placements: (0..3).map(&mut placement).collect() }
+    };
+    let kernel = |index: usize| KernelSamples {
+        name: index.to_string(),
+        checksum: 0,
+        sizes: vec![Totals::default(); 2],
+        units: (0..units).map(&mut unit).collect(),
+        extremes: Vec::new(),
+    };
+    let policies = vec!["a".into(), "b".into()];
+    let setup = Setup {
+        version: String::new(),
+        cpu: String::new(),
+        target: String::new(),
+        policies,
+        handicap: 0.0,
+    };
+    Samples { setup, seeds: vec![seed], kernels: (0..kernels).map(kernel).collect() }
+}
+
+#[test]
+fn equal_arms_seldom_get_a_verdict() {
+    let has_alarm = |seed: &u64| {
+        let analysis = Analysis::new(&samples(*seed, 8, 8, |_| 1.0), false);
+        let is_alarm = |verdict| matches!(verdict, Verdict::Faster | Verdict::Slower);
+        analysis.results.iter().any(|row| is_alarm(row.verdict))
+            || analysis.summary.iter().any(|it| is_alarm(it.verdict))
+    };
+    // 1% is promised. Counting placements or rounds as independent would give far more.
+    assert!((0..300).filter(has_alarm).count() <= 7);
+}
+
+#[test]
+fn a_small_slowdown_is_found() {
+    let finds = |seed: &u64| {
+        Analysis::new(&samples(*seed, 8, 40, |_| 1.02), false).summary[0].verdict == Verdict::Slower
+    };
+    assert!((0..20).filter(finds).count() >= 18);
+}
+
+#[test]
+fn a_rare_cliff_counts() {
+    let cliff = |rng: &mut ChaCha8Rng| if rng.random_bool(0.2) { 0.5 } else { 1.0 };
+    let row = &Analysis::new(&samples(1, 1, 200, cliff), false).results[0];
+    let ([low, high], truth) = (row.ci.unwrap(), 0.5f64.powf(0.2));
+    assert!(low < truth && truth < high && row.verdict == Verdict::Faster, "{row:?}");
+}
+
+#[test]
+fn an_interval_matches_the_t_table() {
+    // Two units, 1% either way; two arms and their two geomeans share the 1% risk.
+    let mut samples = samples(0, 1, 2, |_| 1.0);
+    for (unit, time) in samples.kernels[0].units.iter_mut().zip([1_010_000, 990_099]) {
+        let timing = |time| Timing { nanoseconds: vec![time], identical: false };
+        unit.placements = vec![[1_000_000, time, 1_000_000].map(timing).to_vec()];
+    }
+    let analysis = Analysis::new(&samples, false);
+    // Student's t for one degree of freedom is tan(pi (p - 1/2)).
+    let t = (std::f64::consts::PI * (0.5 - 0.0025 / 2.0)).tan();
+    assert!((analysis.results[0].ci.unwrap()[1].ln() / (t * 1.01f64.ln()) - 1.0).abs() < 1e-3);
+    assert_eq!(
+        [analysis.results[0].verdict, analysis.results[1].verdict],
+        [Verdict::Inconclusive, Verdict::Equivalent]
+    );
+}
+
+#[test]
+fn saved_samples_come_back_whole() {
+    let samples = samples(3, 2, 3, |_| 1.0);
+    let text = String::from_utf8(samples.save().unwrap()).unwrap();
+    assert_eq!(Samples::load(&text).unwrap(), samples);
+    let later = Samples::load(&text.replace("\"format_version\":1", "\"format_version\":2"));
+    assert!(later.unwrap_err().to_string().contains("its format is 2"));
+}

@@ -1,0 +1,12 @@
+//! Fuzz targets. Each takes any bytes, and panics only on a bug. `just fuzz TARGET` feeds one
+//! from libFuzzer, and `tests/seeded.rs` feeds them all briefly.
+
+#[cfg(feature = "files")]
+mod files;
+mod pipeline;
+mod policy;
+
+#[cfg(feature = "files")]
+pub use files::{binaries, samples};
+pub use pipeline::{lifters, pass};
+pub use policy::flags;
