@@ -113,7 +113,8 @@ impl Lifter {
             };
             while let Some(span) = spans.next_if(|span| span.range.start < next) {
                 if span.kind == SpanKind::Padding {
-                    block.end = block.end.min(span.range.start);
+                    // Padding at offset 0 comes before the first block.
+                    block.end = if span.range.start < start { block.end } else { block.end.min(span.range.start) };
                 } else {
                     block.data = Some(span.kind);
                     block.falls_through = false;
