@@ -87,7 +87,10 @@ pub(crate) fn resolve(
     address: usize,
     size: usize,
 ) -> Vec<Extent<'_>> {
-    candidates.retain(|Extent { range, .. }| range.start <= range.end && range.start.checked_sub(address).is_some_and(|offset| offset < size));
+    candidates.retain(|Extent { range, .. }| {
+        range.start <= range.end
+            && range.start.checked_sub(address).is_some_and(|offset| offset < size)
+    });
     // Of aliases, a named one of stated size wins. Among those the order must be steady.
     candidates.sort_unstable_by(|a, b| {
         let key = |extent: &Extent| {

@@ -7,13 +7,14 @@ use std::time::{Duration, Instant};
 
 /// Long enough to dwarf the clock's cost, and short enough that most timings miss the
 /// timer interrupt.
-const SHORTEST_TIMING: Duration = Duration::from_micros(100);
+const SHORTEST_TIMING: Duration = Duration::from_micros(30);
 /// A run this long hardly feels cold caches.
 const LONG_RUN: Duration = Duration::from_millis(20);
 /// With fewer, an interval at this confidence is too wide to say anything.
 pub(crate) const FEWEST_UNITS: usize = 6;
-/// Odd, so that positions which move by two turns at once still go round the whole line.
-const TURNS: u8 = 7;
+/// The placements that a unit may have, evenly spaced in a line. Each count is odd, so that
+/// positions which move by two turns at once still go round all of it.
+const TURNS: [u8; 3] = [21, 7, 1];
 
 /// How one kernel is sampled.
 #[derive(Clone, Copy, Debug)]
@@ -48,12 +49,8 @@ impl Schedule {
         let repeats =
             if is_wasm { 1 } else { SHORTEST_TIMING.div_duration_f64(fastest).ceil() as u32 };
         let schedule = Self {
-            method: Method {
-                warms_up: fastest < LONG_RUN,
-                rounds: if fastest < LONG_RUN { 5 } else { 3 },
-                repeats,
-            },
-            turns: TURNS,
+            method: Method { warms_up: fastest < LONG_RUN, rounds: 3, repeats },
+            turns: 1,
             answer: expected.or(repeatable),
             run_time: all * repeats / measured.len() as u32,
             build_time: began.elapsed().saturating_sub(all) / measured.len() as u32,
@@ -69,9 +66,10 @@ impl Schedule {
     /// Makes units smaller until `share` has room for enough of them, since it is units that
     /// narrow an interval.
     pub fn fit(&mut self, share: Duration, arms: usize) {
-        if self.unit_time(arms) * 3 * FEWEST_UNITS as u32 > share {
-            self.turns = 1;
-        }
+        let has_room = |&turns: &u8| {
+            Self { turns, ..*self }.unit_time(arms) * 4 * FEWEST_UNITS as u32 <= share
+        };
+        self.turns = TURNS.into_iter().find(has_room).unwrap_or(1);
         if self.unit_time(arms) * 2 * FEWEST_UNITS as u32 > share && self.run_time > self.build_time
         {
             self.method.rounds = 1;
@@ -86,7 +84,8 @@ impl Schedule {
 
     /// The placements of the unit that has `seed`.
     pub fn placements(&self, seed: u64) -> impl Iterator<Item = Placement> {
-        (0..self.turns).map(move |turn| Placement::Seeded { seed, turn: turn * (64 / TURNS) })
+        let step = 64 / self.turns;
+        (0..self.turns).map(move |turn| Placement::Seeded { seed, turn: turn * step })
     }
 
     pub fn check(&self, measured: &Measurement, policy: &str) -> Result<()> {

@@ -1,6 +1,6 @@
 //! One kernel's time at each start offset within a line.
 
-use crate::job::{Method, Placement, Variant};
+use crate::job::{Placement, Variant};
 use crate::schedule::Schedule;
 use crate::statistics::median;
 use crate::{Experiment, Lab, Progress};
@@ -10,7 +10,7 @@ use serde::Serialize;
 use std::time::Instant;
 
 /// Enough that one process's luck with addresses drops out of the median.
-const PROCESSES: u32 = 5;
+const PROCESSES: std::ops::RangeInclusive<u32> = 3..=41;
 
 /// A kernel's time against its start offset, under each policy.
 #[derive(Clone, Debug, Serialize)]
@@ -55,22 +55,23 @@ impl Experiment {
             offsets.iter().map(move |&offset| Variant::new(policy, Placement::Offset(offset)))
         };
         let variants: Vec<_> = (0..self.policies.len()).flat_map(at_each).collect();
-        let round_time = schedule.run_time * variants.len() as u32 * PROCESSES;
-        let rounds = (self.budget.saturating_sub(began.elapsed()).div_duration_f64(round_time)
-            as usize)
-            .clamp(1, 15);
+        let affordable = self
+            .budget
+            .saturating_sub(began.elapsed())
+            .div_duration_f64(schedule.unit_time(variants.len()));
+        let processes = (affordable as u32).clamp(*PROCESSES.start(), *PROCESSES.end());
 
         let mut times = vec![Vec::new(); variants.len()];
-        for process in 0..PROCESSES {
-            let (method, seed) =
-                (Method { rounds, ..schedule.method }, self.seed.wrapping_add(process.into()));
-            let measured =
-                lab.measure(0, &self.policies, vec![variants.clone()], method, seed)?.remove(0);
+        for process in 0..processes {
+            let seed = self.seed.wrapping_add(process.into());
+            let measured = lab
+                .measure(0, &self.policies, vec![variants.clone()], schedule.method, seed)?
+                .remove(0);
             for ((times, measured), variant) in times.iter_mut().zip(measured).zip(&variants) {
                 schedule.check(&measured, &self.policies[variant.policy])?;
                 times.extend(measured.nanoseconds.iter().min().map(|&time| time as f64));
             }
-            progress(f64::from(process + 1) / f64::from(PROCESSES));
+            progress(f64::from(process + 1) / f64::from(processes));
         }
         let times: Vec<_> = times.into_iter().map(|times| median(times.into_iter())).collect();
         let least = |times: &[f64]| times.iter().copied().fold(f64::INFINITY, f64::min);

@@ -100,7 +100,10 @@ impl Hazards {
             let RelocationFlags::Elf { r_type } = relocation.flags() else { continue };
             let naming = naming(r_type)?;
             anyhow::ensure!(at < section.size(), "a relocation lies outside it");
-anyhow::ensure!(r_type != elf::R_ALPHA_GPDISP || at % 4 == 0, "a gp load is no instruction");
+            anyhow::ensure!(
+                r_type != elf::R_ALPHA_GPDISP || at % 4 == 0,
+                "a gp load is no instruction"
+            );
             if let Some(own) = all.get_mut(&section.index()) {
                 own.relocations.push((at as u32, matches!(r_type, elf::R_ALPHA_REFLONG..=elf::R_ALPHA_GPREL32 | elf::R_ALPHA_SREL16..=elf::R_ALPHA_SREL64)));
                 own.gp_loads.extend(

@@ -23,7 +23,7 @@ pub struct Options {
     #[command(flatten)]
     target: TargetOption,
     /// The time budget
-    #[arg(long, value_name = "SECONDS", default_value = "45", value_parser = seconds)]
+    #[arg(long, value_name = "SECONDS", default_value = "50", value_parser = seconds)]
     time: Duration,
     /// Plot one kernel's time against its start offset; `-o X.svg` draws it
     #[arg(long, conflicts_with_all = ["save", "load", "fail_on_regression"])]

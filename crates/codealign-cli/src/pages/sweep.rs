@@ -12,7 +12,7 @@ const BYTE: f64 = 11.0;
 const BARS: f64 = 110.0;
 const PANEL: f64 = BARS + 56.0;
 /// A bar this far above its policy's best is marked as a cliff.
-const CLIFF: f64 = 1.1;
+const CLIFF: f64 = 1.25;
 
 pub fn sweep(sweep: &Sweep) -> String {
     page(&format!("Sweep of {}", sweep.kernel), PreEscaped(sweep_drawing(sweep)))

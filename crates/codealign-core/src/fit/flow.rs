@@ -55,7 +55,8 @@ impl Flow {
         let crossing = cost::CROSSING_BY_LENGTH / (loops.all.len() as f32).sqrt();
         self.regions[loops.all.len()].length /= cost::BODY_SHARE;
         for (block, chance) in self.costs.iter_mut().enumerate() {
-            *chance *= crossing / self.regions[loops.region(block)].length;
+            // Whole numbers add up exactly, so ties fall alike however the code is cut up.
+            *chance = (*chance * crossing / self.regions[loops.region(block)].length) as i32 as f32;
         }
     }
 

@@ -100,8 +100,10 @@ impl Lifter {
                 let previous = if start == run.start { *previous } else { Flow::Next };
                 let padding = self.padding_in(code, start..end, previous, jump.is_some());
                 // A place that is aligned though no branch names it is a case of a switch.
-                let is_case =
-                    padding.is_some() && previous != Flow::Branch && !self.targets.contains(end);
+                let is_case = padding.is_some()
+                    && previous != Flow::Branch
+                    && !self.targets.contains(end)
+                    && code.labels.binary_search(&end).is_err();
                 self.indirect.extend(jump.filter(|_| is_case).map(|jump| (jump, end)));
                 spans.extend(padding.map(|range| Span { range, kind: SpanKind::Padding }));
                 start = end;

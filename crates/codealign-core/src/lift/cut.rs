@@ -114,7 +114,11 @@ impl Lifter {
             while let Some(span) = spans.next_if(|span| span.range.start < next) {
                 if span.kind == SpanKind::Padding {
                     // Padding at offset 0 comes before the first block.
-                    block.end = if span.range.start < start { block.end } else { block.end.min(span.range.start) };
+                    block.end = if span.range.start < start {
+                        block.end
+                    } else {
+                        block.end.min(span.range.start)
+                    };
                 } else {
                     block.data = Some(span.kind);
                     block.falls_through = false;
