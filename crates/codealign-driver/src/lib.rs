@@ -12,3 +12,8 @@ pub mod wasm;
 pub use compile::{Compiled, compile};
 pub use input::{Input, Source, without_panics};
 pub use target::Target;
+
+/// This crate has every dependency that the page's examples use.
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/embedding.md")]
+struct EmbeddingPage;

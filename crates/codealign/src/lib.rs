@@ -45,3 +45,7 @@ pub use error::Error;
 pub use module::{AlignedModule, Backend};
 pub use pass::{Pass, arch_of, opt_level_of, with_block_info};
 pub use scatter::Scatter;
+
+#[cfg(all(doctest, feature = "jit"))]
+#[doc = include_str!(concat!("../", env!("CARGO_PKG_README")))]
+struct Readme;

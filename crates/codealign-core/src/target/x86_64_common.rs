@@ -1,7 +1,7 @@
 //! The commonest x86-64 instructions, decoded by table.
 //!
-//! Lifting needs little more than each instruction's length, and a full decoder spends five
-//! times as long on the rest. Anything that is not listed here goes to iced-x86. A test compares
+//! Lifting needs little more than each instruction's length, and a full decoder spends most
+//! of its time on the rest. Anything that is not listed here goes to iced-x86. A test compares
 //! the two on every encoding, and the checker uses iced-x86 alone.
 
 use super::{Field, Flow, Inst, Operand, Role};
