@@ -84,7 +84,7 @@ fn try_pass(mut data: Unstructured) -> Result<()> {
         .and_then(|policy| policy.resolve(arch, OptLevel::Speed))
         .expect("the flags are valid");
     let (offset, is_hidden) = (data.int_in_range(0..=40)? * 4, data.arbitrary()?);
-    let start = if is_hidden { Start::Hidden { floor: Boundary::NONE } } else { Start::At(offset) };
+    let start = if is_hidden { Start::Hidden } else { Start::At(offset) };
     let code = Code { shift: data.int_in_range(0..=1)? * 20, ..function(&mut data, arch)? };
     let mut aligner = Aligner::default();
     aligner

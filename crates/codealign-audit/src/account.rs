@@ -318,7 +318,7 @@ impl<'a> Audit<'a> {
             .collect();
         let relayout = |workshop: &mut Workshop, sections: &Vec<&Section>| {
             let rules = policy.resolve_for_binary(sections[0].arch)?.unchecked();
-            Ok(realign::predict(workshop, sections, &rules, sections[0].file.ends_with(')')))
+            Ok(realign::predict(workshop, sections, &rules, sections[0].is_in_archive))
         };
         let predicted =
             objects.par_iter().map_init(Workshop::default, relayout).collect::<Result<Vec<_>>>()?;

@@ -21,6 +21,7 @@ pub struct Section<'a> {
     pub name: String,
     /// Its instruction set.
     pub arch: Arch,
+    pub(crate) is_in_archive: bool,
     pub(crate) index: SectionIndex,
     pub(crate) address: u64,
     pub(crate) bytes: &'a [u8],
@@ -81,6 +82,7 @@ impl<'a> Section<'a> {
                 file: name.to_owned(),
                 name: String::from_utf8_lossy(section.name_bytes()?).into_owned(),
                 arch,
+                is_in_archive: false,
                 index: section.index(),
                 address: section.address(),
                 bytes,

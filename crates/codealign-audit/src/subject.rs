@@ -6,7 +6,7 @@ use codealign_core::{Arch, Detail, Policy};
 use codealign_driver::{Compiled, Input, Target, compile};
 use memmap2::Mmap;
 use object::read::archive::ArchiveFile;
-use object::{Architecture, FileKind, Object, ObjectSection};
+use object::{Architecture, FileKind, Object, ObjectKind, ObjectSection};
 use std::path::{Path, PathBuf};
 
 /// A file that holds machine code, or can be compiled to some.
@@ -25,7 +25,7 @@ enum Contents {
 pub(crate) struct Member<'a> {
     /// `file`, or `archive(member)`.
     pub name: String,
-    /// `None` for LLVM bitcode, which gets its code only when it is linked.
+    /// `None` for an object for LTO, which gets its code only when it is linked.
     pub file: Option<object::File<'a>>,
 }
 
@@ -33,11 +33,33 @@ pub(crate) fn is_bitcode(bytes: &[u8]) -> bool {
     bytes.starts_with(b"BC\xc0\xde")
 }
 
+pub(crate) fn is_archive(bytes: &[u8]) -> bool {
+    bytes.starts_with(b"!<")
+}
+
+pub(crate) fn open_archive(bytes: &[u8]) -> Result<ArchiveFile<'_>> {
+    let archive = ArchiveFile::parse(bytes)?;
+    ensure!(!archive.is_thin(), "a thin archive holds no code: name its members");
+    // Only the index shows that an archive was cut off between two members.
+    for symbol in archive.symbols()?.into_iter().flatten() {
+        ensure!(
+            symbol?.offset().0 < bytes.len() as u64,
+            "cut short: its index names a member that is missing"
+        );
+    }
+    Ok(archive)
+}
+
+/// Whether GCC left only its own IR in this object, for `-flto`.
+pub(crate) fn is_slim_lto(file: &object::File) -> bool {
+    file.kind() == ObjectKind::Relocatable && file.symbol_by_name("__gnu_lto_slim").is_some()
+}
+
 fn is_binary(bytes: &[u8]) -> bool {
     FileKind::parse(bytes).is_ok()
         || is_bitcode(bytes)
         || bytes.starts_with(b"\x7fELF")
-        || bytes.starts_with(b"!<arch>\n")
+        || is_archive(bytes)
 }
 
 pub(crate) fn arch_of(file: &object::File) -> Option<Arch> {
@@ -127,21 +149,22 @@ impl Subject {
         let mut sections = Vec::new();
         for Member { name, file } in self.members()? {
             let Some(file) = file else {
-                bail!("{name}: LLVM bitcode has no machine code yet: audit the linked file")
+                bail!("{name}: an object for LTO has no machine code yet: audit the linked file")
             };
             let report = self.compiled().map(|(.., compiled)| &compiled.report);
             sections.extend(Section::all_of(&name, &file, report).context(name)?);
         }
+        let is_archive = is_archive(self.bytes());
+        sections.iter_mut().for_each(|section| section.is_in_archive = is_archive);
         Ok(sections)
     }
 
     pub(crate) fn members(&self) -> Result<Vec<Member<'_>>> {
         let (name, bytes) = (self.path.display().to_string(), self.bytes());
-        if !bytes.starts_with(b"!<") {
+        if !is_archive(bytes) {
             return Ok(vec![Member::parse(name, bytes)?]);
         }
-        let archive = ArchiveFile::parse(bytes).context(name.clone())?;
-        ensure!(!archive.is_thin(), "{name}: a thin archive holds no code: name its members");
+        let archive = open_archive(bytes).context(name.clone())?;
         let mut members = Vec::new();
         for member in archive.members() {
             let member = member.context(name.clone())?;
@@ -165,6 +188,6 @@ impl<'a> Member<'a> {
             file.sections().try_for_each(|section| section.data().map(drop)).map(|()| file)
         });
         let file = parsed.with_context(|| format!("{name}: cut short, or no object file"))?;
-        Ok(Self { name, file: Some(file) })
+        Ok(Self { name, file: Some(file).filter(|file| !is_slim_lto(file)) })
     }
 }

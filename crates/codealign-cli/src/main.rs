@@ -32,7 +32,7 @@ fn main() -> ExitCode {
     });
     match outcome {
         Ok(status) => status,
-        Err(error) if output::is_closed_pipe(&error) => ExitCode::SUCCESS,
+
         Err(error) => {
             output::error(&format!("{error:#}"));
             BAD_INPUT.into()

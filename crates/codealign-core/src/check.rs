@@ -101,13 +101,13 @@ impl Checker {
     ) -> Result<(), CheckError> {
         let entry = match start {
             Start::At(offset) => offset + aligned.gap.len() as u64,
-            Start::Hidden { .. } => 0,
+            Start::Hidden => 0,
         };
         self.images.clear();
         self.images.resize(code.bytes.len() + 1, Image { start: NOWHERE, end: NOWHERE });
         self.links.clear();
         self.walk(code, aligned, entry)?;
-        self.check_links(aligned)?;
+        self.check_links(code, aligned)?;
         self.check_whole(code, aligned)?;
         self.check_requests(code, aligned, entry)?;
         tracing::debug!(references = self.links.len(), "accepted");
@@ -323,11 +323,11 @@ impl Checker {
         Ok((old.len, new_len))
     }
 
-    fn check_links(&self, aligned: &Aligned) -> Result<(), CheckError> {
-        let is_data = |at: u32| {
+    fn check_links(&self, code: &Code, aligned: &Aligned) -> Result<(), CheckError> {
+        let kind_at = |at: u32| {
             let span =
                 aligned.spans.get(aligned.spans.partition_point(|span| span.range.end <= at));
-            span.is_some_and(|span| span.range.start <= at && span.kind != SpanKind::Padding)
+            span.filter(|span| span.range.start <= at).map(|span| span.kind)
         };
         for link in &self.links {
             let image =
@@ -335,8 +335,16 @@ impl Checker {
             if image.is_none_or(|image| i64::from(image.start) != link.new_target) {
                 return Err(CheckError::WrongTarget(link.at));
             }
-            if link.runs && is_data(link.old_target as u32) {
-                return Err(CheckError::RunsIntoData(link.old_target as u32));
+            match kind_at(link.old_target as u32) {
+                // A compiler's instruction that reads dropped bytes would now read others.
+                Some(SpanKind::Padding) if !link.runs && code.origin == Origin::Compiler => {
+                    return Err(CheckError::WrongTarget(link.at));
+                }
+                Some(SpanKind::Padding) | None => {}
+                Some(_) if link.runs => {
+                    return Err(CheckError::RunsIntoData(link.old_target as u32));
+                }
+                Some(_) => {}
             }
         }
         Ok(())

@@ -1,6 +1,6 @@
 //! Why a function could not be aligned.
 
-use crate::{CheckError, MAX_FUNCTION_BYTES, MAX_OUTPUT_BYTES};
+use crate::{Boundary, CheckError, MAX_FUNCTION_BYTES, MAX_OUTPUT_BYTES};
 
 /// Why a function could not be aligned. Offsets are into the source.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -39,6 +39,12 @@ pub enum Error {
     /// The rules were resolved for another architecture than the code's.
     #[error("the policy was resolved for another architecture")]
     WrongArch,
+    /// Under `--strict`, `-ffit-loops` found no way to fit the loop at this output offset.
+    #[error("no padding can fit the loop at offset {0:#x}")]
+    NoRoom(u32),
+    /// The function needs a boundary above [`Boundary::MAX`].
+    #[error("it needs a boundary above {} bytes", Boundary::MAX)]
+    OverAligned,
     /// The source is over [`MAX_FUNCTION_BYTES`].
     #[error("the function is over the limit of {} MiB", MAX_FUNCTION_BYTES >> 20)]
     TooLarge,

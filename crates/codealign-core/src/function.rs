@@ -95,8 +95,10 @@ impl Function {
     /// Whether block `index` is one instruction that goes nowhere: a trap, but for a bare return.
     pub fn is_trap_stub(&self, index: usize) -> bool {
         let block = &self.blocks[index];
-        let trap = if self.arch == Arch::X86_64 { 2 } else { 4 };
-        block.end - block.start == trap && block.branch.is_none() && !block.falls_through
+
+        block.end - block.start == self.arch.trap_len()
+            && block.branch.is_none()
+            && !block.falls_through
     }
 
     /// The source padding that was dropped before block `index`.

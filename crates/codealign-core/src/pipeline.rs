@@ -1,14 +1,14 @@
 //! The one path from code to aligned code: lift, find loops, plan, relax, emit, check.
 
-use crate::fit::{Fitter, Subject};
+use crate::fit::{Fitter, Fitting, Subject};
 use crate::function::{Function, Seam};
 use crate::lift::Lifter;
 use crate::loops::Loops;
 use crate::plan::Plan;
 use crate::relax::Layout;
 use crate::{
-    Aligned, BlockReport, Boundary, Cause, Checker, Code, Detail, Error, FunctionReport,
-    LoopDecision, LoopReport, Pad, Rules, Setting, Span, SpanKind,
+    Aligned, BlockReport, Cause, Checker, Code, Detail, Error, FunctionReport, LoopDecision,
+    LoopReport, Pad, Reason, Rules, Setting, Span, SpanKind,
 };
 use std::time::{Duration, Instant};
 use tracing::debug_span;
@@ -24,10 +24,7 @@ pub enum Start {
     /// The first free offset in its section is this. The pass chooses the gap.
     At(u64),
     /// The host will put it on any boundary that the pass names.
-    Hidden {
-        /// The boundary that the host gives every function anyway.
-        floor: Boundary,
-    },
+    Hidden,
 }
 
 /// Aligns functions. Reuse one to reuse its memory.
@@ -87,12 +84,18 @@ impl Aligner {
         let Self { function, loops, plan, layout, fitter, aligned, checker, .. } = self;
         let subject = Subject { code, function, loops, rules, start };
         debug_span!("plan").in_scope(|| {
-            plan.make(code, function, loops, rules, start)?;
+            plan.make(code, function, loops, rules)?;
             tracing::debug!(requests = plan.placements.len(), "planned");
             Ok::<_, Error>(())
         })?;
         debug_span!("relax").in_scope(|| layout.relax(subject, plan, fitter))?;
         fitter.decide(subject, layout, &mut self.decisions);
+        if rules.is_strict()
+            && let Some(Fitting::Lines(_)) = rules.fitting()
+            && let Some(unfitted) = self.decisions.iter().find(|it| it.reason == Reason::NoRoom)
+        {
+            return Err(Error::NoRoom(unfitted.offset));
+        }
         debug_span!("emit").in_scope(|| aligned.emit(code, function, plan, layout, rules))?;
         if rules.checks() {
             let began = Instant::now();

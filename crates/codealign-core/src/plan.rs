@@ -4,9 +4,7 @@ use crate::dominance::refill;
 use crate::fit::Fitting;
 use crate::function::{Function, Seam};
 use crate::loops::Loops;
-use crate::{
-    Boundary, Cause, Code, Error, Extent, Origin, Request, Rules, Setting, SpanKind, Start,
-};
+use crate::{Boundary, Cause, Code, Error, Extent, Origin, Request, Rules, Setting, SpanKind};
 use std::cmp::Reverse;
 
 /// A request on one block.
@@ -42,7 +40,6 @@ impl Plan {
         function: &Function,
         loops: &Loops,
         rules: &Rules,
-        start: Start,
     ) -> Result<(), Error> {
         self.placements.clear();
         if function.blocks.is_empty() {
@@ -52,7 +49,7 @@ impl Plan {
         if rules.asks_for(Setting::NoFallthroughBlocks) {
             self.find_successions(function);
         }
-        self.place_entry(code, rules, start);
+        self.place_entry(code, rules);
         if rules.fitting() == Some(Fitting::Adaptive) && !loops.all.is_empty() && code.len() > 16 {
             self.push(0, Request::new(Boundary::covering(32)).by(Setting::Fit));
         }
@@ -109,7 +106,7 @@ impl Plan {
         self.placements.push(Placement { block: block as u32, request, residue: 0 });
     }
 
-    fn place_entry(&mut self, code: &Code, rules: &Rules, start: Start) {
+    fn place_entry(&mut self, code: &Code, rules: &Rules) {
         let required = code.alignment.max(code.arch.instruction_boundary());
         for &request in rules.requests().iter().filter(|request| request.setting.is_for_functions())
         {
@@ -121,9 +118,6 @@ impl Plan {
             self.push(0, Request { extent, ..request });
         }
         self.push(0, Request::new(required).by(Setting::Required));
-        if let Start::Hidden { floor } = start {
-            self.push(0, Request::new(floor).by(Setting::Required));
-        }
     }
 
     fn place_blocks(&mut self, code: &Code, function: &Function, rules: &Rules) {

@@ -207,7 +207,7 @@ impl Layout {
         self.fitted.clear();
         self.base = match start {
             Start::At(offset) => (offset % u64::from(Boundary::MAX.bytes())) as u32,
-            Start::Hidden { .. } => 0,
+            Start::Hidden => 0,
         };
         self.slots.clear();
         let mut address = 0;

@@ -151,7 +151,7 @@ fn each_loop_has_its_reason() {
 #[test]
 fn a_hidden_offset_gets_the_least_boundary_that_serves() {
     let boundary = |size| {
-        let hidden = Start::Hidden { floor: Boundary::NONE };
+        let hidden = Start::Hidden;
         lay_out(&build(&[Code(2), Loop(size)]), "-ffit-loops", hidden).alignment.bytes()
     };
     assert_eq!([14, 30, 40].map(boundary), [16, 32, 64]);

@@ -220,3 +220,23 @@ fn no_single_bit_of_live_code_can_change_unnoticed() {
         assert!(Checker::default().check(&code, &aligned, Start::At(0)).is_err(), "bit {bit}");
     }
 }
+
+#[test]
+fn zeros_that_are_loaded_are_not_dropped_as_padding() {
+    const LOAD: &[u8] = &[0x48, 0x8b, 0x05, 0, 0, 0, 0];
+    let mut function = Builder::new(X86_64);
+    let [zeros, vector, later] = [(); 3].map(|()| function.label());
+    function.refer(LOAD, vector);
+    function.code(&[CLC; 12]);
+    function.refer(JMP, later);
+    function.constants(zeros, &[0; 8], Boundary::covering(8));
+    function.constants(vector, &[7; 16], Boundary::covering(16));
+    function.bind(later);
+    function.refer(LOAD, zeros);
+    function.code(RET);
+    let mut code = function.finish().unwrap();
+    assert!(align(&code, "--preset=size", 0).is_ok());
+    // As one pool, its first bytes look like the fill before the vector.
+    code.spans = vec![Span { range: 24..48, kind: SpanKind::Constants }];
+    assert_eq!(align(&code, "--preset=size", 0).unwrap_err(), CheckError::WrongTarget(48).into());
+}

@@ -49,9 +49,8 @@ pub(crate) fn describe(mirror: &Mirror, code: &mut Code) {
 /// The end of the last instruction. Every instruction of the body lies in a source range,
 /// known or not, and every stub after it has a trap record.
 fn code_end(mirror: &Mirror, arch: Arch) -> u32 {
-    let shortest_trap = if arch == Arch::X86_64 { 2 } else { 4 };
     let body = mirror.source_ranges.last().map(|&(_, end, _)| end);
-    body.max(mirror.traps.last().map(|(offset, _)| offset + shortest_trap)).unwrap_or(0)
+    body.max(mirror.traps.last().map(|(offset, _)| offset + arch.trap_len())).unwrap_or(0)
 }
 
 /// The TLS sequence that a relocation opens. Linkers match and rewrite these whole.

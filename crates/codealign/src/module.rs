@@ -1,6 +1,6 @@
 //! A `Module` that aligns each function before the wrapped module gets it.
 
-use crate::pass::{Outcome, rules_for};
+use crate::pass::{Outcome, first_report, rules_for};
 use crate::{Boundary, Detail, Error, Pass, Policy, Report, Scatter, with_block_info};
 use codealign_core::{Host, Start};
 use cranelift_codegen::control::ControlPlane;
@@ -88,9 +88,7 @@ impl<M: Backend> AlignedModule<M> {
         if M::next_offset(&tables).is_none() {
             rules = rules.hosted_by(Host { name: M::NAME, floor: Boundary::NONE })?;
         }
-        let report =
-            Report { arch: rules.arch(), notes: rules.notes().to_vec(), ..Report::default() };
-        report.warnings().for_each(|warning| tracing::warn!("{warning}"));
+        let report = first_report(&rules);
         Ok(Self {
             isa: with_block_info(inner.isa())?,
             inner,
@@ -124,7 +122,7 @@ impl<M: Backend> AlignedModule<M> {
     }
 
     fn start(&self) -> Start {
-        M::next_offset(&self.tables).map_or(Start::Hidden { floor: Boundary::NONE }, Start::At)
+        M::next_offset(&self.tables).map_or(Start::Hidden, Start::At)
     }
 
     /// Makes `blob` the context's compiled code. The cache is the only way to set it.

@@ -62,7 +62,9 @@ pub(crate) struct Outcome {
 impl Pass {
     /// A pass for code from `isa`, whose `opt_level` applies if the policy has no `-O` flag.
     pub fn new(policy: &Policy, isa: &dyn TargetIsa) -> Result<Self, Error> {
-        Ok(Self::with_rules(rules_for(policy, isa)?.hosted_by(ANY_HOST)?))
+        let rules = rules_for(policy, isa)?.hosted_by(ANY_HOST)?;
+        first_report(&rules);
+        Ok(Self::with_rules(rules))
     }
 
     pub(crate) fn with_rules(rules: Rules) -> Self {
@@ -111,7 +113,7 @@ impl Pass {
     /// A function that cannot be aligned is left as it is, and its report says why. Under
     /// `--strict` that is an error.
     pub fn run(&mut self, name: &str, code: &mut CompiledCode) -> Result<FunctionReport, Error> {
-        let outcome = self.align_compiled(name, code, Start::Hidden { floor: Boundary::NONE })?;
+        let outcome = self.align_compiled(name, code, Start::Hidden)?;
         if let Some(blob) = outcome.blob {
             let read =
                 self.timed(|pass| incremental_cache::try_finish_recompile(&pass.carrier, &blob));
@@ -185,9 +187,7 @@ impl Pass {
             let mut mirror = Mirror::read(blob)?;
             let (source, alignment) = (mirror.data, mirror.alignment);
             if let Err(reason) = pass.align_mirror(&mut mirror, start) {
-                let mut outcome = Outcome::unchanged(source, alignment, start);
-                outcome.report.skipped = Some(reason.to_string());
-                return Ok::<_, Error>(outcome);
+                return pass.skip(blob, start, &reason);
             }
             let (aligned, _) = pass.aligner.last();
             let mut mirror = mirror;
@@ -201,7 +201,7 @@ impl Pass {
                     &with_tail
                 }
             };
-            if let Start::Hidden { .. } = start {
+            if let Start::Hidden = start {
                 mirror.alignment = alignment.max(aligned.alignment.bytes());
             }
             let is_changed = mirror.alignment != alignment
@@ -220,12 +220,33 @@ impl Pass {
         Ok(outcome)
     }
 
+    /// Leaves a function's bytes alone. Its entry can still be aligned.
+    fn skip(
+        &self,
+        blob: &[u8],
+        start: Start,
+        reason: &codealign_core::Error,
+    ) -> Result<Outcome, Error> {
+        let mut mirror = Mirror::read(blob)?;
+        let floor = self.rules.function_floor().bytes();
+        let mut outcome = Outcome::unchanged(mirror.data, mirror.alignment.max(floor), start);
+        if floor > mirror.alignment {
+            mirror.alignment = floor;
+            outcome.blob = Some(mirror.write(blob.len() + 2)?);
+        }
+        outcome.report.skipped = Some(reason.to_string());
+        Ok(outcome)
+    }
+
     /// Runs the pipeline, and moves every offset in `mirror` after its instruction.
     fn align_mirror(
         &mut self,
         mirror: &mut Mirror,
         start: Start,
     ) -> Result<(), codealign_core::Error> {
+        if start != Start::Hidden && mirror.alignment > Boundary::MAX.bytes() {
+            return Err(codealign_core::Error::OverAligned);
+        }
         facts::describe(mirror, &mut self.code);
         self.code.weights.append(&mut self.weights);
         (self.code.shift, _) = self.scatter.of(mirror.data);
@@ -262,7 +283,7 @@ impl Outcome {
     pub fn unchanged(bytes: &[u8], alignment: u32, start: Start) -> Self {
         let gap = match start {
             Start::At(offset) => (offset.next_multiple_of(alignment.max(1).into()) - offset) as u32,
-            Start::Hidden { .. } => 0,
+            Start::Hidden => 0,
         };
         let report = FunctionReport {
             size: bytes.len() as u32,
@@ -272,6 +293,13 @@ impl Outcome {
         };
         Self { blob: None, gap: vec![0; gap as usize], report }
     }
+}
+
+/// A report with no functions yet. Its warnings are logged.
+pub(crate) fn first_report(rules: &Rules) -> Report {
+    let report = Report { arch: rules.arch(), notes: rules.notes().to_vec(), ..Report::default() };
+    report.warnings().for_each(|warning| tracing::warn!("{warning}"));
+    report
 }
 
 pub(crate) fn rules_for(policy: &Policy, isa: &dyn TargetIsa) -> Result<Rules, Error> {

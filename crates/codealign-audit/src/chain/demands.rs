@@ -4,7 +4,9 @@ use super::sections::placed_symbols;
 use crate::Section;
 use crate::subject::arch_of;
 use anyhow::Result;
-use codealign_core::{Aligner, Arch, Code, Detail, Policy, Request, Rules, Setting, Start};
+use codealign_core::{
+    Aligner, Arch, Boundary, Code, Detail, Policy, Request, Rules, Setting, Start,
+};
 use std::collections::{HashMap, HashSet};
 
 /// One place that must be aligned.
@@ -58,7 +60,7 @@ pub(super) fn of_policy(file: &object::File, policy: &Policy) -> Result<Vec<Dema
             let (requests, pads) = match aligner.align(&code, &rules, Start::At(address)) {
                 Ok(aligned) => (aligned.requests.clone(), aligner.survey(&code, Detail::Pads).pads),
                 Err(_) => {
-                    (entry_requests(&rules).map(|request| (0, request)).collect(), Vec::new())
+                    (Vec::from_iter(entry_request(&rules).map(|request| (0, request))), Vec::new())
                 }
             };
             for (offset, request) in
@@ -89,18 +91,13 @@ pub(super) fn of_policy(file: &object::File, policy: &Policy) -> Result<Vec<Dema
     Ok(demands)
 }
 
-/// The requests on a function that can be judged without decoding it.
-fn entry_requests(rules: &Rules) -> impl Iterator<Item = Request> {
-    let is_plain = |request: &Request| {
-        request.setting.is_for_functions()
-            && request.max_skip.is_none()
-            && request.extent == codealign_core::Extent::Any
-    };
-    rules.requests().iter().copied().filter(is_plain)
+/// The one request on a function that can be judged without decoding it.
+fn entry_request(rules: &Rules) -> Option<Request> {
+    Some(rules.function_floor()).filter(|&floor| floor > Boundary::NONE).map(Request::new)
 }
 
 fn of_symbols(file: &object::File, rules: &Rules) -> Vec<Demand> {
-    let boundary = entry_requests(rules).map(|request| u64::from(request.boundary.bytes())).max();
+    let boundary = entry_request(rules).map(|request| u64::from(request.boundary.bytes()));
     let functions = placed_symbols(file).filter(|symbol| symbol.is_function);
     functions
         .filter_map(|symbol| {

@@ -119,7 +119,7 @@ pub fn follow(
     }
     ensure!(
         !linked.is_empty() || follower.promises.has_objects,
-        "LLVM bitcode has no machine code yet: name the linked file too"
+        "an object for LTO has no machine code yet: name the linked file too"
     );
     let mut is_running = false;
     for (subject, name, file) in linked {
@@ -132,6 +132,11 @@ pub fn follow(
         is_running || pid.is_none(),
         "process {} has none of these files loaded",
         pid.unwrap_or_default()
+    );
+    let has_checked = follower.chain.checked.iter().any(|(_, count)| *count > 0);
+    ensure!(
+        has_checked || *required == Policy::default(),
+        "nothing was checked: no code here is of a kind that those flags align"
     );
     follower.chain.losses.sort_by_key(|loss| loss.stage);
     Ok(follower.chain)

@@ -6,7 +6,7 @@ use crate::relayout::Relayout;
 use crate::section::within;
 use anyhow::{Context, Result, ensure};
 use codealign_core::Side;
-use codealign_core::target::Decoder;
+use codealign_core::target::{Decoder, word_at};
 
 pub(super) fn mend(section: &Section, layout: &mut Relayout) -> Result<()> {
     let mut decoder = Decoder::new(section.arch, section.bytes);
@@ -32,7 +32,7 @@ pub(super) fn mend(section: &Section, layout: &mut Relayout) -> Result<()> {
             }
             // In code that we do not understand, a word of data could look like a branch.
             let is_sure =
-                unit.doubt.is_none() || section.is_entry(target) || section.is_live_code(at);
+                unit.doubt.is_none() || section.is_call_of(at, target) || section.is_live_code(at);
             ensure!(is_sure, "the word at {}+{at:#x} may be a branch or data", section.name);
             let patched = operand.field.patch(&mut bytes[new_at as usize..][..4], distance);
             patched.with_context(|| {
@@ -45,8 +45,15 @@ pub(super) fn mend(section: &Section, layout: &mut Relayout) -> Result<()> {
 }
 
 impl Section<'_> {
-    /// Whether a function starts at `offset`, or has just loaded its gp there.
-    fn is_entry(&self, offset: u32) -> bool {
+    /// Whether the word at `at` is a usual call or tail call of a function that starts at
+    /// `offset`, or has just loaded its gp there. A small negative number would pass for any
+    /// other branch.
+    fn is_call_of(&self, at: u32, offset: u32) -> bool {
+        const BSR_RA: u32 = 0x34 << 5 | 26;
+        const BR: u32 = 0x30 << 5 | 31;
+        if !word_at(self.bytes, at).is_some_and(|word| matches!(word >> 21, BSR_RA | BR)) {
+            return false;
+        }
         let candidates = within(&self.pieces, offset.saturating_sub(8)..offset + 1, |piece| {
             piece.extent.range.start as u32
         });

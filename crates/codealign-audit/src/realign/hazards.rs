@@ -7,7 +7,7 @@ use super::eh_frame;
 use crate::Section;
 use crate::section::within;
 use anyhow::Result;
-use codealign_core::target::{Decoder, Flow, Role, word_at};
+use codealign_core::target::{Decoder, Flow, Role, signed_bits, word_at};
 use codealign_core::{Arch, Code};
 use object::{
     Object, ObjectSection, ObjectSymbol, RelocationFlags, RelocationTarget, SymbolKind, elf,
@@ -15,8 +15,21 @@ use object::{
 use std::collections::HashMap;
 use std::ops::Range;
 
+const RETURN_ADDRESS: u32 = 26;
+const PROCEDURE_VALUE: u32 = 27;
 const GP: u32 = 29;
+const STACK: u32 = 30;
 const ZERO: u32 = 31;
+
+/// Where the target of an indirect jump or call comes from.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Source {
+    /// Memory, a caller, or a table entry added to gp. In each case a relocation names it.
+    Named,
+    /// Another address plus a constant that no relocation marks.
+    Offset,
+    Unknown,
+}
 
 /// How a place in the text is named.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -203,6 +216,7 @@ impl Hazards {
             let leaves_text = inst.operand.is_some_and(|operand| {
                 !(0..text.len() as i64).contains(&(i64::from(at) + operand.distance))
             });
+            let source = || self.source_of(text, range.start, at, word >> 16 & 31);
             match inst.flow {
                 _ if leaves_text && !self.is_relocated(at) => {
                     Some("it holds data, or branches out of its section")
@@ -214,41 +228,50 @@ impl Hazards {
                 {
                     Some("it computes with its own address")
                 }
-                Flow::IndirectJump
-                    if !self.is_plain_jump(text, range.start, at, word >> 16 & 31) =>
+                Flow::Call
+                    if word >> 26 == 0x34
+                        && !self.is_relocated(at)
+                        && is_local_call(word, at, &range) =>
                 {
-                    Some("it has a computed jump")
+                    Some("it computes with its own address")
                 }
+                Flow::Call if word >> 26 == 0x1a && source() == Source::Offset => {
+                    Some("it has a computed call")
+                }
+                Flow::IndirectJump if source() != Source::Named => Some("it has a computed jump"),
                 _ => None,
             }
         })
     }
 
-    /// Whether the address in `register` at `jump` was loaded from memory, or is a table entry
-    /// added to gp. Either way a relocation names it.
-    fn is_plain_jump(&self, text: &[u8], start: u32, jump: u32, mut register: u32) -> bool {
+    /// Where the address in `register` at `jump` seems to come from, going back in a straight line.
+    fn source_of(&self, text: &[u8], start: u32, jump: u32, mut register: u32) -> Source {
+        let named_if = |is_named| if is_named { Source::Named } else { Source::Unknown };
         for at in (start..jump).step_by(4).rev().take(256) {
             let Some(word) = word_at(text, at) else { break };
             let (opcode, ra, rb, rc, function) =
                 (word >> 26, word >> 21 & 31, word >> 16 & 31, word & 31, word >> 5 & 0xff);
             match opcode {
-                0x29 if ra == register => return true,
+                0x29 if ra == register => return Source::Named,
+                0x08 if ra == register && !self.is_relocated(at) && rb != ZERO && rb != STACK => {
+                    return Source::Offset;
+                }
                 0x08..=0x0c | 0x28 | 0x2a | 0x2b if ra == register => {
-                    return opcode == 0x08 && self.is_relocated(at);
+                    return named_if(opcode == 0x08 && self.is_relocated(at));
                 }
                 0x11 if rc == register && function == 0x20 && (ra == ZERO || ra == rb) => {
                     register = rb
                 }
                 0x10..=0x13 | 0x1c if rc == register => {
-                    return opcode == 0x10 && function == 0x20 && (ra == GP || rb == GP);
+                    return named_if(opcode == 0x10 && function == 0x20 && (ra == GP || rb == GP));
                 }
                 // A call's result, such as the address that a resolver returns.
-                0x1a | 0x34 if register == 0 && ra != ZERO => return true,
+                0x1a | 0x34 if register == 0 && ra != ZERO => return Source::Named,
                 _ => {}
             }
         }
         // It came in as an argument.
-        jump - start <= 256 * 4
+        named_if(jump - start <= 256 * 4)
     }
 
     /// Why `gap`, which comes before piece `next`, ties its two sides together, if it does.
@@ -258,14 +281,17 @@ impl Hazards {
         if earlier_frame.is_some_and(|(frame, _)| frame.end > gap.start) {
             return Some("one unwind entry covers more than the function");
         }
-        // A label at a function's very end goes with that end.
-        let named = within(
-            &self.named,
-            gap.start + u32::from(next > 0 && !gap.is_empty())..gap.end,
-            |&(at, _)| at,
-        );
-        if !named.is_empty() || !within(&self.relocations, gap.clone(), |&(at, _)| at).is_empty() {
+        // A mere label at a function's very end goes with that end.
+        let is_end_label =
+            |&(at, naming): &(u32, Naming)| next > 0 && at == gap.start && naming == Naming::Entry;
+        let is_named = !within(&self.named, gap.clone(), |&(at, _)| at).iter().all(is_end_label);
+        if is_named || !within(&self.relocations, gap.clone(), |&(at, _)| at).is_empty() {
             return Some("the fill next to it is in use");
+        }
+        // Only a callee's gp load starts from `$27`. Any other counts from a return address.
+        let base = word_at(section.bytes, gap.end).map(|word| word >> 16 & 31);
+        if next > 0 && self.loads_gp_at(gap.end) && base != Some(PROCEDURE_VALUE) {
+            return Some("a call in it returns into the next symbol");
         }
         let previous = section.pieces[..next].last().filter(|_| next < section.pieces.len())?;
         let falls = previous.is_function
@@ -300,6 +326,16 @@ impl Hazards {
     fn loads_gp_at(&self, offset: u32) -> bool {
         self.gp_loads.binary_search_by_key(&offset, |&(at, _)| at).is_ok()
     }
+}
+
+/// Whether the `bsr` at `at` stays within `function` and is no plain recursion. Then it may be
+/// there only for the address that it leaves in a register.
+fn is_local_call(word: u32, at: u32, function: &Range<u32>) -> bool {
+    let target = at.wrapping_add_signed(4 + 4 * signed_bits(word, 0, 21) as i32);
+    let is_recursion = word >> 21 & 31 == RETURN_ADDRESS
+        && target <= at
+        && [function.start, function.start + 8].contains(&target);
+    function.contains(&target) && !is_recursion
 }
 
 /// How a relocation of this type names its symbol plus addend; `None` if it names no place.

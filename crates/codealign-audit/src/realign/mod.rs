@@ -11,15 +11,15 @@ mod moves;
 
 use crate::Section;
 use crate::relayout::{Relayout, Workshop};
-use crate::subject::arch_of;
-use anyhow::{Context, Result, bail, ensure};
+use crate::subject::{arch_of, is_archive, is_slim_lto, open_archive};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use ar_archive_writer::{
     ArchiveKind, DEFAULT_OBJECT_READER, NewArchiveMember, write_archive_to_stream,
 };
 use codealign_core::{Arch, Policy, Rules, Totals};
 pub(crate) use hazards::Hazards;
 use moves::Moves;
-use object::read::archive::ArchiveFile;
+
 use object::{FileKind, Object, ObjectKind, ObjectSymbol};
 use rayon::prelude::*;
 use serde::Serialize;
@@ -52,7 +52,7 @@ pub struct Exception {
 /// Re-pads the object or archive in `bytes`.
 pub fn realign(bytes: &[u8], policy: &Policy) -> Result<Realigned> {
     let rules = policy.resolve_for_binary(Arch::Alpha)?;
-    let realigned = if bytes.starts_with(b"!<") {
+    let realigned = if is_archive(bytes) {
         realign_archive(bytes, &rules)?
     } else {
         realign_object(&mut Workshop::default(), bytes, &rules)?
@@ -83,6 +83,12 @@ fn realign_object(
         "only Alpha objects can be re-padded, as others hold distances with no relocation: `audit --what-if` shows what a recompile would save"
     );
     ensure!(file.kind() == ObjectKind::Relocatable, "it is linked already: re-pad its objects");
+    if is_slim_lto(&file) {
+        return Ok(Err(Refusal {
+            reason: anyhow!("an object for LTO has no machine code yet"),
+            text_bytes: 0,
+        }));
+    }
     // The archive writer would panic on such a name.
     file.symbols().try_for_each(|symbol| symbol.name_bytes().map(drop))?;
     let sections = Section::all_of("", &file, None)?;
@@ -141,9 +147,7 @@ pub(crate) fn predict(
 }
 
 fn realign_archive(bytes: &[u8], rules: &Rules) -> Result<Realigned> {
-    let archive = ArchiveFile::parse(bytes)?;
-    ensure!(!archive.is_thin(), "a thin archive holds no code: re-pad its members");
-    let members = archive.members().collect::<Result<Vec<_>, _>>()?;
+    let members = open_archive(bytes)?.members().collect::<Result<Vec<_>, _>>()?;
     let realign = |workshop: &mut Workshop, member: &object::read::archive::ArchiveMember| {
         let (name, old) = (
             String::from_utf8(member.name().to_vec()).context("a member's name is not UTF-8")?,

@@ -101,10 +101,8 @@ pub fn run(options: &Options, policy: &Policy) -> Result<ExitCode> {
 
 fn open(options: &Options, policy: &Policy) -> Result<Vec<Subject>> {
     let target = options.target.get()?;
-    let open = |path: &PathBuf| {
-        output::refuse_overwrite(path, options.output.as_deref())?;
-        Subject::open(path, &target, policy, Detail::Pads)
-    };
+    output::check_outputs(&options.files, &options.output)?;
+    let open = |path: &PathBuf| Subject::open(path, &target, policy, Detail::Pads);
     let subjects = options.files.iter().map(open).collect::<Result<Vec<_>>>()?;
     let compiled: Vec<_> = subjects.iter().filter_map(Subject::compiled).collect();
     ensure!(

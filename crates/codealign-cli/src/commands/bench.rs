@@ -32,7 +32,7 @@ pub struct Options {
     #[arg(long, value_name = "SAMPLES.json")]
     save: Option<PathBuf>,
     /// Analyse saved samples and time nothing; several files are merged
-    #[arg(long, value_name = "SAMPLES.json", num_args = 1.., conflicts_with_all = ["inputs", "kernels", "policies", "target"])]
+    #[arg(long, value_name = "SAMPLES.json", num_args = 1.., conflicts_with_all = ["inputs", "kernels", "policies", "target", "handicap", "seed", "time", "entry"])]
     load: Vec<PathBuf>,
     /// Exit with 1 if a policy is shown to be slower on any kernel
     #[arg(long)]
@@ -52,7 +52,9 @@ pub struct Options {
 }
 
 pub fn run(options: &Options) -> Result<ExitCode> {
-    options.check_outputs()?;
+    output::check_outputs(&options.kernels.inputs, options.output.iter().chain(&options.save))?;
+    // Merged samples may replace one of their parts, but a report may not.
+    output::check_outputs(&options.load, &options.output)?;
     if options.sweep {
         return sweep(options).map(|()| ExitCode::SUCCESS);
     }
@@ -123,18 +125,5 @@ impl Options {
             seed: self.kernels.seed(),
             handicap: f64::from(self.handicap) / 100.0,
         }
-    }
-
-    /// A long run must not be lost to a mistake in where its results go.
-    fn check_outputs(&self) -> Result<()> {
-        let (report, save) = (self.output.as_deref(), self.save.as_deref());
-        for input in &self.kernels.inputs {
-            output::refuse_overwrite(input, report.into_iter().chain(save))?;
-        }
-        self.load
-            .iter()
-            .chain(&self.save)
-            .try_for_each(|samples| output::refuse_overwrite(samples, report))?;
-        report.into_iter().chain(save).try_for_each(output::check_writable)
     }
 }

@@ -22,7 +22,7 @@ pub struct Options {
 }
 
 pub fn run(options: &Options, policy: &Policy) -> Result<()> {
-    output::refuse_overwrite(&options.input, options.output.as_deref())?;
+    output::check_outputs([&options.input], &options.output)?;
     let subject = [Subject::open(&options.input, &options.target.get()?, policy, Detail::Blocks)?];
     let path = options.input.display();
     ensure!(

@@ -29,25 +29,23 @@ pub struct Options {
 }
 
 pub fn run(options: &Options, policy: &Policy) -> Result<()> {
-    output::refuse_overwrite(
-        &options.input,
-        [&options.output, &options.report].into_iter().flatten().map(PathBuf::as_path),
-    )?;
+    output::check_outputs([&options.input], options.output.iter().chain(&options.report))?;
     let detail =
         if options.listing || options.report.is_some() { Detail::Pads } else { Detail::Sizes };
     let compiled = compile(&Input::load(&options.input)?, &options.target.get()?, policy, detail)?;
     compiled.report.warnings().for_each(output::warning);
-    if options.listing {
-        output::write_or_print(options.output.as_deref(), &listing(&compiled)?)?;
-    } else if let Some(path) = &options.output {
-        output::write_file(path, &compiled.file)?;
-    }
-    match &options.report {
-        Some(path) => {
-            output::write_file(path, report_json(&compiled.report, &compiled.rules)?.as_bytes())
-        }
-        None => Ok(()),
-    }
+    let listing = options.listing.then(|| listing(&compiled)).transpose()?;
+    let report = options
+        .report
+        .as_ref()
+        .map(|_| report_json(&compiled.report, &compiled.rules))
+        .transpose()?;
+    let code = match &listing {
+        Some(text) => Some((options.output.as_deref().unwrap_or("-".as_ref()), text.as_bytes())),
+        None => options.output.as_deref().map(|path| (path, &compiled.file[..])),
+    };
+    let report = options.report.as_deref().zip(report.as_deref().map(str::as_bytes));
+    output::write_files(&Vec::from_iter(code.into_iter().chain(report)))
 }
 
 fn report_json(report: &Report, rules: &Rules) -> Result<String> {

@@ -24,6 +24,7 @@ pub struct Options {
 
 pub fn run(options: &Options, policy: &Policy) -> Result<()> {
     policy.resolve_for_binary(Arch::Alpha)?;
+    output::check_outputs([], [&options.output])?;
     let subject = Subject::open_binary(&options.input)?;
     let realigned =
         realign(subject.bytes(), policy).with_context(|| options.input.display().to_string())?;

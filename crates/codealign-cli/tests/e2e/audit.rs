@@ -177,6 +177,8 @@ fn bad_files_are_named() {
     let folder = Folder::new();
     folder.run("gcc -O2 -c nest.c");
     folder.run("ar rc nest.a nest.o");
+    folder.run("gcc -O2 -flto -c loops.c");
+    let lto = folder.read("loops.o");
     let (object, archive) = (folder.read("nest.o"), folder.read("nest.a"));
     let mut foreign = object.clone();
     foreign[18] = 243;
@@ -184,6 +186,8 @@ fn bad_files_are_named() {
         (&object[..object.len() / 2], "cut short"),
         (&object[..10], "cut short"),
         (&archive[..archive.len() - 100], "bad(nest.o)"),
+        (&archive[..archive.len() - object.len() - 60], "cut short"),
+        (&lto, "LTO"),
         (&foreign, "Riscv64"),
         (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "not an object"),
     ] {

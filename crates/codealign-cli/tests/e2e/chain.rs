@@ -62,6 +62,11 @@ fn a_good_build_raises_no_alarm() {
             "{output}"
         );
     }
+    assert!(
+        folder
+            .fail("codealign chain p --require -falign-functions=64 --filter absent", 2)
+            .contains("nothing was checked")
+    );
     // With GCC's own max skips, a missed boundary is no loss.
     folder.run("gcc -DCOLD= -O2 -c p.c");
     folder.run("codealign chain p.o --require '-falign-functions -falign-loops'");

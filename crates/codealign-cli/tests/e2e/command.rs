@@ -1,6 +1,7 @@
 //! The command's contract: reports, messages, exit codes and files.
 
-use crate::support::{Folder, Suite, text_of};
+use crate::support::{Folder, Suite, repository, text_of};
+use std::os::unix::fs::PermissionsExt;
 
 pub fn add(suite: &mut Suite) {
     crate::tests!(
@@ -12,6 +13,8 @@ pub fn add(suite: &mut Suite) {
         a_failing_line_is_named_and_the_rest_still_run,
         wasi_commands_get_their_arguments_and_status,
         files_as_people_save_them_work_like_clean_ones,
+        outputs_are_replaced_together_or_not_at_all,
+        a_closed_pipe_changes_no_outcome,
     );
 }
 
@@ -63,6 +66,7 @@ fn bad_input_is_one_line_and_leaves_old_output() {
     folder.write("cut.wasm", b"\0asm\x01\0\0\0\x01\x20");
     folder.write("bad.wat", "(module\n  (fun))");
     folder.write("empty.clif", "");
+    folder.write("gcd.clif", std::fs::read(repository("bench-kernels/gcd.clif")).unwrap());
     for (arguments, expected) in [
         ("missing.clif", "missing.clif: No such file"),
         ("syntax.clif", "syntax.clif: line 3: "),
@@ -80,6 +84,12 @@ fn bad_input_is_one_line_and_leaves_old_output() {
             "runtime.wat: --strict: Wasmtime keeps functions on 32 bytes or more",
         ),
         ("out.o", "out.o: the output would replace the input"),
+        ("frames.clif --report ./out.o", "./out.o: one output would replace another"),
+        ("frames.clif --report missing/r.json", "missing/r.json: No such file"),
+        (
+            "gcd.clif -ffit-loops -align-all-blocks=8 --strict",
+            "gcd.clif: --strict: gcd cannot be aligned: no padding can fit",
+        ),
     ] {
         let message = folder.fail(&format!("codealign compile {arguments} -o out.o"), 2);
         assert!(
@@ -88,6 +98,31 @@ fn bad_input_is_one_line_and_leaves_old_output() {
         );
         assert_eq!(folder.read("out.o"), b"old");
     }
+}
+
+fn outputs_are_replaced_together_or_not_at_all() {
+    let folder = Folder::new();
+    folder.write("out.o", "old");
+    std::fs::set_permissions(folder.path("out.o"), PermissionsExt::from_mode(0o777)).unwrap();
+    assert!(
+        folder
+            .fail("codealign compile frames.clif -o out.o --report /dev/full", 2)
+            .contains("No space")
+    );
+    assert_eq!(folder.read("out.o"), b"old");
+    folder.run("codealign compile frames.clif -o out.o");
+    assert_eq!(folder.path("out.o").metadata().unwrap().permissions().mode() & 0o777, 0o777);
+}
+
+fn a_closed_pipe_changes_no_outcome() {
+    let folder = Folder::new();
+    let status = |line| {
+        let (_, writer) = std::io::pipe().unwrap();
+        folder.command(line).stdout(writer).output().unwrap().status.code()
+    };
+    assert_eq!(status("codealign compile frames.clif -S --report r.json"), Some(0));
+    assert_eq!(folder.json("r.json")["functions"], 2);
+    assert_eq!(status("codealign audit loops.clif -malign-loops=6 --max-padding 0"), Some(1));
 }
 
 fn a_failing_line_is_named_and_the_rest_still_run() {

@@ -1,7 +1,7 @@
 //! The Cranelift plugin against stock Cranelift.
 
-use crate::support::{Suite, program, text_of};
-use codealign::{AlignedModule, Detail, Pass, Policy, with_block_info};
+use crate::support::{Folder, Suite, program, text_of};
+use codealign::{AlignedModule, Detail, Pass, Policy, Reason, with_block_info};
 use codealign_driver::Target;
 use codealign_driver::clif::{Placement, Program};
 use cranelift_codegen::ir::{
@@ -28,6 +28,9 @@ pub fn add(suite: &mut Suite) {
         metadata_follows_its_instruction,
         the_jit_keeps_exception_tables,
         a_function_that_cannot_be_lifted_keeps_its_bytes,
+        a_loop_after_a_far_symbol_is_aligned,
+        the_hosts_own_alignment_is_never_lowered,
+        a_hosts_weights_reach_the_planner,
     );
 }
 
@@ -340,9 +343,53 @@ fn a_function_that_cannot_be_lifted_keeps_its_bytes() {
         Pass::new(&policy("-align-all-blocks=5"), &*isa).unwrap().run("table", &mut code).unwrap();
     assert!(report.skipped.unwrap().contains("jump table"));
     assert_eq!(code, stock);
+    Pass::new(&policy("-fmin-function-alignment=64"), &*isa)
+        .unwrap()
+        .run("table", &mut code)
+        .unwrap();
+    assert_eq!((code.code_buffer(), code.buffer.alignment), (stock.code_buffer(), 64));
     let error = Pass::new(&policy("-align-all-blocks=5 --strict"), &*isa)
         .unwrap()
         .run("table", &mut code)
         .unwrap_err();
     assert!(error.to_string().starts_with("--strict: table cannot be aligned"));
+}
+
+fn a_loop_after_a_far_symbol_is_aligned() {
+    let folder = Folder::new();
+    folder.write(
+        "far.clif",
+        "set is_pic=false\nfunction %f(i64) -> i64 {\n gv0 = symbol %outside\nblock0(v0: i64):\n v1 = symbol_value.i64 gv0\n jump block1(v0)
+         block1(v2: i64):\n v3 = isub v2, v1\n brif v3, block1(v3), block2\nblock2:\n return v1\n}",
+    );
+    folder.run(
+        "codealign compile far.clif --target aarch64 -malign-loops=6 --strict --report r.json",
+    );
+    assert_eq!(folder.json("r.json")["by_function"][0]["loops"][0]["offset"], 64);
+}
+
+fn the_hosts_own_alignment_is_never_lowered() {
+    let folder = Folder::new();
+    folder.write(
+        "wide.clif",
+        format!("set log2_min_function_alignment=13\n{}", program("loops.clif")),
+    );
+    folder.run("codealign compile wide.clif --preset=fit --report r.json");
+    assert_eq!(folder.json("r.json")["by_function"][1]["address"], 8192);
+}
+
+fn a_hosts_weights_reach_the_planner() {
+    let (program, isa) =
+        load(&program("loops.clif"), &TRIPLES[0].parse().unwrap(), Placement::Object);
+    let stock = Context::for_function(program.functions[0].clone())
+        .compile(&*isa, &mut Default::default())
+        .unwrap()
+        .clone();
+    let mut pass = Pass::new(&policy("-ffit-loops"), &*isa).unwrap();
+    pass.set_detail(Detail::Pads);
+    pass.set_weights([(0, 0)]);
+    // The weights are for one function only.
+    let reasons =
+        [(); 2].map(|()| pass.run("sum", &mut stock.clone()).unwrap().loop_decisions[0].reason);
+    assert_eq!(reasons, [Reason::Cold, Reason::Moved]);
 }

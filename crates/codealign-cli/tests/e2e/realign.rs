@@ -20,6 +20,7 @@ pub fn add(suite: &mut Suite) {
         programs_run_as_before,
         the_c_library_shrinks_and_works,
         doubtful_functions_move_whole,
+        hidden_distances_survive,
         what_cannot_be_updated_is_refused,
     );
 }
@@ -100,8 +101,27 @@ fn doubtful_functions_move_whole() {
     );
 }
 
+fn hidden_distances_survive() {
+    let folder = Folder::new();
+    folder.write("main.c", "#include <stdio.h>\nlong named_zeros(void), reads_pc(void), returns_across(void);\nint main(void) { printf(\"%ld %ld %ld\", named_zeros(), reads_pc(), returns_across()); }");
+    folder.run("alpha-linux-gnu-gcc -c tricky.s");
+    for flags in POLICIES.into_iter().chain(["-malign-functions=6"]) {
+        realign(&folder, "tricky.o", flags, "new.o");
+        assert_eq!(folder.link_and_run(Alpha, "gcc", "main.c new.o"), "42 42 42", "{flags}");
+    }
+}
+
 fn what_cannot_be_updated_is_refused() {
     let folder = Folder::new();
+    // As an instruction, this number is a branch to the first function.
+    let functions = ["a", "b", "c"].map(|name| format!(".align 4\n.globl {name}\n.type {name}, @function\n{name}: clr $0\nret\n.size {name}, 8\n"));
+    folder.write("number.s", functions.concat() + ".long -11\n");
+    folder.run("alpha-linux-gnu-gcc -c number.s");
+    assert!(
+        folder
+            .fail(&format!("codealign realign number.o {SMALL} -o out"), 2)
+            .contains("may be a branch or data")
+    );
     folder.run("alpha-linux-gnu-gcc -O2 -g -c nest.c -o debug.o");
     folder.run("alpha-linux-gnu-gcc -O2 -c loops.c");
     assert!(

@@ -15,13 +15,11 @@ pub(super) fn choose(arch: Arch, layout: &Layout, stage: &Stage, address: u32) -
     let Some(body) = stage.candidate.clone().filter(|_| stage.seam.is_some()) else { return 0 };
     let size = layout.size(body);
     let chunks = size.div_ceil(BOUNDARY.bytes());
-    let limit = BOUNDARY.bytes() >> chunks;
-    let (boundary, most) = match arch {
-        Arch::X86_64 if BOUNDARY.gap(address) >= limit => (Boundary::covering(16), limit),
-        _ => (BOUNDARY, limit),
-    };
+    let limit = BOUNDARY.bytes().unbounded_shr(chunks);
+    let settles_for_half = arch == Arch::X86_64 && BOUNDARY.gap(address) >= limit;
+    let boundary = if settles_for_half { Boundary::covering(16) } else { BOUNDARY };
     let (pad, slack) = (boundary.gap(address), chunks * BOUNDARY.bytes() - size);
-    if size <= MAX_SIZE && pad <= most && address % boundary.bytes() > slack { pad } else { 0 }
+    if size <= MAX_SIZE && pad <= limit && address % boundary.bytes() > slack { pad } else { 0 }
 }
 
 pub(super) fn has_call(code: &Code, mut range: Range<u32>) -> bool {

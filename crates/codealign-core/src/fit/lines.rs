@@ -56,7 +56,7 @@ impl Planner {
         // more positions open, and the loops must suit them all.
         let given = match subject.start {
             Start::At(_) => line,
-            Start::Hidden { .. } => layout.alignment.max(subject.rules.host_floor()).min(line),
+            Start::Hidden => layout.alignment.max(subject.rules.host_floor()).min(line),
         };
         let lowest = problem.least_modulus().max(given).max(settled.unwrap_or_default());
         let highest = if settled.is_some() { lowest } else { line };

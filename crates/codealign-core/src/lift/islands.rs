@@ -107,7 +107,10 @@ impl Lifter {
                 && word_at(&code.bytes, start - 4) == Some(BRANCH_OVER_LITERAL)
                 && code.is_relocated(start)
             {
-                self.whole.push(start - 8..at + 1);
+                // What follows is a target of that `b`, but no block unless the compiler says so.
+                let is_block =
+                    code.block_hints.is_empty() || code.block_hints.binary_search(&at).is_ok();
+                self.whole.push(start - 8..at + u32::from(!is_block));
             }
             self.known.push(Span { range: start..at, kind });
         }

@@ -131,6 +131,21 @@ impl Rules {
         &self.requests
     }
 
+    /// The boundary that every function gets, whatever its size and place.
+    pub fn function_floor(&self) -> Boundary {
+        let is_plain = |request: &&Request| {
+            request.setting.is_for_functions()
+                && request.max_skip.is_none()
+                && request.extent == Extent::Any
+        };
+        self.requests
+            .iter()
+            .filter(is_plain)
+            .map(|request| request.boundary)
+            .max()
+            .unwrap_or_default()
+    }
+
     /// The fill that `--fill` chose.
     pub fn fill(&self) -> Option<Fill> {
         self.fill

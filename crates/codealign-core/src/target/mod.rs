@@ -30,6 +30,14 @@ impl Arch {
         }
     }
 
+    /// The size of the shortest instruction that traps.
+    pub const fn trap_len(self) -> u32 {
+        match self {
+            Self::X86_64 => 2,
+            Self::Aarch64 | Self::Alpha => 4,
+        }
+    }
+
     /// The number of NOPs that we write for `len` bytes.
     #[inline]
     pub(crate) const fn nops_in(self, len: u32) -> u32 {

@@ -5,6 +5,7 @@ use crate::mirror::Mirror;
 use crate::{Error, FunctionReport};
 use object::{Object, ObjectSection, ObjectSymbol, SymbolKind};
 use std::collections::{HashMap, VecDeque};
+use std::ops::Range;
 
 /// The reports of the functions in `order`, named and sorted as in `cwasm`.
 ///
@@ -24,7 +25,14 @@ pub(super) fn place_reports(
     let mut by_size: HashMap<u64, VecDeque<_>> = HashMap::new();
     for &index in order {
         let mirror = Mirror::read(&blobs[index])?;
-        let relocations: Vec<_> = mirror.relocs.iter().map(|reloc| reloc.offset as usize).collect();
+        // Wasmtime's relocations are calls, of four bytes, and it blanks its patchable calls.
+        let calls = mirror.relocs.iter().map(|reloc| reloc.offset..reloc.offset + 4);
+        let patches = mirror
+            .patchable_calls
+            .iter()
+            .map(|call| call.return_address - call.len..call.return_address);
+        let mut relocations: Vec<_> = calls.chain(patches).collect();
+        relocations.sort_unstable_by_key(|range| range.start);
         by_size.entry(mirror.data.len() as u64).or_default().push_back((
             index,
             mirror.data,
@@ -67,9 +75,13 @@ pub(super) fn place_reports(
         .ok_or(Error::Replay("a function in its output is not ours"))
 }
 
-/// Whether the two differ only in relocated fields. Wasmtime's are calls, of four bytes.
-fn is_linked_form(linked: &[u8], compiled: &[u8], relocations: &[usize]) -> bool {
-    let starts = [0].into_iter().chain(relocations.iter().map(|offset| offset + 4));
-    let ends = relocations.iter().copied().chain([compiled.len()]);
-    starts.zip(ends).all(|(start, end)| linked.get(start..end) == compiled.get(start..end))
+/// Whether the two differ only in `rewritten`, whose ranges are sorted but may overlap.
+fn is_linked_form(linked: &[u8], compiled: &[u8], rewritten: &[Range<u32>]) -> bool {
+    let mut from = 0;
+    let last = compiled.len() as u32..u32::MAX;
+    rewritten.iter().chain([&last]).all(|range| {
+        let between = from as usize..range.start.max(from) as usize;
+        from = from.max(range.end);
+        linked.get(between.clone()) == compiled.get(between)
+    })
 }

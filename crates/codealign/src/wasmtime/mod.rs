@@ -17,8 +17,11 @@
 mod locate;
 mod store;
 
-use crate::pass::Outcome;
-use crate::{Boundary, Detail, Error, OptLevel, Pass, Policy, Report, Rules, Scatter, arch_of};
+use crate::pass::{Outcome, first_report};
+use crate::{
+    Boundary, Detail, Error, FunctionReport, OptLevel, Pass, Policy, Report, Rules, Scatter,
+    arch_of,
+};
 use codealign_core::{Host, Start};
 use rayon::prelude::*;
 use std::collections::HashMap;
@@ -47,7 +50,7 @@ pub fn precompile(config: &Config, wasm: &[u8], policy: &Policy) -> Result<Preco
     let rules = rules_for(&engine, policy)?;
     if rules.changes_nothing() {
         let bytes = engine.precompile_module(wasm).map_err(Error::Wasmtime)?;
-        return Ok(Precompiled { bytes, report: empty_report(&rules) });
+        return Ok(Precompiled { bytes, report: first_report(&rules) });
     }
     Recording::new(config, wasm)?.finish(policy, Detail::Sizes)
 }
@@ -117,7 +120,7 @@ impl<'a> Recording<'a> {
         detail: Detail,
         keeps_blobs: bool,
     ) -> Result<Precompiled, Error> {
-        let mut report = empty_report(&rules);
+        let mut report = first_report(&rules);
         let mut aligned = Aligned {
             rules,
             detail,
@@ -143,14 +146,13 @@ impl<'a> Recording<'a> {
         report.codegen_time = self.codegen_time;
 
         let order = self.order.as_deref().expect("a run on one thread has found the order");
-        if detail > Detail::Sizes
-            || aligned.reports.iter().any(|function| function.skipped.is_some())
-        {
-            report.functions =
-                locate::place_reports(&bytes, order, &aligned.blobs, &aligned.reports)?;
-            report
-                .functions
-                .retain(|function| detail > Detail::Sizes || function.skipped.is_some());
+        let place = || locate::place_reports(&bytes, order, &aligned.blobs, &aligned.reports);
+        if detail > Detail::Sizes {
+            report.functions = place()?;
+        } else if aligned.reports.iter().any(|function| function.skipped.is_some()) {
+            // A module without symbols gives its functions no names, but is no less good.
+            report.functions = place().unwrap_or_else(|_| aligned.reports.clone());
+            report.functions.retain(|function| function.skipped.is_some());
         }
         let judge = Pass::with_rules(aligned.rules);
         report.functions.iter().try_for_each(|function| judge.judge(function))?;
@@ -200,7 +202,7 @@ struct Aligned {
     scatter: Scatter,
     keeps_blobs: bool,
     blobs: Vec<Blob>,
-    reports: Vec<crate::FunctionReport>,
+    reports: Vec<FunctionReport>,
 }
 
 impl Aligned {
@@ -220,13 +222,16 @@ impl Aligned {
         };
         let align = |pass: &mut Pass, (index, recorded): (usize, &mut Blob)| {
             let source = if self.keeps_blobs { recorded.clone() } else { std::mem::take(recorded) };
-            // The floor is left out, since trampolines, which look the same, do not get it.
             let name = format!("#{}", first + index);
-            let Outcome { blob, report, .. } =
-                pass.align_blob(&name, &source, Start::Hidden { floor: Boundary::NONE })?;
+            let Outcome { blob, report, .. } = pass.align_blob(&name, &source, Start::Hidden)?;
             let mut times = Report::default();
             pass.add_times_to(&mut times);
-            Ok((blob.map_or(source, Arc::new), report, times.pass_time, times.check_time))
+            Ok((
+                blob.map_or(source, Arc::new),
+                FunctionReport { name, ..report },
+                times.pass_time,
+                times.check_time,
+            ))
         };
         let results: Result<Vec<_>, Error> = if is_parallel {
             recorded[first..].par_iter_mut().enumerate().map_init(new_pass, align).collect()
@@ -253,10 +258,4 @@ fn rules_for(engine: &Engine, policy: &Policy) -> Result<Rules, Error> {
         _ => OptLevel::Speed,
     };
     Ok(policy.resolve(arch, level)?.hosted_by(WASMTIME)?)
-}
-
-fn empty_report(rules: &Rules) -> Report {
-    let report = Report { arch: rules.arch(), notes: rules.notes().to_vec(), ..Report::default() };
-    report.warnings().for_each(|warning| tracing::warn!("{warning}"));
-    report
 }

@@ -1,0 +1,75 @@
+//! Results as text, JSON and CSV.
+
+use super::printable;
+use anyhow::Result;
+use comfy_table::{CellAlignment, Table};
+use serde::Serialize;
+
+/// A JSON report: `body`'s keys, after the format version.
+pub fn json(body: impl Serialize) -> Result<String> {
+    #[derive(Serialize)]
+    struct Versioned<T> {
+        format_version: u32,
+        #[serde(flatten)]
+        body: T,
+    }
+    Ok(serde_json::to_string_pretty(&Versioned { format_version: 1, body })? + "\n")
+}
+
+/// A plain table. A heading that starts with `>` is right-aligned, as is its column.
+pub fn table<R: IntoIterator<Item = String>>(
+    headings: &[&str],
+    rows: impl IntoIterator<Item = R>,
+) -> String {
+    let mut table = Table::new();
+    table
+        .load_preset(comfy_table::presets::NOTHING)
+        .set_header(headings.iter().map(|heading| heading.trim_start_matches('>')));
+    for row in rows {
+        table.add_row(row.into_iter().map(|cell| printable(&cell)));
+    }
+    for (column, heading) in table.column_iter_mut().zip(headings) {
+        column.set_padding((0, 2));
+        if heading.starts_with('>') {
+            column.set_cell_alignment(CellAlignment::Right);
+        }
+    }
+    table.trim_fmt() + "\n"
+}
+
+/// CSV with the same headings as [`table`]. Text that a spreadsheet would run as a formula
+/// gets a leading apostrophe.
+pub fn csv<R: IntoIterator<Item = String>>(
+    headings: &[&str],
+    rows: impl IntoIterator<Item = R>,
+) -> Result<String> {
+    let mut writer = csv::Writer::from_writer(Vec::new());
+    writer.write_record(headings.iter().map(|heading| heading.trim_start_matches('>')))?;
+    for row in rows {
+        let guard = |(cell, heading): (String, &&str)| {
+            let is_formula =
+                !heading.starts_with('>') && cell.trim_start().starts_with(['=', '+', '-', '@']);
+            if is_formula { format!("'{}", printable(&cell)) } else { printable(&cell) }
+        };
+        writer.write_record(row.into_iter().zip(headings).map(guard))?;
+    }
+    Ok(String::from_utf8(writer.into_inner()?)?)
+}
+
+/// A size change, such as `+120 (+3.4%)`.
+pub fn change(old: u64, new: u64) -> String {
+    let difference = new as i64 - old as i64;
+    if old == 0 {
+        format!("{difference:+}")
+    } else {
+        format!("{difference:+} ({:+.1}%)", 100.0 * difference as f64 / old as f64)
+    }
+}
+
+/// `name`, cut short for a table.
+pub fn shorten(name: &str) -> String {
+    const MOST: usize = 70;
+    name.char_indices()
+        .nth(MOST)
+        .map_or_else(|| name.to_owned(), |(end, _)| format!("{}...", &name[..end]))
+}
