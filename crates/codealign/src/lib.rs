@@ -21,6 +21,10 @@
     any(feature = "jit", feature = "object"),
     expect(clippy::result_large_err, reason = "`ModuleError` is Cranelift's")
 )]
+#![cfg_attr(
+    not(any(feature = "jit", feature = "object")),
+    expect(dead_code, reason = "some of the pass's outcome is only for `AlignedModule`")
+)]
 
 mod error;
 mod facts;

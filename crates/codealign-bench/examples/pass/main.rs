@@ -4,6 +4,7 @@
 //! pass and its checker. The fastest of several tries counts, and
 //! the median of their shares. With no flags the policy is `fit`.
 
+mod core_api;
 mod memory;
 
 use anyhow::Result;
@@ -62,7 +63,7 @@ fn main() -> Result<()> {
             }
         }
     }
-    Ok(())
+    if paths.is_empty() { core_api::time(&ways[1..]) } else { Ok(()) }
 }
 
 /// A small module, one huge function, a module of thousands, and a small Wasm module.

@@ -2,8 +2,7 @@
 
 use super::kernels::{KernelOptions, seconds};
 use crate::arguments::{TableFormat, TargetOption};
-use crate::tables::{self, bench::Table};
-use crate::{output, pages, status};
+use crate::{output, pages, status, tables};
 use anyhow::{Context, Result};
 use codealign_bench::{Analysis, Experiment, Samples};
 use codealign_driver::Input;
@@ -72,7 +71,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     let text = match options.format {
         TableFormat::Text => tables::bench::text(&analysis),
         TableFormat::Json => output::json(&analysis)?,
-        TableFormat::Csv => Table::flat(&analysis).csv()?,
+        TableFormat::Csv => tables::bench::csv(&analysis)?,
         TableFormat::Html => pages::bench(&analysis),
     };
     output::write_or_print(options.output.as_deref(), &text)?;

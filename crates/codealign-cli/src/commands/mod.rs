@@ -12,8 +12,6 @@ mod realign;
 mod run;
 mod tune;
 
-pub use audit::Findings;
-
 use crate::arguments::{Cli, POLICY_HELP};
 use crate::output;
 use anyhow::Result;

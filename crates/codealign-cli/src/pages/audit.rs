@@ -1,8 +1,8 @@
 //! The audit as a page: its tables, a chart of the what-ifs, and a map of each function.
 
 use super::{legend, page, table};
-use crate::commands::Findings;
 use crate::output::{printable, shorten};
+use crate::tables::audit::Findings;
 use codealign::{FunctionReport, Totals};
 use codealign_audit::{Account, Audit, demangle};
 use codealign_core::CACHE_LINE;
@@ -19,7 +19,7 @@ pub fn audit(files: &[PathBuf], audit: &Audit, findings: &Findings, top: usize) 
     let body = html! {
         p { (findings.summary()) }
         @if !findings.what_if.is_empty() { (chart(findings)) }
-        @for found in findings.tables() { h2 { (found.title) } (table(found.headings, &found.rows)) }
+        @for (title, found) in findings.tables() { h2 { (title) } (table(&found)) }
         h2 { "Cache-line maps, most padding first" }
         p { "Each row is one 64-byte line. Point at a span for its offset and size." }
         (legend(&[("code", "code"), ("loop", "inner loop"), ("crossing", "loop on a needless line"), ("executed", "executed padding"), ("dead", "dead padding"), ("data", "data"), ("unknown", "unknown")]))

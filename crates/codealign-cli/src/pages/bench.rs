@@ -2,7 +2,7 @@
 
 use super::{legend, page, table};
 use crate::output::printable;
-use crate::tables::bench::{Table, is_timed, notes};
+use crate::tables::bench::{is_timed, notes, results, summary};
 use crate::tables::label;
 use codealign_bench::{Analysis, Row};
 use maud::{Markup, html};
@@ -14,9 +14,9 @@ const ROW: usize = 22;
 const MOST_DOTS: usize = 300;
 
 pub fn bench(analysis: &Analysis) -> String {
-    let (summary, results) = (Table::summary(analysis), Table::results(analysis));
+    let (summary, results) = (summary(analysis), results(analysis));
     let body = html! {
-        (table(summary.headings, &summary.rows))
+        (table(&summary))
         @for note in notes(analysis) { p { (printable(&note)) } }
         @if is_timed(analysis) {
             (legend(&[("faster", "faster"), ("slower", "slower"), ("equivalent", "equivalent"), ("inconclusive", "inconclusive"), ("placement", "one placement")]))
@@ -26,7 +26,7 @@ pub fn bench(analysis: &Analysis) -> String {
             }
         }
         h2 { "Every kernel" }
-        (table(results.headings, &results.rows))
+        (table(&results))
     };
     page(&format!("Policies against {}", label(&analysis.setup.policies[0])), body)
 }

@@ -11,6 +11,7 @@ pub use graph::Graph;
 pub use sweep::{sweep, sweep_drawing};
 
 use crate::output::printable;
+use crate::tables::Table;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 const STYLE: &str = include_str!("style.css");
@@ -44,12 +45,12 @@ fn drawing(width: f64, height: f64, body: Markup) -> String {
 }
 
 /// A table with the same headings as one for the terminal.
-fn table(headings: &[&str], rows: &[Vec<String>]) -> Markup {
+fn table(Table { headings, rows }: &Table) -> Markup {
     html! {
         table {
-            tr { @for heading in headings { th.number[heading.starts_with('>')] { (heading.trim_start_matches('>')) } } }
+            tr { @for heading in *headings { th.number[heading.starts_with('>')] { (heading.trim_start_matches('>')) } } }
             @for row in rows {
-                tr { @for (cell, heading) in row.iter().zip(headings) { td.number[heading.starts_with('>')] { (printable(cell)) } } }
+                tr { @for (cell, heading) in row.iter().zip(*headings) { td.number[heading.starts_with('>')] { (printable(cell)) } } }
             }
         }
     }

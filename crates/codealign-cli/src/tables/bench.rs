@@ -1,18 +1,12 @@
 //! The tables of an A/B run.
 
-use super::label;
+use super::{Table, label};
 use crate::output::{self, printable};
 use anyhow::Result;
 use codealign_bench::{Analysis, CONTROL, Row};
 
-pub struct Table {
-    pub headings: &'static [&'static str],
-    pub rows: Vec<Vec<String>>,
-}
-
 pub fn text(analysis: &Analysis) -> String {
-    let [summary, results] = [Table::summary(analysis), Table::results(analysis)]
-        .map(|table| output::table(table.headings, table.rows));
+    let [summary, results] = [summary(analysis), results(analysis)].map(Table::text);
     let notes: Vec<_> = notes(analysis).iter().map(|note| printable(note)).collect();
     format!("{summary}\n{results}\n{}\n", notes.join("\n"))
 }
@@ -70,113 +64,104 @@ fn sizes(row: &Row) -> [String; 4] {
         .map(|count| count.to_string())
 }
 
-impl Table {
-    pub fn summary(analysis: &Analysis) -> Self {
-        let rows = analysis.summary.iter().map(|it| {
-            vec![
-                label(&it.policy),
-                number(it.geomean, 3),
-                interval(it.ci),
-                it.verdict.to_string(),
-                number(Some(it.text_ratio), 3),
-            ]
-        });
-        if is_timed(analysis) {
-            return Self {
-                headings: &["policy", ">geomean", "interval", "verdict", ">text"],
-                rows: rows.collect(),
-            };
-        }
-        let rows =
-            rows.take(analysis.summary.len() - 1).map(|row| vec![row[0].clone(), row[4].clone()]);
-        Self { headings: &["policy", ">text"], rows: rows.collect() }
+pub fn summary(analysis: &Analysis) -> Table {
+    let rows = analysis.summary.iter().map(|it| {
+        vec![
+            label(&it.policy),
+            number(it.geomean, 3),
+            interval(it.ci),
+            it.verdict.to_string(),
+            number(Some(it.text_ratio), 3),
+        ]
+    });
+    if is_timed(analysis) {
+        return Table {
+            headings: &["policy", ">geomean", "interval", "verdict", ">text"],
+            rows: rows.collect(),
+        };
     }
+    let rows =
+        rows.take(analysis.summary.len() - 1).map(|row| vec![row[0].clone(), row[4].clone()]);
+    Table { headings: &["policy", ">text"], rows: rows.collect() }
+}
 
-    pub fn results(analysis: &Analysis) -> Self {
-        if !is_timed(analysis) {
-            let row = |row: &Row| {
-                let policy =
-                    if row.policy == CONTROL { &analysis.setup.policies[0] } else { &row.policy };
-                [row.kernel.clone(), label(policy)].into_iter().chain(sizes(row)).collect()
-            };
-            let headings = &["kernel", "policy", ">text", ">padding", ">executed", ">crossings"];
-            return Self { headings, rows: analysis.results.iter().map(row).collect() };
-        }
+pub fn results(analysis: &Analysis) -> Table {
+    if !is_timed(analysis) {
         let row = |row: &Row| {
-            let mark = if row.identical && row.policy != CONTROL { ", same bytes" } else { "" };
-            let verdict = format!("{}{mark}", row.verdict);
-            let timing = [
-                row.kernel.clone(),
-                label(&row.policy),
-                number(row.ratio, 3),
-                interval(row.ci),
-                verdict,
-                number(row.worst_placement, 2),
-            ];
-            timing.into_iter().chain(sizes(row)).collect()
+            let policy =
+                if row.policy == CONTROL { &analysis.setup.policies[0] } else { &row.policy };
+            [row.kernel.clone(), label(policy)].into_iter().chain(sizes(row)).collect()
         };
-        let headings = &[
-            "kernel",
-            "policy",
-            ">ratio",
-            "interval",
-            "verdict",
-            ">worst",
-            ">text",
-            ">padding",
-            ">executed",
-            ">crossings",
+        let headings = &["kernel", "policy", ">text", ">padding", ">executed", ">crossings"];
+        return Table { headings, rows: analysis.results.iter().map(row).collect() };
+    }
+    let row = |row: &Row| {
+        let mark = if row.identical && row.policy != CONTROL { ", same bytes" } else { "" };
+        let verdict = format!("{}{mark}", row.verdict);
+        let timing = [
+            row.kernel.clone(),
+            label(&row.policy),
+            number(row.ratio, 3),
+            interval(row.ci),
+            verdict,
+            number(row.worst_placement, 2),
         ];
-        Self { headings, rows: analysis.results.iter().map(row).collect() }
-    }
+        timing.into_iter().chain(sizes(row)).collect()
+    };
+    let headings = &[
+        "kernel",
+        "policy",
+        ">ratio",
+        "interval",
+        "verdict",
+        ">worst",
+        ">text",
+        ">padding",
+        ">executed",
+        ">crossings",
+    ];
+    Table { headings, rows: analysis.results.iter().map(row).collect() }
+}
 
-    /// One table with a value to a cell: the geomeans, and then the kernels.
-    pub fn flat(analysis: &Analysis) -> Self {
-        let headings = &[
-            "kernel",
-            "policy",
-            ">ratio",
-            ">ci_low",
-            ">ci_high",
-            "verdict",
-            "identical",
-            ">worst_placement",
-            ">text_bytes",
-            ">padding_bytes",
-            ">executed_padding_bytes",
-            ">needless_crossings",
-        ];
-        let figures = |ratio: Option<f64>, ci: Option<[f64; 2]>| {
-            [ratio, ci.map(|ci| ci[0]), ci.map(|ci| ci[1])].map(|value| number(value, 5))
-        };
-        let summary = analysis.summary.iter().map(|it| {
-            let mut row = [
-                &["[geomean]".into(), it.policy.clone()][..],
-                &figures(it.geomean, it.ci),
-                &[it.verdict.to_string()],
-            ]
-            .concat();
-            row.resize(headings.len(), String::new());
-            row
-        });
-        let results = analysis.results.iter().map(|row| {
-            let judged = [
-                row.verdict.to_string(),
-                row.identical.to_string(),
-                number(row.worst_placement, 3),
-            ];
-            [
-                &[row.kernel.clone(), row.policy.clone()][..],
-                &figures(row.ratio, row.ci),
-                &judged,
-                &sizes(row),
-            ]
-            .concat()
-        });
-        Self { headings, rows: summary.chain(results).collect() }
-    }
-
-    pub fn csv(self) -> Result<String> {
-        output::csv(self.headings, self.rows)
-    }
+/// One table with a value to a cell: the geomeans, and then the kernels.
+pub fn csv(analysis: &Analysis) -> Result<String> {
+    let headings = &[
+        "kernel",
+        "policy",
+        ">ratio",
+        ">ci_low",
+        ">ci_high",
+        "verdict",
+        "identical",
+        ">worst_placement",
+        ">text_bytes",
+        ">padding_bytes",
+        ">executed_padding_bytes",
+        ">needless_crossings",
+    ];
+    let figures = |ratio: Option<f64>, ci: Option<[f64; 2]>| {
+        [ratio, ci.map(|ci| ci[0]), ci.map(|ci| ci[1])].map(|value| number(value, 5))
+    };
+    let summary = analysis.summary.iter().map(|it| {
+        let mut row = [
+            &["[geomean]".into(), it.policy.clone()][..],
+            &figures(it.geomean, it.ci),
+            &[it.verdict.to_string()],
+        ]
+        .concat();
+        row.resize(headings.len(), String::new());
+        row
+    });
+    let results = analysis.results.iter().map(|row| {
+        let judged =
+            [row.verdict.to_string(), row.identical.to_string(), number(row.worst_placement, 3)];
+        [
+            &[row.kernel.clone(), row.policy.clone()][..],
+            &figures(row.ratio, row.ci),
+            &judged,
+            &sizes(row),
+        ]
+        .concat()
+    });
+    output::csv(headings, summary.chain(results))
 }

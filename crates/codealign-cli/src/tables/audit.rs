@@ -1,0 +1,187 @@
+//! The tables of an audit.
+
+use super::Table;
+use crate::output::{self, shorten};
+use anyhow::Result;
+use codealign::Cause;
+use codealign_audit::{Account, Crossing, Row, TinyFunction, WhatIf};
+use serde::Serialize;
+
+/// A row of anything that can be shown.
+macro_rules! cells {
+    ($($cell:expr),+ $(,)?) => { vec![$($cell.to_string()),+] };
+}
+
+/// Everything that an audit shows.
+#[derive(Serialize)]
+pub struct Findings {
+    #[serde(flatten)]
+    pub total: Account,
+    pub what_if: Vec<WhatIf>,
+    pub rows: Vec<Row>,
+    pub crossings: Vec<Crossing>,
+    pub tiny_function_count: usize,
+    pub tiny_functions: Vec<TinyFunction>,
+}
+
+impl Findings {
+    pub fn summary(&self) -> String {
+        let Account { totals, code_bytes, data_bytes, unknown_bytes, .. } = &self.total;
+        format!(
+            "{} bytes of text: {code_bytes} code, {data_bytes} data, {} padding ({:.1}%, {} executed), {unknown_bytes} unknown",
+            totals.text_bytes,
+            totals.padding_bytes,
+            self.total.padding_percent(),
+            totals.executed_padding_bytes
+        )
+    }
+
+    /// The tables that have rows, each with its title.
+    pub fn tables(&self) -> Vec<(String, Table)> {
+        let totals = self.total.totals;
+        let crossings = format!(
+            "{} of {} loops cross a 64-byte line needlessly",
+            totals.needless_crossings, totals.loops
+        );
+        let tiny = format!(
+            "{} functions are smaller than their padding; try --what-if '-prefalign=4'",
+            self.tiny_function_count
+        );
+        let mut tables = vec![
+            ("What if".into(), self.what_ifs()),
+            ("Padding by cause".into(), self.causes()),
+            ("Most padding".into(), self.top_rows()),
+            (crossings, self.crossing_loops()),
+            (tiny, self.outweighed_functions()),
+        ];
+        tables.retain(|(_, table)| !table.rows.is_empty());
+        tables
+    }
+
+    fn what_ifs(&self) -> Table {
+        let today = WhatIf { flags: "as it is".into(), totals: self.total.totals };
+        let row = |WhatIf { flags, totals }: &WhatIf| {
+            let change = output::change(today.totals.text_bytes, totals.text_bytes);
+            cells![
+                flags,
+                totals.text_bytes,
+                change,
+                totals.padding_bytes,
+                totals.executed_padding_bytes,
+                totals.needless_crossings
+            ]
+        };
+        let policies =
+            [&today].into_iter().chain(&self.what_if).filter(|_| !self.what_if.is_empty());
+        Table {
+            headings: &["policy", ">text", ">change", ">padding", ">executed", ">crossings"],
+            rows: policies.map(row).collect(),
+        }
+    }
+
+    fn causes(&self) -> Table {
+        let sizes =
+            self.total.padding_by_cause.0.into_iter().zip(self.total.executed_padding_by_cause.0);
+        let rows = Cause::ALL
+            .into_iter()
+            .zip(sizes)
+            .map(|(cause, (bytes, executed))| cells![cause, bytes, executed, bytes - executed]);
+        Table { headings: &["cause", ">padding", ">executed", ">dead"], rows: rows.collect() }
+    }
+
+    fn top_rows(&self) -> Table {
+        let row = |(name, account): (&str, &Account)| {
+            let (totals, share) = (account.totals, format!("{:.1}%", account.padding_percent()));
+            cells![
+                totals.text_bytes,
+                totals.padding_bytes,
+                share,
+                totals.executed_padding_bytes,
+                totals.needless_crossings,
+                shorten(name)
+            ]
+        };
+        let accounts = self
+            .rows
+            .iter()
+            .map(|row| (row.name.as_str(), &row.account))
+            .chain([("TOTAL", &self.total)]);
+        Table {
+            headings: &[">text", ">padding", ">share", ">executed", ">crossings", "name"],
+            rows: accounts.map(row).collect(),
+        }
+    }
+
+    fn crossing_loops(&self) -> Table {
+        let row = |found: &Crossing| {
+            cells![
+                format!("{:#x}", found.address),
+                found.bytes,
+                found.depth,
+                shorten(&found.function)
+            ]
+        };
+        Table {
+            headings: &[">address", ">bytes", ">depth", "function"],
+            rows: self.crossings.iter().map(row).collect(),
+        }
+    }
+
+    fn outweighed_functions(&self) -> Table {
+        let row =
+            |tiny: &TinyFunction| cells![tiny.bytes, tiny.padding_bytes, shorten(&tiny.function)];
+        Table {
+            headings: &[">bytes", ">padding", "function"],
+            rows: self.tiny_functions.iter().map(row).collect(),
+        }
+    }
+}
+
+pub fn text(findings: &Findings) -> String {
+    let tables =
+        findings.tables().into_iter().map(|(title, table)| format!("\n{title}\n{}", table.text()));
+    format!("{}\n{}", findings.summary(), tables.collect::<String>())
+}
+
+pub fn csv(findings: &Findings) -> Result<String> {
+    let headings = [
+        "kind",
+        "name",
+        ">text_bytes",
+        ">padding_bytes",
+        ">executed_padding_bytes",
+        ">loops",
+        ">needless_crossings",
+        ">code_bytes",
+        ">data_bytes",
+        ">unknown_bytes",
+    ];
+    let row = |kind: &str, name: &str, totals: codealign::Totals, account: Option<&Account>| {
+        let counts = [
+            totals.text_bytes,
+            totals.padding_bytes,
+            totals.executed_padding_bytes,
+            totals.loops,
+            totals.needless_crossings,
+        ]
+        .map(Some);
+        let kinds = [
+            account.map(|it| it.code_bytes),
+            account.map(|it| it.data_bytes),
+            account.map(|it| it.unknown_bytes),
+        ];
+        let numbers = counts
+            .into_iter()
+            .chain(kinds)
+            .map(|count| count.map_or(String::new(), |count| count.to_string()));
+        [kind.to_owned(), name.to_owned()].into_iter().chain(numbers)
+    };
+    let rows =
+        findings.rows.iter().map(|it| row("row", &it.name, it.account.totals, Some(&it.account)));
+    let what_if = findings.what_if.iter().map(|it| row("what_if", &it.flags, it.totals, None));
+    output::csv(
+        &headings,
+        rows.chain([row("total", "TOTAL", findings.total.totals, Some(&findings.total))])
+            .chain(what_if),
+    )
+}
