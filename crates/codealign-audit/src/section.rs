@@ -6,7 +6,7 @@ use crate::subject::arch_of;
 use anyhow::{Context, Result, ensure};
 use codealign_core::target::Decoder;
 use codealign_core::{
-    Aligner, Arch, Boundary, Code, Detail, FunctionReport, Origin, Report, Totals,
+    Aligner, Arch, Boundary, Code, Detail, FunctionReport, MAX_OUTPUT_BYTES, Origin, Report, Totals,
 };
 use codealign_driver::listing::Text;
 use object::{Object, ObjectKind, ObjectSection, SectionFlags, SectionIndex, SectionKind, elf};
@@ -68,6 +68,11 @@ impl<'a> Section<'a> {
         {
             let mut bytes = section.data()?;
             ensure!(u32::try_from(bytes.len()).is_ok(), "a section is over the limit of 4 GiB");
+            let room = bytes.len() as u64 + u64::from(MAX_OUTPUT_BYTES);
+            ensure!(
+                section.address().checked_add(room).is_some(),
+                "a section lies at the very end of the address space"
+            );
             let extents = extents::resolve(
                 candidates.remove(&section.index()).unwrap_or_default(),
                 section.address() as usize,

@@ -86,7 +86,7 @@ impl<'a> Text<'a> {
             address,
             bytes,
             relocations: named
-                .map(|&(offset, symbol)| (address + u64::from(offset), symbol))
+                .map(|&(offset, symbol)| (address.wrapping_add(offset.into()), symbol))
                 .collect(),
             functions: functions
                 .iter()

@@ -182,12 +182,17 @@ fn bad_files_are_named() {
     let (object, archive) = (folder.read("nest.o"), folder.read("nest.a"));
     let mut foreign = object.clone();
     foreign[18] = 243;
+    // The address of the first section, `.text`.
+    let mut wrapped = object.clone();
+    let headers = u64::from_le_bytes(object[40..48].try_into().unwrap()) as usize;
+    wrapped[headers + 64 + 16..][..8].fill(0xff);
     for (contents, expected) in [
         (&object[..object.len() / 2], "cut short"),
         (&object[..10], "cut short"),
         (&archive[..archive.len() - 100], "bad(nest.o)"),
         (&archive[..archive.len() - object.len() - 60], "cut short"),
         (&lto, "LTO"),
+        (&wrapped, "end of the address space"),
         (&foreign, "Riscv64"),
         (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "not an object"),
     ] {
