@@ -34,6 +34,15 @@ pub unsafe fn serve() -> Result<()> {
     Ok(replies.write_all(&postcard::to_stdvec(&reply)?)?)
 }
 
+/// Where a variant is in its job.
+#[derive(Clone, Copy)]
+struct Seat {
+    group: usize,
+    index: usize,
+    /// Its place in the order drawn for its group.
+    rank: usize,
+}
+
 /// A variant that is ready to run.
 trait Runner {
     /// Runs it `repeats` times; returns the time taken and a checksum of the answer.
@@ -58,24 +67,29 @@ fn perform(job: &Job) -> Result<Vec<Vec<Measurement>>> {
                     ));
                 }
             }
-            time_groups(job, |_, _, variant| {
+            time_groups(job, |Seat { rank, .. }, variant| {
                 let policy = &policies[variant.policy];
                 let (_, relinker) = compiled
                     .iter()
                     .find(|(level, _)| *level == policy.opt_level())
                     .expect("compiled above");
                 let (jit, layout) =
-                    relinker.link(policy, &arrange(variant.placement, &linkable, &target))?;
+                    relinker.link(policy, &arrange(variant.placement, rank, &linkable, &target))?;
                 Ok((Native { jit, program: &program }, layout))
             })
         }
-        Program::Wasm { modules, args, folder } => time_groups(job, |group, index, variant| {
-            let config = wasm::config(&target, &policies[variant.policy])?;
-            // SAFETY: the parent compiled these bytes, and `serve`'s caller trusts it.
-            let module = unsafe { wasm::load(&config, &modules[group][index]) }?;
-            let layout = crc32fast::hash(module.text()).into();
-            Ok((Sandboxed { module, sandbox: Sandbox { args, folder: folder.as_deref() } }, layout))
-        }),
+        Program::Wasm { modules, args, folder } => {
+            time_groups(job, |Seat { group, index, .. }, variant| {
+                let config = wasm::config(&target, &policies[variant.policy])?;
+                // SAFETY: the parent compiled these bytes, and `serve`'s caller trusts it.
+                let module = unsafe { wasm::load(&config, &modules[group][index]) }?;
+                let layout = crc32fast::hash(module.text()).into();
+                Ok((
+                    Sandboxed { module, sandbox: Sandbox { args, folder: folder.as_deref() } },
+                    layout,
+                ))
+            })
+        }
     }
 }
 
@@ -88,29 +102,38 @@ fn parse(text: &str, entry: Option<&str>, target: &Target) -> Result<clif::Progr
     Ok(program)
 }
 
-fn arrange(placement: Placement, program: &clif::Program, target: &Target) -> Arrangement {
+fn arrange(
+    placement: Placement,
+    rank: usize,
+    program: &clif::Program,
+    target: &Target,
+) -> Arrangement {
     let mut order: Vec<_> = (0..program.functions.len()).collect();
     if let Placement::Seeded { seed, .. } = placement {
         order.shuffle(&mut ChaCha8Rng::seed_from_u64(!seed));
     }
     let lead =
         placement.lead().next_multiple_of(target.arch.instruction_boundary().bytes() as usize);
-    Arrangement { lead, order, scatter: placement.scatter(false) }
+    // Copies at one offset in their pages compete for the same cache and predictor sets. With a
+    // dozen arms, that made a 10% gain look like an 8% loss. An odd step visits every set.
+    Arrangement { lines: rank * 5 % 64, lead, order, scatter: placement.scatter(false) }
 }
 
 /// Loads each group's variants and lets them take turns. The order is drawn for each group and
 /// rotates from round to round, so that no variant owns a place in time or in memory.
 fn time_groups<R: Runner>(
     job: &Job,
-    load: impl Fn(usize, usize, Variant) -> Result<(R, u64)>,
+    load: impl Fn(Seat, Variant) -> Result<(R, u64)>,
 ) -> Result<Vec<Vec<Measurement>>> {
     let mut random = ChaCha8Rng::seed_from_u64(job.seed);
     let Method { warms_up, rounds, repeats } = job.method;
     let time_group = |(group, variants): (usize, &Vec<Variant>)| {
         let mut order: Vec<_> = (0..variants.len()).collect();
         order.shuffle(&mut random);
-        let loaded =
-            order.into_iter().map(|index| Ok((index, load(group, index, variants[index])?)));
+        let loaded = order
+            .into_iter()
+            .enumerate()
+            .map(|(rank, index)| Ok((index, load(Seat { group, index, rank }, variants[index])?)));
         let mut runners = loaded.collect::<Result<Vec<_>>>()?;
         let mut measurements = vec![Measurement::default(); variants.len()];
         for round in 0..usize::from(warms_up) + rounds {

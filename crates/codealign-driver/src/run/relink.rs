@@ -6,6 +6,7 @@ use crate::Target;
 use crate::clif::{Placement, Program, Settings, explain};
 use anyhow::{Context as _, Result};
 use codealign::{Pass, Policy, Report, Scatter};
+use codealign_core::CACHE_LINE;
 use cranelift_codegen::ir::{Function, Signature};
 use cranelift_codegen::isa::OwnedTargetIsa;
 use cranelift_codegen::{CompiledCode, Context};
@@ -18,7 +19,9 @@ const PAGE: usize = 4096;
 /// Where a program's functions go, as far as a policy leaves that free.
 #[derive(Clone, Debug)]
 pub struct Arrangement {
-    /// The dead bytes from the start of a page to the first function.
+    /// The whole cache lines to skip from the start of a page. They are no part of the hash.
+    pub lines: usize,
+    /// The dead bytes from there to the first function.
     pub lead: usize,
     /// The index of each function, in address order.
     pub order: Vec<usize>,
@@ -70,17 +73,20 @@ impl<'a> Relinker<'a> {
             aligned.push((index, code));
         }
 
+        let skipped = arrangement.lines * CACHE_LINE as usize;
         // The default allocator starts a new page whenever one is full, which would align code
         // by accident. The arena is kept small, as copies that lie a large power of two apart
         // share branch predictor entries.
         let mut builder = jit::builder(self.program, self.isa.clone())?;
-        builder.memory_provider(Box::new(ArenaMemoryProvider::new_with_size(2 * end + 3 * PAGE)?));
+        builder.memory_provider(Box::new(ArenaMemoryProvider::new_with_size(
+            2 * (skipped + end) + 3 * PAGE,
+        )?));
         let mut module = JITModule::new(builder);
         self.program.symbols.declare(&mut module, self.functions.len())?;
-        if arrangement.lead > 0 {
+        if skipped + arrangement.lead > 0 {
             let spacer =
                 module.declare_anonymous_function(&Signature::new(self.isa.default_call_conv()))?;
-            module.define_function_bytes(spacer, 1, &vec![0; arrangement.lead], &[])?;
+            module.define_function_bytes(spacer, 1, &vec![0; skipped + arrangement.lead], &[])?;
         }
         for (index, code) in &aligned {
             let (id, function) = (FuncId::from_u32(*index as u32), &self.functions[*index].0);
