@@ -44,18 +44,20 @@ impl Workshop {
         let mut old_end = 0;
         for unit in section.units() {
             let free = out.size;
-            let (offsets, doubt) = match self.realign(section, &unit, rules, &mut out) {
-                Ok(offsets) => (offsets, None),
-                Err(reason) => {
-                    self.move_whole(section, &unit, &mut out);
-                    let name = section
-                        .pieces
-                        .get(unit.pieces.start)
-                        .map_or_else(|| section.name.clone(), |piece| section.name_of(piece));
-                    (OffsetMap::default(), Some((name, reason)))
-                }
-            };
+            let doubt = self.realign(section, &unit, rules, &mut out).err().map(|reason| {
+                self.move_whole(section, &unit, &mut out);
+                let name = section
+                    .pieces
+                    .get(unit.pieces.start)
+                    .map_or_else(|| section.name.clone(), |piece| section.name_of(piece));
+                (name, reason)
+            });
             if writes {
+                let offsets = if doubt.is_some() {
+                    OffsetMap::default()
+                } else {
+                    self.aligner.last().0.offsets.clone()
+                };
                 let new = out.size as u32 - offsets.end(unit.range.len() as u32)..out.size as u32;
                 // A call that ends a function may yet return, and then runs through the gap.
                 if old_end >= 4
@@ -96,7 +98,7 @@ impl Workshop {
         unit: &Unit,
         rules: &Rules,
         out: &mut Relayout,
-    ) -> Result<OffsetMap, String> {
+    ) -> Result<(), String> {
         if let Some(doubt) = unit.doubt {
             return Err(doubt.into());
         }
@@ -112,10 +114,9 @@ impl Workshop {
         out.alignment = out.alignment.max(aligned.alignment);
         out.bytes.extend_from_slice(&aligned.gap);
         out.bytes.extend_from_slice(&aligned.bytes);
-        let (address, offsets) =
-            (section.address + out.size + aligned.gap.len() as u64, aligned.offsets.clone());
+        let address = section.address + out.size + aligned.gap.len() as u64;
         out.count(&FunctionReport { address, ..self.aligner.report(Detail::Pads) });
-        Ok(offsets)
+        Ok(())
     }
 
     /// Keeps the unit's offset modulo the section's alignment, and so every alignment in it.

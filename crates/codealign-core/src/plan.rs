@@ -51,7 +51,7 @@ impl Plan {
         }
         self.place_entry(code, rules);
         if rules.fitting() == Some(Fitting::Adaptive) && !loops.all.is_empty() && code.len() > 16 {
-            self.push(0, Request::new(Boundary::covering(32)).by(Setting::Fit));
+            self.push(0, Request::new(Fitting::Adaptive.line()).by(Setting::Fit));
         }
         self.place_blocks(code, function, rules);
         self.place_found(code, function, rules);

@@ -146,7 +146,7 @@ pub(crate) fn serialise(code: &CompiledCode, mut blob: Vec<u8>) -> Result<Vec<u8
     Ok(postcard::serialize_with_flavor(&cached, Sink(blob))?)
 }
 
-/// Postcard's own sinks call `memcpy` for each varint, which doubles the time to write.
+/// Postcard's own sinks copy a slice of unknown length for each varint. Most are short.
 struct Sink(Vec<u8>);
 
 impl postcard::ser_flavors::Flavor for Sink {

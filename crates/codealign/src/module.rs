@@ -1,7 +1,7 @@
 //! A `Module` that aligns each function before the wrapped module gets it.
 
 use crate::pass::{Outcome, first_report, rules_for};
-use crate::{Boundary, Detail, Error, Pass, Policy, Report, Scatter, with_block_info};
+use crate::{Boundary, Detail, Error, Pass, Policy, Report, with_block_info};
 use codealign_core::{Host, Start};
 use cranelift_codegen::control::ControlPlane;
 use cranelift_codegen::incremental_cache::CacheKvStore;
@@ -101,12 +101,6 @@ impl<M: Backend> AlignedModule<M> {
     /// Asks for a report on each function defined from now on.
     pub fn with_detail(mut self, detail: Detail) -> Self {
         self.pass.set_detail(detail);
-        self
-    }
-
-    /// For benchmarks: disturbs the position of each function defined from now on.
-    pub fn with_scatter(mut self, scatter: Scatter) -> Self {
-        self.pass.set_scatter(scatter);
         self
     }
 

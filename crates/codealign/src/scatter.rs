@@ -6,7 +6,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 ///
 /// A shift puts bytes ahead of a function's loops before the policy sees them. They are dead
 /// where the function has a place for that, and otherwise NOPs that run once a call.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Scatter {
     /// Not at all.
     #[default]

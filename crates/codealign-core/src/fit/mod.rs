@@ -34,7 +34,7 @@ pub(crate) enum Fitting {
 }
 
 impl Fitting {
-    fn line(self) -> Boundary {
+    pub fn line(self) -> Boundary {
         match self {
             Self::Lines(line) => line,
             Self::Flow => Boundary::covering(CACHE_LINE),
