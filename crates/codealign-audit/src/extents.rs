@@ -18,6 +18,32 @@ pub(crate) struct Extent<'a> {
     pub is_sized: bool,
 }
 
+/// A function, or bytes that no function covers.
+pub(crate) struct Piece<'a> {
+    pub extent: Extent<'a>,
+    pub is_function: bool,
+    /// The padding before it.
+    pub gap: u32,
+}
+
+impl Piece<'_> {
+    pub fn range(&self) -> Range<u32> {
+        self.extent.range.start as u32..self.extent.range.end as u32
+    }
+}
+
+/// The items of a sorted list whose offsets are in `range`.
+pub(crate) fn within<T>(items: &[T], range: Range<u32>, offset: impl Fn(&T) -> u32) -> &[T] {
+    let rest = &items[items.partition_point(|item| offset(item) < range.start)..];
+    &rest[..rest.partition_point(|item| offset(item) < range.end)]
+}
+
+pub(crate) fn is_executable(section: &object::Section) -> bool {
+    let has_flag = matches!(section.flags(), object::SectionFlags::Elf { sh_flags } if sh_flags & u64::from(object::elf::SHF_EXECINSTR) != 0);
+    // Wasmtime does not mark its text as executable, lest a loader run it.
+    has_flag || section.kind() == object::SectionKind::Text || section.name() == Ok(".text")
+}
+
 /// What symbols and frames say of each section, in no order, by address.
 pub(crate) fn candidates<'a>(file: &object::File<'a>) -> HashMap<SectionIndex, Vec<Extent<'a>>> {
     let mut by_section: HashMap<_, Vec<_>> = HashMap::new();
@@ -44,8 +70,7 @@ pub(crate) fn candidates<'a>(file: &object::File<'a>) -> HashMap<SectionIndex, V
             });
         }
     }
-    let sections: Vec<_> =
-        file.sections().filter(|section| crate::section::is_executable(section)).collect();
+    let sections: Vec<_> = file.sections().filter(is_executable).collect();
     for range in frames(file) {
         let holds = |section: &&object::Section| {
             (range.start as u64).wrapping_sub(section.address()) < section.size()

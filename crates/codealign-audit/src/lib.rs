@@ -4,7 +4,9 @@
 mod account;
 pub mod chain;
 pub mod diff;
+mod eh_frame;
 mod extents;
+mod hazards;
 pub mod realign;
 mod relayout;
 mod section;

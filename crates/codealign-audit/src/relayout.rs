@@ -5,7 +5,8 @@ use crate::section::Section;
 use crate::units::Unit;
 use codealign_core::target::Decoder;
 use codealign_core::{
-    Aligner, Boundary, Code, Detail, Fill, FunctionReport, OffsetMap, Rules, Setting, Start, Totals,
+    Aligner, Boundary, Code, Detail, Fill, FunctionReport, OffsetMap, Request, Rules, Setting,
+    Start, Totals,
 };
 use std::ops::Range;
 
@@ -59,11 +60,11 @@ impl Workshop {
                     self.aligner.last().0.offsets.clone()
                 };
                 let new = out.size as u32 - offsets.end(unit.range.len() as u32)..out.size as u32;
-                // A call that ends a function may yet return, and then runs through the gap.
+                // A call or a trap that ends a function may yet return, and run through the gap.
                 if old_end >= 4
                     && Decoder::new(section.arch, section.bytes)
                         .decode(old_end - 4)
-                        .is_some_and(|last| last.flow.falls_through())
+                        .is_some_and(|last| last.flow.may_resume())
                 {
                     let mut nops = Vec::new();
                     section.arch.write_fill(
@@ -103,6 +104,8 @@ impl Workshop {
             return Err(doubt.into());
         }
         section.describe(&section.pieces[unit.pieces.start], &mut self.code);
+        let kept = section.kept_alignment(unit.pieces.start, rules);
+        self.code.requests.push((0, Request::new(kept)));
         self.aligner.lift(&self.code).map_err(|error| error.to_string())?;
         if section.hazards.is_some() && self.aligner.has_orphans() {
             return Err("it holds bytes that nothing is seen to reach".into());

@@ -1,7 +1,7 @@
 //! One executable section, divided into functions, and their survey.
 
-use crate::extents::{self, Extent};
-use crate::realign::Hazards;
+use crate::extents::{self, Extent, Piece, is_executable, within};
+use crate::hazards::{self, Hazards};
 use crate::subject::arch_of;
 use anyhow::{Context, Result, ensure};
 use codealign_core::target::Decoder;
@@ -9,9 +9,8 @@ use codealign_core::{
     Aligner, Arch, Boundary, Code, Detail, FunctionReport, MAX_OUTPUT_BYTES, Origin, Report, Totals,
 };
 use codealign_driver::listing::Text;
-use object::{Object, ObjectKind, ObjectSection, SectionFlags, SectionIndex, SectionKind, elf};
+use object::{Object, ObjectKind, ObjectSection, SectionIndex};
 use rayon::prelude::*;
-use std::ops::Range;
 
 /// A section of machine code.
 pub struct Section<'a> {
@@ -34,20 +33,6 @@ pub struct Section<'a> {
     pub(crate) hazards: Option<Hazards>,
     /// The pass's own account, if the code was compiled here.
     report: Option<&'a Report>,
-}
-
-/// A function, or bytes that no function covers.
-pub(crate) struct Piece<'a> {
-    pub extent: Extent<'a>,
-    pub is_function: bool,
-    /// The padding before it.
-    pub gap: u32,
-}
-
-pub(crate) fn is_executable(section: &object::Section) -> bool {
-    let has_flag = matches!(section.flags(), SectionFlags::Elf { sh_flags } if sh_flags & u64::from(elf::SHF_EXECINSTR) != 0);
-    // Wasmtime does not mark its text as executable, lest a loader run it.
-    has_flag || section.kind() == SectionKind::Text || section.name() == Ok(".text")
 }
 
 impl<'a> Section<'a> {
@@ -100,7 +85,15 @@ impl<'a> Section<'a> {
             });
         }
         if arch == Arch::Alpha && file.kind() == ObjectKind::Relocatable {
-            Hazards::find(file, &mut sections)?;
+            let texts =
+                sections.iter().map(|Self { index, name, bytes, alignment, pieces, .. }| {
+                    hazards::Text { index: *index, name, bytes, alignment: *alignment, pieces }
+                });
+            let found = Hazards::find(file, &texts.collect::<Vec<_>>());
+            sections
+                .iter_mut()
+                .zip(found)
+                .for_each(|(section, found)| section.hazards = Some(found));
         }
         Ok(sections)
     }
@@ -205,12 +198,6 @@ impl<'a> Section<'a> {
             hazards.describe(start..end, code);
         }
     }
-}
-
-/// The items of a sorted list whose offsets are in `range`.
-pub(crate) fn within<T>(items: &[T], range: Range<u32>, offset: impl Fn(&T) -> u32) -> &[T] {
-    &items[items.partition_point(|item| offset(item) < range.start)
-        ..items.partition_point(|item| offset(item) < range.end)]
 }
 
 /// Accounts for the bytes between `extents`: padding, or a piece of unknown contents.

@@ -1,6 +1,7 @@
 //! Divides a section into the units that can move apart.
 
 use crate::section::Section;
+use codealign_core::{Boundary, Rules, Setting};
 use std::ops::Range;
 
 /// A function that can be re-padded, or a run of pieces that must move as they are.
@@ -14,48 +15,47 @@ pub(crate) struct Unit {
 }
 
 impl Section<'_> {
+    /// Its pieces, with those that a hold touches joined.
     pub(crate) fn units(&self) -> Vec<Unit> {
+        let first_from = |offset| self.pieces.partition_point(|piece| piece.range().start < offset);
+        let pieces = self
+            .pieces
+            .iter()
+            .map(|piece| (piece.range(), (!piece.is_function).then_some("no function covers it")));
+        let holds = self.hazards.iter().flat_map(|hazards| &hazards.holds);
+        // A hold may start or end a byte into a word.
+        let holds = holds.map(|hold| {
+            (
+                hold.range.start & !3..hold.range.end.next_multiple_of(4).min(self.size() as u32),
+                Some(hold.reason),
+            )
+        });
+        let mut parts: Vec<_> = pieces.chain(holds).collect();
+        parts.sort_by_key(|(range, _)| range.start);
         let mut units: Vec<Unit> = Vec::with_capacity(self.pieces.len());
-        for (index, piece) in self.pieces.iter().enumerate() {
-            let range = piece.extent.range.start as u32..piece.extent.range.end as u32;
-            let seam = range.start - piece.gap..range.start;
-            let tie =
-                self.hazards.as_ref().and_then(|hazards| hazards.tie(self, index, seam.clone()));
-            match (units.last_mut(), tie) {
-                (Some(last), Some(reason)) => {
-                    *last = Unit {
-                        pieces: last.pieces.start..index + 1,
-                        range: last.range.start..range.end,
-                        doubt: last.doubt.or(Some(reason)),
-                    }
+        for (range, doubt) in parts {
+            match units.last_mut().filter(|last| range.start < last.range.end) {
+                Some(last) => {
+                    last.range.end = last.range.end.max(range.end);
+                    last.doubt = last.doubt.or(doubt);
                 }
-                (None, Some(reason)) => units.push(Unit {
-                    pieces: index..index + 1,
-                    range: seam.start..range.end,
-                    doubt: Some(reason),
-                }),
-                (_, None) => {
-                    let hazard = || self.hazards.as_ref()?.doubt(self.bytes, range.clone());
-                    let doubt =
-                        if piece.is_function { hazard() } else { Some("no function covers it") };
-                    units.push(Unit { pieces: index..index + 1, range, doubt });
-                }
+                None => units.push(Unit { pieces: 0..0, range, doubt }),
             }
         }
-        let tail = units.last().map_or(0, |last| last.range.end)..self.bytes.len() as u32;
-        if let Some(reason) = self
-            .hazards
-            .as_ref()
-            .filter(|_| !tail.is_empty())
-            .and_then(|hazards| hazards.tie(self, self.pieces.len(), tail.clone()))
-        {
-            let last = units.pop().unwrap_or(Unit { pieces: 0..0, range: 0..0, doubt: None });
-            units.push(Unit {
-                range: last.range.start..tail.end,
-                doubt: last.doubt.or(Some(reason)),
-                ..last
-            });
+        for unit in &mut units {
+            unit.pieces = first_from(unit.range.start)..first_from(unit.range.end);
         }
         units
+    }
+
+    /// The boundary that a function of an object which can be rewritten stays on under `rules`.
+    pub(crate) fn kept_alignment(&self, piece: usize, rules: &Rules) -> Boundary {
+        match &self.hazards {
+            None => Boundary::NONE,
+            Some(_) if rules.keeps_found(Setting::Functions) => {
+                Boundary::of_address(self.pieces[piece].range().start.into()).min(self.alignment)
+            }
+            Some(hazards) => hazards.asked[piece],
+        }
     }
 }

@@ -181,6 +181,22 @@ impl Aligner {
         }
     }
 
+    /// What `rules` ask of `code` as it stands, by source offset. Requests that depend on a size
+    /// are judged by the size that the code has now.
+    pub fn demands(
+        &mut self,
+        code: &Code,
+        rules: &Rules,
+    ) -> Result<Vec<(u32, crate::Request)>, Error> {
+        self.lift_guarding(code, rules.guards_branches())?;
+        self.find_loops();
+        self.plan.make(code, &self.function, &self.loops, rules)?;
+        self.layout.keep(&self.function);
+        self.layout.size_requests(&self.function, &self.plan);
+        let start = |block: u32| self.function.blocks[block as usize].start;
+        Ok(self.layout.placements.iter().map(|it| (start(it.block), it.request)).collect())
+    }
+
     /// Whether the binary code last lifted has blocks that nothing is seen to reach.
     pub fn has_orphans(&self) -> bool {
         self.function.orphans > 0

@@ -227,6 +227,11 @@ impl Layout {
             address = slot.end();
             slot
         }));
+        self.size_requests(function, plan);
+    }
+
+    /// Takes the plan's requests, made definite for the present sizes.
+    pub fn size_requests(&mut self, function: &Function, plan: &Plan) {
         self.placements.clone_from(&plan.placements);
         for Placement { request, .. } in &mut self.placements {
             match request.extent {

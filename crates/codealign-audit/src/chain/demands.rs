@@ -5,7 +5,7 @@ use crate::Section;
 use crate::subject::arch_of;
 use anyhow::Result;
 use codealign_core::{
-    Aligner, Arch, Boundary, Code, Detail, Policy, Request, Rules, Setting, Start,
+    Aligner, Arch, Boundary, Code, Detail, Extent, Policy, Request, Rules, Setting,
 };
 use std::collections::{HashMap, HashSet};
 
@@ -15,16 +15,50 @@ pub(super) struct Demand {
     pub what: String,
     pub address: u64,
     pub boundary: u64,
-    /// The end of whatever comes before it, and the most padding that it may take.
-    skip: Option<(u64, u32)>,
+    condition: Condition,
     pub section_alignment: u64,
+}
+
+/// What a demand asks of its address.
+#[derive(Clone, Copy)]
+enum Condition {
+    /// To lie on the boundary.
+    On,
+    /// The same, unless that would take over `most` bytes from `free`, where what precedes ends.
+    OnWithin { free: u64, most: u32 },
+    /// That `span` bytes from it touch no more than this many lines of the boundary's size.
+    Touches { span: u64, lines: u64 },
+}
+
+/// What some flags ask of a file.
+#[derive(Default)]
+pub(super) struct Demands {
+    pub demands: Vec<Demand>,
+    /// The symbols of which they may ask more than could be seen.
+    pub unread: Vec<String>,
 }
 
 impl Demand {
     /// Whether it is met, or excused by its max skip, in a file loaded at `bias`.
     pub fn holds(&self, bias: u64) -> bool {
         let gap = |address: u64| address.wrapping_add(bias).wrapping_neg() % self.boundary;
-        gap(self.address) == 0 || self.skip.is_some_and(|(free, most)| gap(free) > most.into())
+        match self.condition {
+            Condition::On => gap(self.address) == 0,
+            Condition::OnWithin { free, most } => gap(self.address) == 0 || gap(free) > most.into(),
+            Condition::Touches { span, lines } => {
+                (self.address.wrapping_add(bias) % self.boundary + span).div_ceil(self.boundary)
+                    <= lines
+            }
+        }
+    }
+
+    pub fn need(&self) -> String {
+        match self.condition {
+            Condition::Touches { .. } => {
+                format!("must keep clear of {}", super::power(self.boundary))
+            }
+            _ => format!("needs {}", super::power(self.boundary)),
+        }
     }
 }
 
@@ -36,59 +70,103 @@ pub(super) fn is_runtime(symbol: &str) -> bool {
 }
 
 /// What `policy` asks of the code in `file`.
-pub(super) fn of_policy(file: &object::File, policy: &Policy) -> Result<Vec<Demand>> {
+pub(super) fn of_policy(file: &object::File, policy: &Policy) -> Result<Demands> {
     // Only what the flags say is required, and the peers' presets; not a target's `stock`.
     let mut policy = policy.clone();
     policy.default_to_no_preset();
     let rules = policy.resolve_for_binary(arch_of(file).unwrap_or(Arch::X86_64))?.unchecked();
     if arch_of(file).is_none() {
-        return Ok(of_symbols(file, &rules));
+        let functions =
+            placed_symbols(file).filter(|it| it.is_function && rules.looks_inside_functions());
+        return Ok(Demands {
+            demands: of_symbols(file, &rules),
+            unread: functions.map(|it| it.name).collect(),
+        });
     }
-    let (mut aligner, mut code, mut demands) = (Aligner::default(), Code::default(), Vec::new());
-    for section in Section::all_of("", file, None)?
-        .iter()
-        .filter(|section| !section.name.starts_with(".plt") && section.name != ".iplt")
+    let (mut aligner, mut code, mut all) =
+        (Aligner::default(), Code::default(), Demands::default());
+    let asks = rules.looks_inside_functions() || !rules.requests().is_empty();
+    let is_stubs = |section: &Section| {
+        section.name.starts_with(".plt")
+            || [".iplt", ".init", ".fini", "__stubs", "__stub_helper"].contains(&&*section.name)
+    };
+    for section in
+        Section::all_of("", file, None)?.iter().filter(|section| asks && !is_stubs(section))
     {
         // The cold part that GCC splits off is no function, and has no entry to align.
-        for piece in section
-            .pieces
-            .iter()
-            .filter(|piece| piece.is_function && !piece.extent.name.contains(".cold"))
-        {
+        for piece in section.pieces.iter().filter(|piece| !piece.extent.name.contains(".cold")) {
             section.describe(piece, &mut code);
-            let address = section.address + piece.extent.range.start as u64;
-            let (requests, pads) = match aligner.align(&code, &rules, Start::At(address)) {
-                Ok(aligned) => (aligned.requests.clone(), aligner.survey(&code, Detail::Pads).pads),
-                Err(_) => {
-                    (Vec::from_iter(entry_request(&rules).map(|request| (0, request))), Vec::new())
-                }
-            };
-            for (offset, request) in
-                requests.into_iter().filter(|(_, request)| request.setting != Setting::Required)
-            {
-                let pad = pads
-                    .binary_search_by_key(&offset, |pad| pad.offset + pad.len)
-                    .map_or(0, |index| pads[index].len);
-                let (address, padding) =
-                    (address + u64::from(offset), if offset == 0 { piece.gap } else { pad });
-                let what = match request.setting {
-                    _ if offset == 0 => "the function".to_owned(),
-                    Setting::Loops => format!("the loop at +{offset:#x}"),
-                    _ => format!("the block at +{offset:#x}"),
-                };
-                let skip = request.max_skip.map(|most| (address - u64::from(padding), most));
-                demands.push(Demand {
-                    symbol: section.name_of(piece),
-                    what,
-                    address,
-                    boundary: request.boundary.bytes().into(),
-                    skip,
-                    section_alignment: section.alignment.bytes().into(),
-                });
+            let (symbol, address) =
+                (section.name_of(piece), section.address + piece.extent.range.start as u64);
+            let found = piece
+                .is_function
+                .then(|| of_function(&mut aligner, &code, &rules, address, piece.gap))
+                .flatten();
+            if found.is_none() && (rules.looks_inside_functions() || !piece.is_function) {
+                all.unread.push(symbol.clone());
             }
+            let entry = entry_request(&rules).filter(|_| piece.is_function);
+            let entry = || {
+                Vec::from_iter(
+                    entry.map(|it| ("the function".into(), 0, it.boundary, Condition::On)),
+                )
+            };
+            all.demands.extend(found.unwrap_or_else(entry).into_iter().map(
+                |(what, offset, boundary, condition)| Demand {
+                    symbol: symbol.clone(),
+                    what,
+                    address: address + u64::from(offset),
+                    boundary: boundary.bytes().into(),
+                    condition,
+                    section_alignment: section.alignment.bytes().into(),
+                },
+            ));
         }
     }
-    Ok(demands)
+    Ok(all)
+}
+
+/// What `rules` ask of each place in a function, by the bytes that it has; `None` if it does not
+/// decode.
+fn of_function(
+    aligner: &mut Aligner,
+    code: &Code,
+    rules: &Rules,
+    address: u64,
+    gap: u32,
+) -> Option<Vec<(String, u32, Boundary, Condition)>> {
+    let requests = aligner.demands(code, rules).ok()?;
+    let report = aligner.survey(code, Detail::Pads);
+    let of_request = |(offset, request): (u32, Request)| {
+        let pad = report.pads.binary_search_by_key(&offset, |pad| pad.offset + pad.len);
+        let padding = if offset == 0 { gap } else { pad.map_or(0, |index| report.pads[index].len) };
+        let condition = match (request.extent, request.max_skip) {
+            // A branch may not end on the boundary either, so it counts a byte longer.
+            (Extent::Clear(end), _) => {
+                Condition::Touches { span: u64::from(end - offset) + 1, lines: 1 }
+            }
+            (_, Some(most)) => {
+                Condition::OnWithin { free: address + u64::from(offset) - u64::from(padding), most }
+            }
+            (_, None) => Condition::On,
+        };
+        let what = match request.setting {
+            Setting::Branches => format!("the branch at +{offset:#x}"),
+            _ if offset == 0 => "the function".to_owned(),
+            Setting::Loops => format!("the loop at +{offset:#x}"),
+            _ => format!("the block at +{offset:#x}"),
+        };
+        (what, offset, request.boundary, condition)
+    };
+    let asked = requests.into_iter().filter(|(_, request)| request.setting != Setting::Required);
+    let fitted = rules.fitted_loops().into_iter().flat_map(|(line, most)| {
+        report.loops.iter().filter(move |found| found.size <= most).map(move |found| {
+            let lines = found.size.div_ceil(line.bytes()).into();
+            let what = format!("the loop at +{:#x}", found.offset);
+            (what, found.offset, line, Condition::Touches { span: found.span.into(), lines })
+        })
+    });
+    Some(asked.map(of_request).chain(fitted).collect())
 }
 
 /// The one request on a function that can be judged without decoding it.
@@ -106,7 +184,7 @@ fn of_symbols(file: &object::File, rules: &Rules) -> Vec<Demand> {
                 what: "the function".into(),
                 address: symbol.address,
                 boundary: boundary?,
-                skip: None,
+                condition: Condition::On,
                 section_alignment: symbol.section_alignment,
             })
         })
@@ -136,7 +214,7 @@ pub(super) fn of_promises(
             what,
             address: symbol.address,
             boundary,
-            skip: None,
+            condition: Condition::On,
             section_alignment: symbol.section_alignment,
         })
     };

@@ -12,7 +12,7 @@ use crate::subject::{Member, arch_of};
 use crate::{Subject, demangle};
 use anyhow::{Result, ensure};
 use codealign_core::{Boundary, Policy};
-use demands::Demand;
+use demands::{Demand, Demands};
 use object::{Object, ObjectKind, ObjectSegment};
 pub use process::executable_of;
 pub use sections::SectionLine;
@@ -70,8 +70,10 @@ pub struct Chain {
     pub losses: Vec<Loss>,
     /// The sections that hold symbols.
     pub sections: Vec<SectionLine>,
-    /// What could not be judged.
+    /// Remarks on how the files were judged.
     pub notes: Vec<String>,
+    /// What was asked about and could not be judged. With any, the chain is not shown to hold.
+    pub unexamined: Vec<String>,
 }
 
 /// What the objects hand on to the linker.
@@ -134,10 +136,10 @@ pub fn follow(
         pid.unwrap_or_default()
     );
     let has_checked = follower.chain.checked.iter().any(|(_, count)| *count > 0);
-    ensure!(
-        has_checked || *required == Policy::default(),
-        "nothing was checked: no code here is of a kind that those flags align"
-    );
+    if !has_checked {
+        let reason = "nothing was checked: no symbol here matches, and has an alignment to keep";
+        follower.chain.unexamined.push(reason.into());
+    }
     follower.chain.losses.sort_by_key(|loss| loss.stage);
     Ok(follower.chain)
 }
@@ -150,8 +152,23 @@ struct Follower<'a> {
 }
 
 impl Follower<'_> {
-    fn demands(&mut self, name: &str, file: &object::File) -> Result<Vec<Demand>> {
-        let mut demands = demands::of_policy(file, self.required)?;
+    /// What the flags ask of those symbols of `file` that pass the filter and are `wanted`.
+    fn demands(
+        &mut self,
+        name: &str,
+        file: &object::File,
+        wanted: impl Fn(&Promises, &str) -> bool,
+    ) -> Result<Vec<Demand>> {
+        let Demands { mut demands, unread } = demands::of_policy(file, self.required)?;
+        let counts =
+            |symbol: &str| wanted(&self.promises, symbol) && (self.filter)(&demangle(symbol));
+        let unread: Vec<_> = unread.iter().filter(|symbol| counts(symbol)).collect();
+        if let Some(first) = unread.first() {
+            let (first, more) = (demangle(first), unread.len() - 1);
+            self.chain.unexamined.push(format!(
+                "{name}: {first} and {more} more could not be read, so the flags may not hold there"
+            ));
+        }
         let note = format!(
             "{:?} code is not decoded, so only its symbols are judged",
             file.architecture()
@@ -159,13 +176,13 @@ impl Follower<'_> {
         if arch_of(file).is_none() && !self.chain.notes.contains(&note) {
             self.chain.notes.push(note);
         }
-        demands.retain(|demand| (self.filter)(&demangle(&demand.symbol)));
+        demands.retain(|demand| counts(&demand.symbol));
         self.chain.sections.extend(sections::describe(name, file));
         Ok(demands)
     }
 
     fn lose(&mut self, stage: Stage, file: &str, demand: &Demand, found: String) {
-        let detail = format!("{} needs {}, but {found}", demand.what, power(demand.boundary));
+        let detail = format!("{} {}, but {found}", demand.what, demand.need());
         self.chain.losses.push(Loss {
             stage,
             file: file.to_owned(),
@@ -176,12 +193,14 @@ impl Follower<'_> {
 
     fn object(&mut self, name: &str, file: &object::File) -> Result<()> {
         self.promises.has_objects = true;
+        let mut declared = 0;
         for symbol in sections::placed_symbols(file) {
+            declared += usize::from((self.filter)(&demangle(&symbol.name)));
             let alignment = alignment_of(symbol.address).min(symbol.section_alignment);
             let promise = self.promises.symbols.entry(symbol.name).or_insert(alignment);
             *promise = alignment.min(*promise);
         }
-        let demands = self.demands(name, file)?;
+        let demands = self.demands(name, file, |_, _| true)?;
         for demand in &demands {
             let (stage, found) = if !demand.holds(0) {
                 (
@@ -203,7 +222,8 @@ impl Follower<'_> {
             self.lose(stage, name, demand, found);
             self.promises.lost.insert(demand.symbol.clone());
         }
-        self.chain.checked.push((name.to_owned(), demands.len()));
+        let count = if *self.required == Policy::default() { declared } else { demands.len() };
+        self.chain.checked.push((name.to_owned(), count));
         Ok(())
     }
 
@@ -213,14 +233,20 @@ impl Follower<'_> {
         file: &object::File,
         process: Option<(u32, u64)>,
     ) -> Result<()> {
-        let mut demands = self.demands(name, file)?;
-        let Promises { symbols, lost, has_objects, has_bitcode } = &self.promises;
         // With objects to go by, the rest is someone else's code, built with other flags.
-        let is_ours = |symbol: &str| {
-            symbols.contains_key(symbol)
-                || ((*has_bitcode || !has_objects) && !demands::is_runtime(symbol))
+        let is_ours = |Promises { symbols, lost, has_objects, has_bitcode }: &Promises,
+                       symbol: &str| {
+            let is_unseen = (*has_bitcode || !has_objects) && !demands::is_runtime(symbol);
+            (symbols.contains_key(symbol) || is_unseen) && !lost.contains(symbol)
         };
-        demands.retain(|demand| is_ours(&demand.symbol) && !lost.contains(&demand.symbol));
+        let mut demands = self.demands(name, file, is_ours)?;
+        let symbols = &self.promises.symbols;
+        if self.promises.has_objects
+            && !sections::placed_symbols(file).any(|it| symbols.contains_key(&it.name))
+        {
+            let reason = "it has none of the objects' symbols, and may be stripped";
+            self.chain.unexamined.push(format!("nothing was checked in {name}: {reason}"));
+        }
         let promised = demands::of_promises(file, symbols, &demands);
         demands
             .extend(promised.into_iter().filter(|demand| (self.filter)(&demangle(&demand.symbol))));

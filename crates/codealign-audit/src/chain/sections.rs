@@ -23,15 +23,15 @@ pub(super) fn placed_symbols(file: &object::File) -> impl Iterator<Item = Placed
         if file.symbols().next().is_some() { file.symbols() } else { file.dynamic_symbols() };
     symbols.filter_map(|symbol| {
         let section = file.section_by_index(symbol.section_index()?).ok()?;
-        let is_text = crate::section::is_executable(&section);
+        let is_text = crate::extents::is_executable(&section);
         let is_placed = matches!(symbol.kind(), SymbolKind::Text | SymbolKind::Data)
             || (symbol.is_global() && symbol.kind() != SymbolKind::Tls);
-        let name = symbol.name().ok().filter(|name| {
+        let name = symbol.name_bytes().ok().map(String::from_utf8_lossy).filter(|name| {
             is_placed && !name.is_empty() && section.kind() != SectionKind::ReadOnlyString
         })?;
         let is_function = is_text && symbol.kind() != SymbolKind::Data;
         Some(PlacedSymbol {
-            name: name.to_owned(),
+            name: name.into_owned(),
             address: symbol.address(),
             is_function,
             section: section.index(),

@@ -2,8 +2,9 @@
 //! assembler resolves them, and leaves no relocation.
 
 use crate::Section;
+use crate::extents::within;
+use crate::relayout::Moved;
 use crate::relayout::Relayout;
-use crate::section::within;
 use anyhow::{Context, Result, ensure};
 use codealign_core::Side;
 use codealign_core::target::{Decoder, word_at};
@@ -12,6 +13,7 @@ pub(super) fn mend(section: &Section, layout: &mut Relayout) -> Result<()> {
     let mut decoder = Decoder::new(section.arch, section.bytes);
     let mut bytes = std::mem::take(&mut layout.bytes);
     for unit in &layout.moved {
+        let live = std::cell::LazyCell::new(|| section.live_words(unit));
         for at in unit.old.clone().step_by(4) {
             let Some(operand) = decoder.decode(at).and_then(|inst| inst.operand) else { continue };
             // A word that leaves the section with no relocation can only be data.
@@ -31,8 +33,9 @@ pub(super) fn mend(section: &Section, layout: &mut Relayout) -> Result<()> {
                 continue;
             }
             // In code that we do not understand, a word of data could look like a branch.
-            let is_sure =
-                unit.doubt.is_none() || section.is_call_of(at, target) || section.is_live_code(at);
+            let is_sure = unit.doubt.is_none()
+                || section.is_call_of(at, target)
+                || live[(at - unit.old.start) as usize / 4];
             ensure!(is_sure, "the word at {}+{at:#x} may be a branch or data", section.name);
             let patched = operand.field.patch(&mut bytes[new_at as usize..][..4], distance);
             patched.with_context(|| {
@@ -62,25 +65,21 @@ impl Section<'_> {
         })
     }
 
-    /// Whether control is seen to reach `offset` from the entry of its function.
-    fn is_live_code(&self, offset: u32) -> bool {
-        let piece = self.pieces
-            [..self.pieces.partition_point(|piece| piece.extent.range.start <= offset as usize)]
-            .last();
-        let Some(range) =
-            piece.filter(|piece| piece.is_function).map(|piece| piece.extent.range.clone())
-        else {
-            return false;
-        };
+    /// For each word of `unit`, whether control is seen to reach it from a function's entry.
+    fn live_words(&self, unit: &Moved) -> Vec<bool> {
         let mut decoder = Decoder::new(self.arch, self.bytes);
-        let (mut seen, mut pending) = (std::collections::HashSet::new(), vec![range.start as i64]);
-        while let Some(at) = pending.pop() {
-            let inst = decoder
-                .decode(at as u32)
-                .filter(|_| range.contains(&(at as usize)) && seen.insert(at));
-            pending.extend(inst.filter(|inst| inst.flow.falls_through()).map(|_| at + 4));
-            pending.extend(inst.and_then(|inst| inst.operand).map(|operand| at + operand.distance));
+        let mut live = vec![false; unit.old.len() / 4];
+        let pieces = within(&self.pieces, unit.old.clone(), |piece| piece.range().start);
+        for range in pieces.iter().filter(|piece| piece.is_function).map(|piece| piece.range()) {
+            let mut pending = vec![range.start];
+            while let Some(at) = pending.pop() {
+                let is_new = range.contains(&at)
+                    && !std::mem::replace(&mut live[(at - unit.old.start) as usize / 4], true);
+                let Some(inst) = decoder.decode(at).filter(|_| is_new) else { continue };
+                pending.extend(inst.flow.falls_through().then_some(at + 4));
+                pending.extend(inst.operand.map(|it| at.wrapping_add(it.distance as u32)));
+            }
         }
-        seen.contains(&offset.into())
+        live
     }
 }

@@ -1,8 +1,8 @@
 //! Writes an object again with new text. Every section and symbol keeps its index, and every
 //! relocation its place in line, so groups and `LITUSE` chains need no care.
 
-use super::eh_frame;
 use super::moves::Moves;
+use crate::eh_frame;
 use anyhow::{Context, Result, ensure};
 use codealign_core::Side;
 use object::elf::{self, FileHeader64, Rela64, SectionHeader64, Sym64};

@@ -1,13 +1,12 @@
 //! Re-pads Alpha objects and archives that someone else compiled.
 //!
 //! This is the audit's lifter and the shared pipeline, plus the bookkeeping of an ELF file.
-//! It is for Alpha only, whose compilers leave a relocation on every distance but a branch.
+//! It is for Alpha only, whose compilers leave a relocation on nearly every distance but a branch.
 
 mod branches;
-mod eh_frame;
 mod elf;
-mod hazards;
 mod moves;
+mod proof;
 
 use crate::Section;
 use crate::relayout::{Relayout, Workshop};
@@ -16,8 +15,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use ar_archive_writer::{
     ArchiveKind, DEFAULT_OBJECT_READER, NewArchiveMember, write_archive_to_stream,
 };
-use codealign_core::{Arch, Policy, Rules, Totals};
-pub(crate) use hazards::Hazards;
+use codealign_core::{Arch, Policy, Rules, Side, Totals};
 use moves::Moves;
 
 use object::{FileKind, Object, ObjectKind, ObjectSymbol};
@@ -100,8 +98,11 @@ fn realign_object(
                 .iter()
                 .flat_map(|layout| &layout.moved)
                 .filter_map(|moved| moved.doubt.clone());
+            let rewritten = elf::rewrite(bytes, &moves)?;
+            proof::prove(bytes, &rewritten, &claims(&sections, &layouts, rules))
+                .context("the checker refused the output")?;
             Ok(Realigned {
-                bytes: elf::rewrite(bytes, &moves)?,
+                bytes: rewritten,
                 text_bytes_before,
                 text_bytes: layouts.iter().map(|layout| layout.size).sum(),
                 moved_whole: doubts.map(|(name, reason)| Exception { name, reason }).collect(),
@@ -109,6 +110,25 @@ fn realign_object(
             })
         });
     Ok(rewritten.map_err(|reason| Refusal { reason, text_bytes: text_bytes_before }))
+}
+
+fn claims<'a>(sections: &'a [Section], layouts: &[Relayout], rules: &Rules) -> proof::Claims<'a> {
+    let claim = |(section, layout): (&'a Section, &Relayout)| {
+        let image = |at: u32| {
+            let start = layout.map(at, Side::Start);
+            (layout.map(at + 4, Side::End) == start + 4).then_some(start)
+        };
+        let kept = |(index, piece): (usize, &crate::extents::Piece)| {
+            (piece.range().start, section.kept_alignment(index, rules))
+        };
+        let claim = proof::Claim {
+            images: (0..section.size() as u32).step_by(4).map(image).collect(),
+            holds: section.hazards.as_ref().map_or(&[], |hazards| &hazards.holds),
+            alignments: section.pieces.iter().enumerate().map(kept).collect(),
+        };
+        (section.index, claim)
+    };
+    sections.iter().zip(layouts).map(claim).collect()
 }
 
 /// The text sections of one Alpha object, laid out again and with their branches mended.
@@ -149,10 +169,8 @@ pub(crate) fn predict(
 fn realign_archive(bytes: &[u8], rules: &Rules) -> Result<Realigned> {
     let members = open_archive(bytes)?.members().collect::<Result<Vec<_>, _>>()?;
     let realign = |workshop: &mut Workshop, member: &object::read::archive::ArchiveMember| {
-        let (name, old) = (
-            String::from_utf8(member.name().to_vec()).context("a member's name is not UTF-8")?,
-            member.data(bytes)?,
-        );
+        let (name, old) =
+            (String::from_utf8_lossy(member.name()).into_owned(), member.data(bytes)?);
         let copy = |reason, text_bytes| Realigned {
             bytes: old.to_vec(),
             text_bytes_before: text_bytes,
@@ -187,10 +205,100 @@ fn realign_archive(bytes: &[u8], rules: &Rules) -> Result<Realigned> {
             uid,
             gid,
             perms,
-            ..NewArchiveMember::new(object.bytes, &DEFAULT_OBJECT_READER, name)
+            ..NewArchiveMember::new(object.bytes, &DEFAULT_OBJECT_READER, stand_in(member.name()))
         });
     }
     let mut out = std::io::Cursor::new(Vec::with_capacity(bytes.len()));
     write_archive_to_stream(&mut out, &new_members, ArchiveKind::Gnu, false, Some(false))?;
-    Ok(Realigned { bytes: out.into_inner(), ..whole })
+    let mut out = out.into_inner();
+    let mut names = Vec::new();
+    for (written, new) in open_archive(&out)?.members().zip(&new_members) {
+        let written = written?;
+        ensure!(written.data(&*out)? == (*new.buf).as_ref(), "the archive does not read back");
+        names.push(written.name().as_ptr().addr() - out.as_ptr().addr());
+    }
+    for (at, member) in names.into_iter().zip(&members) {
+        out[at..][..member.name().len()].copy_from_slice(member.name());
+    }
+    Ok(Realigned { bytes: out, ..whole })
+}
+
+/// The archive writer takes only UTF-8, so it gets a name of the same length to be written over.
+/// It shares the bytes of equal names, so the stand-in depends on every byte.
+fn stand_in(name: &[u8]) -> String {
+    String::from_utf8(name.to_vec()).unwrap_or_else(|_| {
+        let mut hasher = std::hash::DefaultHasher::new();
+        std::hash::Hash::hash(name, &mut hasher);
+        format!("{:x}", std::hash::Hasher::finish(&hasher))
+            .chars()
+            .cycle()
+            .take(name.len())
+            .collect()
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use object::ObjectSection;
+
+    #[test]
+    fn no_bit_that_matters_can_change_unnoticed() {
+        let text = [
+            include_str!("../../../../tests/programs/frames.clif"),
+            include_str!("../../../../tests/filetests/table.clif"),
+        ];
+        let input =
+            codealign_driver::Input::from_bytes("in".as_ref(), text.concat().into()).unwrap();
+        let compiled = codealign_driver::compile(
+            &input,
+            &"alpha".parse().unwrap(),
+            &Policy::default(),
+            Default::default(),
+        );
+        let old = compiled.unwrap().file;
+        let rules = "-align-all-blocks=5"
+            .parse::<Policy>()
+            .unwrap()
+            .resolve_for_binary(Arch::Alpha)
+            .unwrap();
+        let sections = Section::all_of("", &object::File::parse(&*old).unwrap(), None).unwrap();
+        let layouts =
+            relayout_object(&mut Workshop::default(), &Vec::from_iter(&sections), &rules).unwrap();
+        let new =
+            elf::rewrite(&old, &Moves::new([sections[0].index].into_iter().zip(&layouts))).unwrap();
+        let claims = claims(&sections, &layouts, &rules);
+        proof::prove(&old, &new, &claims).unwrap();
+
+        let file = object::File::parse(&*new).unwrap();
+        let range = |name| file.section_by_name(name).unwrap().file_range().unwrap();
+        let all = |name| (range(name).0..range(name).0 + range(name).1).collect::<Vec<_>>();
+        let words = claims[&sections[0].index].images.iter().flatten();
+        let code =
+            words.flat_map(|&at| (0..4).map(move |byte| range(".text").0 + u64::from(at + byte)));
+        // The first symbol is a null one.
+        let tables = [
+            all(".rela.text"),
+            all(".rela.rodata"),
+            all(".rela.eh_frame"),
+            all(".rodata"),
+            all(".symtab")[24..].to_vec(),
+        ];
+        let survives = |at: &u64| {
+            let mut wrong = new.clone();
+            wrong[*at as usize] ^= 0x44;
+            proof::prove(&old, &wrong, &claims).is_ok()
+        };
+        assert_eq!(code.chain(tables.concat()).filter(survives).collect::<Vec<_>>(), [0; 0]);
+        // A frame left as it was, when its code has moved.
+        let stale = object::File::parse(&*old)
+            .unwrap()
+            .section_by_name(".eh_frame")
+            .unwrap()
+            .data()
+            .unwrap();
+        let mut wrong = new.clone();
+        wrong[range(".eh_frame").0 as usize..][..stale.len()].copy_from_slice(stale);
+        assert!(proof::prove(&old, &wrong, &claims).is_err());
+    }
 }

@@ -22,6 +22,10 @@ pub fn add(suite: &mut Suite) {
         doubtful_functions_move_whole,
         hidden_distances_survive,
         what_cannot_be_updated_is_refused,
+        label_differences_and_asked_alignments_survive,
+        resolved_distances_and_resumed_traps_survive,
+        many_branches_may_leave_a_function_that_moves_whole,
+        members_keep_names_that_are_not_utf8,
     );
 }
 
@@ -54,11 +58,8 @@ fn programs_run_as_before() {
         folder.run(&format!("alpha-linux-gnu-{driver} -O2 {options} -c {source} -o old.o"));
         for flags in POLICIES {
             let report = realign(&folder, "old.o", flags, "new.o");
-            assert_eq!(
-                report["moved_whole"].as_array().unwrap().len(),
-                usize::from(driver == "g++"),
-                "{report}"
-            );
+            // The one with a computed `goto`, or the one with an exception table.
+            assert_eq!(report["moved_whole"].as_array().unwrap().len(), 1, "{report}");
             assert_eq!(folder.link_and_run(Alpha, driver, "new.o"), expected, "{source} {flags}");
         }
     }
@@ -99,6 +100,73 @@ fn doubtful_functions_move_whole() {
             .fail("codealign realign doubtful.o --strict -o new.o", 2)
             .contains("computed cannot be re-padded")
     );
+}
+
+fn label_differences_and_asked_alignments_survive() {
+    let folder = Folder::new();
+    for options in ["-O2", "-O2 -fno-toplevel-reorder", "-O2 -ffunction-sections -fPIC", "-Os"] {
+        folder.run(&format!("alpha-linux-gnu-gcc {options} -c labels.c"));
+        for flags in POLICIES.into_iter().chain(["-malign-loops=6", "--preset=none"]) {
+            realign(&folder, "labels.o", flags, "new.o");
+            assert_eq!(
+                folder.link_and_run(Alpha, "gcc", "new.o"),
+                "7 0\n94\n22\n1\n",
+                "{options} {flags}"
+            );
+        }
+    }
+    // Where all functions are aligned alike, only a function flag or a preset lowers them.
+    folder.run("alpha-linux-gnu-gcc -O2 -falign-functions=64 -c loops.c");
+    for (flags, status) in [("-malign-loops=2", 0), ("-malign-functions=2", 1)] {
+        realign(&folder, "loops.o", flags, "new.o");
+        folder.fail("codealign chain new.o --require -falign-functions=64", status);
+    }
+}
+
+fn resolved_distances_and_resumed_traps_survive() {
+    let folder = Folder::new();
+    folder.write(
+        "main.c",
+        r#"#include <signal.h>
+           #include <stdio.h>
+           long from_own_address(void), from_a_pointer(void), from_a_size(void), resumes(void);
+           volatile int traps;
+           void count(int signal) { traps++; }
+           int main(void) {
+               signal(SIGTRAP, count);
+               long (*volatile indirectly)(void) = from_own_address, resumed = resumes();
+               printf("%ld %ld %ld %ld %d", indirectly(), from_a_pointer(), from_a_size(), resumed, traps);
+           }"#,
+    );
+    folder.run("alpha-linux-gnu-gcc -c distances.s");
+    for flags in POLICIES.into_iter().chain(["-malign-functions=6 --fill=trap"]) {
+        realign(&folder, "distances.o", flags, "new.o");
+        assert_eq!(folder.link_and_run(Alpha, "gcc", "main.c new.o"), "42 42 42 42 2", "{flags}");
+    }
+}
+
+/// A search of the function for each branch would take hours.
+fn many_branches_may_leave_a_function_that_moves_whole() {
+    let folder = Folder::new();
+    let function = |name, body| {
+        format!(".align 4\n.type {name},@function\n{name}: {body}\nret\n.size {name},.-{name}\n")
+    };
+    let body = "br $1,1f\n1:\n.rept 100000\nbeq $16,near\n.endr";
+    folder
+        .write("many.s", function("near", "") + &function("between", "") + &function("far", body));
+    folder.run("alpha-linux-gnu-gcc -c many.s");
+    assert_eq!(
+        realign(&folder, "many.o", "-malign-functions=6", "new.o")["moved_whole"][0]["name"],
+        "far"
+    );
+}
+
+fn members_keep_names_that_are_not_utf8() {
+    let script = r#"set -e; for name in 'a\377' 'a-long-name-for-the-table-\376'; do
+            alpha-linux-gnu-gcc -O2 -c nest.c -o "$(printf "$name").o"; done
+        alpha-linux-gnu-ar rc old.a a*.o; codealign realign old.a --preset=none -o new.a
+        test "$(alpha-linux-gnu-ar t old.a)" = "$(alpha-linux-gnu-ar t new.a)""#;
+    crate::support::succeed(&mut Folder::new().shell(script));
 }
 
 fn hidden_distances_survive() {

@@ -43,7 +43,7 @@ impl Fitting {
     }
 
     /// The size of the largest loop that is fitted as a whole.
-    fn max_size(self) -> u32 {
+    pub fn max_size(self) -> u32 {
         match self {
             Self::Lines(_) => LoopReport::MAX_SIZE,
             Self::Flow => CACHE_LINE,

@@ -64,10 +64,14 @@ impl Lifter {
                 self.instructions.insert(at);
                 (at, previous) = (at + len, Flow::Next);
             }
-            let inst = decoder
+            let mut inst = decoder
                 .decode(at)
                 .filter(|inst| at + inst.len <= run.end)
                 .ok_or(Error::Undecodable(at))?;
+            // A handler or the console may go on from `bugchk` and `halt`.
+            if is_binary && code.arch == Arch::Alpha && inst.flow == Flow::Trap {
+                inst.flow = Flow::Next;
+            }
             self.instructions.insert(at);
             let start = at;
             at += inst.len;

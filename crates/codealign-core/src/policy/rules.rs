@@ -218,7 +218,7 @@ impl Rules {
                 None => explicit || !(self.is_stock || self.asks_for(Setting::Prefalign)),
             };
             if is_lower && floor > self.arch.instruction_boundary() {
-                self.note(explicit, format!("{name} keeps functions on {floor} bytes or more, so {source} cannot go lower"))?;
+                self.note(explicit, format!("{name} keeps functions on {floor} bytes or more, trampolines aside, so {source} cannot go lower"))?;
             }
             if first.is_some_and(|first| {
                 first.boundary > floor
@@ -249,6 +249,19 @@ impl Rules {
 
     pub(crate) fn asks_for(&self, setting: Setting) -> bool {
         self.requests.iter().any(|request| request.setting == setting)
+    }
+
+    /// Whether it asks for more than a plain boundary for each function, so that code must be
+    /// decoded in order to be judged.
+    pub fn looks_inside_functions(&self) -> bool {
+        self.aligns_blocks()
+            || self.guards_branches
+            || self.requests.iter().any(|it| it.extent != Extent::Any)
+    }
+
+    /// The line that loops must not cross needlessly, and the size of the largest such loop.
+    pub fn fitted_loops(&self) -> Option<(Boundary, u32)> {
+        self.fitting.filter(|&it| it != Fitting::Adaptive).map(|it| (it.line(), it.max_size()))
     }
 
     pub(crate) fn aligns_blocks(&self) -> bool {

@@ -5,7 +5,76 @@ use super::{Field, Flow, Inst, Role, signed_bits};
 const NOP: u32 = 0x47ff_041f;
 const UNOP: u32 = 0x2ffe_0000;
 pub(super) const BUGCHK: u32 = 0x81;
-const ZERO_REGISTER: u32 = 31;
+/// The register that reads as zero, and drops what is written to it.
+pub const ZERO_REGISTER: u32 = 31;
+
+/// What an instruction does with the integer registers, as far as an address could pass through.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[expect(missing_docs, reason = "each field is a register number, but for `offset`")]
+pub enum Operation {
+    /// `lda` and `ldah`.
+    Offset { to: u32, base: u32, offset: i64 },
+    /// A move.
+    Copy { to: u32, from: u32 },
+    /// A conditional move, which may leave `to` as it was.
+    Select { to: u32, from: u32 },
+    /// An addition or subtraction, scaled or not. A literal counts as the zero register.
+    Sum { to: u32, terms: [u32; 2] },
+    /// A load, or with the zero register as `to`, any other access to memory.
+    Access { to: u32, base: u32, offset: i64 },
+    /// `br` and `bsr`.
+    Branch { link: u32 },
+    /// `jmp`, `jsr` and `ret`.
+    Jump { link: u32, through: u32 },
+    /// Anything else.
+    Other { to: u32 },
+}
+
+impl Operation {
+    /// The operation of `word`.
+    pub fn of(word: u32) -> Self {
+        let (ra, rb, rc) = (word >> 21 & 31, word >> 16 & 31, word & 31);
+        let (function, offset) = (word >> 5 & 0x7f, signed_bits(word, 0, 16));
+        let operand = if word >> 12 & 1 == 1 { ZERO_REGISTER } else { rb };
+        match (word >> 26, function) {
+            // PALcode returns its result in `$0`.
+            (0x00, _) => Self::Other { to: 0 },
+            (0x08, _) => Self::Offset { to: ra, base: rb, offset },
+            (0x09, _) => Self::Offset { to: ra, base: rb, offset: offset << 16 },
+            (0x0b, _) if ra == ZERO_REGISTER => Self::Other { to: ra },
+            (0x0a..=0x0c | 0x28..=0x2b | 0x2e | 0x2f, _) => {
+                Self::Access { to: ra, base: rb, offset }
+            }
+            (0x0d..=0x0f | 0x20..=0x2d, _) => Self::Access { to: ZERO_REGISTER, base: rb, offset },
+            (0x10, _) if matches!(function & 0xf, 0 | 2 | 9 | 0xb) => {
+                Self::Sum { to: rc, terms: [ra, operand] }
+            }
+            (0x11, 0x20) if ra == ZERO_REGISTER || ra == operand => {
+                Self::Copy { to: rc, from: operand }
+            }
+            (0x11, 0x20) if word >> 12 & 0x1f1 == 0x1f0 => Self::Copy { to: rc, from: ra },
+            (0x11, _) if matches!(function & 0xf, 4 | 6) => Self::Select { to: rc, from: operand },
+            (0x10..=0x13 | 0x1c, _) => Self::Other { to: rc },
+            (0x18, _) if word & 0xc000 == 0xc000 => Self::Other { to: ra },
+            (0x1a, _) => Self::Jump { link: ra, through: rb },
+            (0x30 | 0x34, _) => Self::Branch { link: ra },
+            _ => Self::Other { to: ZERO_REGISTER },
+        }
+    }
+
+    /// The register that it may write.
+    pub fn result(self) -> u32 {
+        match self {
+            Self::Offset { to, .. }
+            | Self::Copy { to, .. }
+            | Self::Select { to, .. }
+            | Self::Sum { to, .. }
+            | Self::Access { to, .. }
+            | Self::Other { to } => to,
+            Self::Branch { link } | Self::Jump { link, .. } => link,
+        }
+    }
+}
 
 /// Eight bytes of NOPs for `address`. A `nop` and a `unop` issue together, and gas puts
 /// the `nop` first in each aligned pair.
@@ -14,8 +83,9 @@ pub(super) fn nop_pair(address: u32) -> u64 {
     pair.rotate_left((address & 4) * 8)
 }
 
+/// How `word` bears on layout.
 #[inline]
-pub(super) fn decode(word: u32) -> Inst {
+pub fn decode(word: u32) -> Inst {
     let plain = |flow| Inst::word(flow, Role::Plain);
     let relative = |flow| plain(flow).to(Field::Disp21, 4 + signed_bits(word, 0, 21) * 4);
     let links = word >> 21 & 31 != ZERO_REGISTER;

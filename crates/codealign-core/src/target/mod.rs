@@ -1,7 +1,7 @@
 //! What the pipeline needs of an instruction set: control flow, branch forms and fill.
 
 mod aarch64;
-mod alpha;
+pub mod alpha;
 mod x86_64;
 mod x86_64_common;
 
@@ -125,6 +125,11 @@ impl Flow {
     /// Whether the next instruction can run after this one.
     pub fn falls_through(self) -> bool {
         matches!(self, Self::Next | Self::Call | Self::Branch)
+    }
+
+    /// The same in code of unknown origin, whose signal handler may step over a trap.
+    pub fn may_resume(self) -> bool {
+        self.falls_through() || self == Self::Trap
     }
 }
 

@@ -11,7 +11,7 @@ use gimli::{
 use std::ops::Range;
 
 /// The entry for one stretch of code.
-pub(super) struct Frame {
+pub(crate) struct Frame {
     /// Its bytes in the section.
     record: Range<usize>,
     common: usize,
@@ -32,7 +32,7 @@ impl Frame {
     }
 }
 
-pub(super) fn read(section: &[u8]) -> Result<Vec<Frame>> {
+pub(crate) fn read(section: &[u8]) -> Result<Vec<Frame>> {
     let (mut frames, mut at) = (Vec::new(), 0);
     let word = |at: usize| {
         word_at(section, at as u32).map(|word| word as usize).context("an entry is cut short")
@@ -106,7 +106,7 @@ fn read_operands(opcode: u8, reader: &mut EndianSlice<LittleEndian>) -> Result<O
 }
 
 /// The rewritten section.
-pub(super) struct Rewritten {
+pub(crate) struct Rewritten {
     pub bytes: Vec<u8>,
     /// The old and new start of each run of bytes that moved as one.
     runs: Vec<(usize, usize)>,
@@ -122,7 +122,7 @@ impl Rewritten {
 
 /// `distances` gives, for the frame whose start field is at some offset, the map from old to
 /// new distances from the start of its code; or `None` if that code did not move.
-pub(super) fn rewrite<M: Fn(u32) -> u32>(
+pub(crate) fn rewrite<M: Fn(u32) -> u32>(
     section: &[u8],
     distances: impl Fn(usize) -> Option<M>,
 ) -> Result<Rewritten> {
