@@ -38,5 +38,5 @@ grep -rlZ --include='*.clif' '^test run' "$folder" |
          END {
              printf "%d files passed (%d lines), %d failed, %d refused, %d with a skipped function\n",
                  count["passed"], lines, count["failed"], count["refused"], count["skipped"]
-             exit count["failed"] > 0
+             exit count["failed"] > 0 || count["passed"] == 0
          }'

@@ -1,7 +1,7 @@
 //! Turns samples into ratios, intervals and verdicts.
 
-use crate::statistics::{Estimate, median_log_ratio};
-use crate::{KernelSamples, Samples, Setup, Unit};
+use crate::statistics::{Estimate, median, median_log_ratio};
+use crate::{KernelSamples, Samples, Setup, Speed, Unit, speeds};
 use serde::Serialize;
 use statrs::statistics::Statistics;
 
@@ -61,6 +61,8 @@ pub struct Row {
     pub ci: Option<[f64; 2]>,
     /// What the interval says.
     pub verdict: Verdict,
+    /// The ratio at each of two speeds of the machine, where it moves with the baseline's time.
+    pub by_speed: Vec<Speed>,
     /// Whether its code was the baseline's in every placement.
     pub identical: bool,
     /// The time of its worst placement over its best. The control's is the baseline's.
@@ -121,17 +123,22 @@ impl Analysis {
         let risk = RISK / (policies.len() * (kernels.len() + 1)) as f64;
         let interval = |estimate: Estimate| estimate.interval(risk).map(f64::exp);
         let name = |arm: usize| policies.get(arm).map_or(CONTROL, String::as_str).to_owned();
-        let estimate = |kernel: &KernelSamples, arm: usize| {
-            if trusts_identical && arm < policies.len() && is_identical(kernel, arm) {
-                return Some(Estimate::EXACTLY_ZERO);
-            }
+        let by_unit = |kernel: &KernelSamples, arm: usize| -> Vec<_> {
+            let is_exact = trusts_identical && arm < policies.len() && is_identical(kernel, arm);
             // The mean, since a median would hide the bad layouts that alignment is there to fix.
-            Estimate::of(
-                &kernel.units.iter().map(|unit| log_ratios(unit, arm).mean()).collect::<Vec<_>>(),
-            )
+            kernel
+                .units
+                .iter()
+                .map(|unit| if is_exact { 0.0 } else { log_ratios(unit, arm).mean() })
+                .collect()
         };
         let row = |kernel: &KernelSamples, arm: usize| {
-            let (estimate, sizes) = (estimate(kernel, arm), kernel.sizes[arm % policies.len()]);
+            let (by_unit, sizes) = (by_unit(kernel, arm), kernel.sizes[arm % policies.len()]);
+            let estimate = Estimate::of(&by_unit);
+            // The baseline's own noise is in each ratio, so another run of it tells the speed.
+            let speed = |unit| log_seconds(unit, policies.len());
+            let times: Vec<_> =
+                kernel.units.iter().filter(|_| arm < policies.len()).map(speed).collect();
             let ratios: Vec<_> =
                 kernel.units.iter().flat_map(|unit| log_ratios(unit, arm)).map(f64::exp).collect();
             Row {
@@ -140,6 +147,7 @@ impl Analysis {
                 ratio: estimate.map(|estimate| estimate.mean.exp()),
                 ci: estimate.map(interval),
                 verdict: Verdict::of(estimate.map(interval)),
+                by_speed: speeds::split(&times, &by_unit, RISK),
                 identical: is_identical(kernel, arm),
                 worst_placement: kernel.extremes.get(arm % policies.len()).copied(),
                 units: kernel.units.len(),
@@ -158,9 +166,8 @@ impl Analysis {
                 .sum::<f64>()
         };
         let summarise = |arm: usize| {
-            let parts: Option<Vec<_>> =
-                kernels.iter().map(|kernel| estimate(kernel, arm)).collect();
-            let pooled = parts.map(|parts| Estimate::pool(&parts));
+            let pooled =
+                Estimate::of_all(&Vec::from_iter(kernels.iter().map(|it| by_unit(it, arm))));
             Summary {
                 policy: name(arm),
                 geomean: pooled.map(|pooled| pooled.mean.exp()),
@@ -202,6 +209,11 @@ fn log_ratios(unit: &Unit, arm: usize) -> impl Iterator<Item = f64> {
     unit.placements
         .iter()
         .map(move |arms| median_log_ratio(&arms[arm].nanoseconds, &arms[0].nanoseconds))
+}
+
+fn log_seconds(unit: &Unit, arm: usize) -> f64 {
+    let typical = |times: &[u64]| median(times.iter().map(|&time| (time as f64 / 1e9).ln()));
+    unit.placements.iter().map(|arms| typical(&arms[arm].nanoseconds)).mean()
 }
 
 fn is_identical(kernel: &KernelSamples, arm: usize) -> bool {

@@ -4,7 +4,7 @@ use codealign::Scatter;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use serde::{Deserialize, Serialize};
-use std::path::PathBuf;
+use std::ffi::OsString;
 
 /// One of the layouts that a program might have had.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -55,7 +55,8 @@ impl Variant {
 /// How each variant is timed.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct Method {
-    /// Whether a round that is not timed comes first.
+    /// Whether each timing follows a run of the same variant that is not timed. That run takes
+    /// back the caches and predictors from the other variants, however many there are.
     pub warms_up: bool,
     pub rounds: usize,
     /// The runs in one timing.
@@ -72,7 +73,8 @@ pub(crate) enum Program {
     Wasm {
         modules: Vec<Vec<serde_bytes::ByteBuf>>,
         args: Vec<String>,
-        folder: Option<PathBuf>,
+        folder: Option<OsString>,
+        may_write: bool,
     },
 }
 

@@ -38,6 +38,8 @@ pub struct Kernel {
     pub args: Vec<String>,
     /// Wasm: the folder that it sees as `.`.
     pub folder: Option<PathBuf>,
+    /// Wasm: whether it may change what is in that folder.
+    pub may_write: bool,
 }
 
 impl Kernel {
@@ -59,7 +61,7 @@ impl Kernel {
         Ok(suite)
     }
 
-    /// The user's own programs. Each sees its own folder, and is named by its file, or where
+    /// The user's own programs. Each can read its own folder, and is named by its file, or where
     /// that would not tell it from another, by its path.
     pub fn load(paths: &[PathBuf]) -> Result<Vec<Self>> {
         let load = |path: &PathBuf| {
@@ -81,7 +83,7 @@ impl Kernel {
 
     fn new(input: Input) -> Self {
         let name = input.path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
-        Self { name, input, entry: None, args: Vec::new(), folder: None }
+        Self { name, input, entry: None, args: Vec::new(), folder: None, may_write: false }
     }
 
     /// A checksum of the code and its arguments, to tell whether two runs timed the same.
@@ -101,6 +103,11 @@ impl Kernel {
     /// What a Wasm program must print, if a file beside it says so as Sightglass's do.
     pub(crate) fn expected_output(&self) -> Option<Vec<u8>> {
         self.folder.as_ref()?;
-        std::fs::read(self.input.path.with_extension("stdout.expected")).ok()
+        std::fs::read(Self::expected_output_of(&self.input.path)).ok()
+    }
+
+    /// The file that may hold what the program at `path` must print.
+    pub fn expected_output_of(path: &Path) -> PathBuf {
+        path.with_extension("stdout.expected")
     }
 }

@@ -5,7 +5,7 @@ use crate::job::{Job, Measurement, Method, Program, Reply, Variant};
 use anyhow::{Context, Result, anyhow, bail};
 use codealign::wasmtime::Recording;
 use codealign::{Detail, OptLevel, Policy, Report, Totals};
-use codealign_driver::run::describe_death;
+use codealign_driver::run::{describe_death, tied_to_parent};
 use codealign_driver::{Source, Target, compile, wasm};
 use rayon::prelude::*;
 use std::io::{Seek, Write};
@@ -95,7 +95,8 @@ impl<'a> Lab<'a> {
                         .map(|group| self.build(index, &parsed, group))
                         .collect::<Result<_>>()?,
                     args: [&kernel.name].into_iter().chain(&kernel.args).cloned().collect(),
-                    folder: kernel.folder.clone(),
+                    folder: kernel.folder.clone().map(Into::into),
+                    may_write: kernel.may_write,
                 },
             };
             self.dispatch(&Job {
@@ -159,7 +160,7 @@ impl<'a> Lab<'a> {
         let mut request = tempfile::tempfile()?;
         request.write_all(&postcard::to_stdvec(job)?)?;
         request.rewind()?;
-        let ended = (self.worker)()
+        let ended = tied_to_parent(&mut (self.worker)())
             .stdin(request)
             .stderr(Stdio::null())
             .output()

@@ -78,7 +78,7 @@ impl Schedule {
 
     /// A guess at the time that one unit takes.
     pub fn unit_time(&self, arms: usize) -> Duration {
-        let runs = self.method.rounds as u32 + u32::from(self.method.warms_up);
+        let runs = self.method.rounds as u32 * (1 + u32::from(self.method.warms_up));
         (self.build_time + self.run_time * runs) * arms as u32 * self.turns.into()
     }
 

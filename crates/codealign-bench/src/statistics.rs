@@ -1,7 +1,14 @@
-//! Means of log ratios, and their confidence intervals.
+//! Means of log ratios, and confidence intervals that hold while the machine's speed drifts.
+//!
+//! A machine may run at one speed for seconds, and a real effect may differ from speed to speed.
+//! Units that follow each other are then alike. So a run is cut into a few long *batches*, whose
+//! means are close to independent, and the interval comes from those.
 
 use statrs::distribution::{ContinuousCDF, StudentsT};
 use statrs::statistics::{Data, Median, Statistics};
+
+/// More would be shorter than a spell at one speed; fewer would leave too few degrees of freedom.
+const BATCHES: usize = 10;
 
 /// The log of `times` over `baseline`, round by round. Within one placement the rounds differ
 /// only by noise, so here the median is right.
@@ -15,6 +22,12 @@ pub(crate) fn median(values: impl Iterator<Item = f64>) -> f64 {
     Data::new(values.collect::<Vec<_>>()).median()
 }
 
+/// The means of `count` runs of `values`, of lengths as equal as can be.
+fn batch_means(values: &[f64], count: usize) -> impl Iterator<Item = f64> {
+    let bound = move |batch: usize| batch * values.len() / count;
+    (0..count).map(move |batch| values[bound(batch)..bound(batch + 1)].mean())
+}
+
 /// A mean, and how far to trust it.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Estimate {
@@ -25,25 +38,45 @@ pub(crate) struct Estimate {
 }
 
 impl Estimate {
-    pub const EXACTLY_ZERO: Self = Self { mean: 0.0, variance: 0.0, freedom: f64::INFINITY };
-
-    /// From independent `values`, if there are enough to show a spread.
+    /// From `values` in the order of time, if there are enough to show a spread.
     pub fn of(values: &[f64]) -> Option<Self> {
-        let count = values.len() as f64;
-        (values.len() > 1).then(|| Self {
+        let count = values.len().min(BATCHES);
+        (count > 1).then(|| Self {
             mean: values.mean(),
-            variance: values.variance() / count,
-            freedom: count - 1.0,
+            variance: batch_means(values, count).variance() / count as f64,
+            freedom: count as f64 - 1.0,
         })
     }
 
-    /// The mean of independent estimates, with Welch and Satterthwaite's degrees of freedom.
-    pub fn pool(parts: &[Self]) -> Self {
-        let variance: f64 = parts.iter().map(|part| part.variance).sum();
-        let doubt: f64 = parts.iter().map(|part| part.variance.powi(2) / part.freedom).sum();
+    /// The mean of several series' means, where each series is spread over the same time.
+    pub fn of_all(series: &[Vec<f64>]) -> Option<Self> {
+        let share = (series.len() as f64).recip();
+        let parts: Vec<_> = series.iter().map(|values| Self::of(values)).collect::<Option<_>>()?;
+        let apart = Self::sum(parts.iter().map(|part| part.scaled(share)));
+        // One spell moves all the series at once, which adds to the variance.
+        let mut means = vec![0.0; series.iter().map(Vec::len).min()?.min(BATCHES)];
+        for values in series {
+            let batches = batch_means(values, means.len());
+            means.iter_mut().zip(batches).for_each(|(sum, mean)| *sum += mean * share);
+        }
+        let together = Self::of(&means)?;
+        let common =
+            Self { mean: 0.0, variance: (together.variance - apart.variance).max(0.0), ..together };
+        Some(Self::sum([apart, common].into_iter()))
+    }
+
+    pub fn scaled(self, factor: f64) -> Self {
+        Self { mean: self.mean * factor, variance: self.variance * factor * factor, ..self }
+    }
+
+    /// The sum of independent estimates, with Welch and Satterthwaite's degrees of freedom.
+    pub fn sum(parts: impl Iterator<Item = Self> + Clone) -> Self {
+        let variance: f64 = parts.clone().map(|part| part.variance).sum();
+        let uncertain = parts.clone().filter(|part| part.variance > 0.0);
+        let doubt: f64 = uncertain.map(|part| part.variance.powi(2) / part.freedom).sum();
         Self {
-            mean: parts.iter().map(|part| part.mean).mean(),
-            variance: variance / (parts.len() as f64).powi(2),
+            mean: parts.map(|part| part.mean).sum(),
+            variance,
             freedom: variance.powi(2) / doubt,
         }
     }

@@ -78,16 +78,14 @@ fn perform(job: &Job) -> Result<Vec<Vec<Measurement>>> {
                 Ok((Native { jit, program: &program }, layout))
             })
         }
-        Program::Wasm { modules, args, folder } => {
+        &Program::Wasm { ref modules, ref args, ref folder, may_write } => {
+            let sandbox = Sandbox { args, folder: folder.as_ref().map(AsRef::as_ref), may_write };
             time_groups(job, |Seat { group, index, .. }, variant| {
                 let config = wasm::config(&target, &policies[variant.policy])?;
                 // SAFETY: the parent compiled these bytes, and `serve`'s caller trusts it.
                 let module = unsafe { wasm::load(&config, &modules[group][index]) }?;
                 let layout = crc32fast::hash(module.text()).into();
-                Ok((
-                    Sandboxed { module, sandbox: Sandbox { args, folder: folder.as_deref() } },
-                    layout,
-                ))
+                Ok((Sandboxed { module, sandbox }, layout))
             })
         }
     }
@@ -136,17 +134,16 @@ fn time_groups<R: Runner>(
             .map(|(rank, index)| Ok((index, load(Seat { group, index, rank }, variants[index])?)));
         let mut runners = loaded.collect::<Result<Vec<_>>>()?;
         let mut measurements = vec![Measurement::default(); variants.len()];
-        for round in 0..usize::from(warms_up) + rounds {
+        for _ in 0..rounds {
             for (index, (runner, layout)) in &runners {
                 let (variant, measurement) = (variants[*index], &mut measurements[*index]);
-                let ran = within(job.timeout, || runner.run(repeats));
+                let run = || within(job.timeout, || runner.run(repeats));
+                let ran = if warms_up { run().and_then(|_| run()) } else { run() };
                 let (time, answer) =
                     ran.with_context(|| format!("under '{}'", job.policies[variant.policy]))?;
                 (measurement.layout, measurement.answer) = (*layout, answer);
-                if round > 0 || !warms_up {
-                    let time = time + spin(time * variant.handicap_millionths / 1_000_000);
-                    measurement.nanoseconds.push((time.as_nanos() as u64).max(1));
-                }
+                let time = time + spin(time * variant.handicap_millionths / 1_000_000);
+                measurement.nanoseconds.push((time.as_nanos() as u64).max(1));
             }
             // With two, rotating would run one of them twice in a row.
             if runners.len() > 2 {

@@ -65,9 +65,49 @@ fn equal_arms_seldom_get_a_verdict() {
 #[test]
 fn a_small_slowdown_is_found() {
     let finds = |seed: &u64| {
-        Analysis::new(&samples(*seed, 8, 40, |_| 1.02), false).summary[0].verdict == Verdict::Slower
+        Analysis::new(&samples(*seed, 8, 80, |_| 1.02), false).summary[0].verdict == Verdict::Slower
     };
     assert!((0..20).filter(finds).count() >= 18);
+}
+
+/// Samples from a machine with two speeds, each of which lasts about `spell` units. The policy's
+/// ratio is 0.91 at the slower and 0.98 at the faster, for all kernels at once.
+fn drifting(seed: u64, kernels: usize, spell: u32) -> Samples {
+    let (mut samples, mut rng) =
+        (samples(seed, kernels, 160, |_| 1.0), ChaCha8Rng::seed_from_u64(!seed));
+    let mut is_slow = rng.random();
+    for unit in 0..160 {
+        is_slow ^= rng.random_ratio(1, spell);
+        let (speed, ratio) = if is_slow { (1.45, 0.91) } else { (1.0, 0.98) };
+        for arms in samples.kernels.iter_mut().flat_map(|kernel| &mut kernel.units[unit].placements)
+        {
+            for (arm, factor) in arms.iter_mut().zip([speed, speed * ratio, speed]) {
+                arm.nanoseconds.iter_mut().for_each(|time| *time = (*time as f64 * factor) as u64);
+            }
+        }
+    }
+    samples
+}
+
+#[test]
+fn intervals_hold_while_the_speed_drifts() {
+    let truth = (0.91f64 * 0.98).sqrt();
+    let misses = |seed: &u64| {
+        let analysis = Analysis::new(&drifting(*seed, 4, 16), false);
+        let intervals = [analysis.results[0].ci, analysis.summary[0].ci];
+        intervals.iter().any(|ci| !(ci.unwrap()[0]..ci.unwrap()[1]).contains(&truth))
+    };
+    // Units taken as independent miss in more than half of these runs.
+    let missed = (0..100).filter(misses).count();
+    assert!(missed <= 4, "{missed}");
+}
+
+#[test]
+fn a_ratio_that_moves_with_the_speed_is_given_at_each() {
+    let results = Analysis::new(&drifting(1, 1, 16), false).results;
+    let ratios: Vec<_> = results[0].by_speed.iter().map(|it| (it.ratio * 100.0).round()).collect();
+    assert_eq!((ratios, results[1].by_speed.len()), (vec![98.0, 91.0], 0));
+    assert!(Analysis::new(&samples(1, 1, 160, |_| 0.9), false).results[0].by_speed.is_empty());
 }
 
 #[test]
