@@ -2,7 +2,7 @@
 
 use crate::clif::{Placement, Program, Settings, explain};
 use crate::{Input, Source, Target, wasm};
-use anyhow::{Context, Result};
+use anyhow::Result;
 use codealign::{AlignedModule, Detail, Policy, Report, Rules};
 use codealign_core::Arch;
 use cranelift_codegen::isa::TargetIsa;
@@ -71,11 +71,12 @@ fn compile_for_alpha(
     };
     let mut compiler = codealign_alpha::Compiler::new(stand_in, &symbols, rules, detail);
     for (index, function) in program.functions.iter().enumerate() {
-        let defined = compiler.define(index, function).map_err(|error| match error {
-            codealign_alpha::Error::Cranelift(error) => explain(error),
-            other => other.into(),
-        });
-        defined.with_context(|| format!("function {}", program.name(index)))?;
+        program.in_function(index, || {
+            compiler.define(index, function).map_err(|error| match error {
+                codealign_alpha::Error::Cranelift(error) => explain(error),
+                other => other.into(),
+            })
+        })?;
     }
     Ok(compiler.finish()?)
 }

@@ -1,9 +1,9 @@
 //! The machine and object format that code is compiled for.
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use codealign_core::Arch;
 use std::str::FromStr;
-use target_lexicon::Triple;
+use target_lexicon::{Triple, Vendor};
 
 /// A target: a triple, or `x86_64`, `aarch64` or `alpha`.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -41,7 +41,7 @@ impl FromStr for Target {
         let linux = |architecture| {
             format!("{architecture}-unknown-linux-gnu").parse::<Triple>().map_err(|_| unknown())
         };
-        if name.starts_with("alpha") && (!name.contains('-') || name.contains("linux")) {
+        if is_alpha(name) {
             return Ok(Self { arch: Arch::Alpha, triple: linux("x86_64")?, is_default: false });
         }
         let triple = match name {
@@ -50,10 +50,24 @@ impl FromStr for Target {
             "aarch64" | "arm64" => linux("aarch64")?,
             _ => name.parse().map_err(|_| unknown())?,
         };
+        // The parser takes any word that it does not know for a vendor's name.
+        ensure!(
+            !matches!(triple.vendor, Vendor::Custom(_)),
+            "`{}` is no vendor, system or ABI that is known: a triple is like x86_64-unknown-linux-gnu",
+            triple.vendor
+        );
         Ok(Self {
             arch: codealign::arch_of(&triple).map_err(|_| unknown())?,
             triple,
             is_default: false,
         })
     }
+}
+
+/// Whether `name` is EV67 or a later Alpha, on Linux. Plain `alpha` stands for that.
+fn is_alpha(name: &str) -> bool {
+    let (processor, system) = name.split_once('-').unwrap_or((name, "linux"));
+    let system = system.trim_start_matches("unknown-");
+    ["alpha", "alphaev67", "alphaev68", "alphaev7"].contains(&processor)
+        && ["linux", "linux-gnu"].contains(&system)
 }

@@ -54,6 +54,8 @@ pub struct Sandbox<'a> {
     pub args: &'a [String],
     /// The folder that it sees as `.`, if any.
     pub folder: Option<&'a Path>,
+    /// Whether it may change what is in that folder.
+    pub may_write: bool,
 }
 
 /// How a WASI command ended.
@@ -85,8 +87,8 @@ pub unsafe fn load(config: &Config, cwasm: &[u8]) -> Result<Module> {
 fn run(module: &Module, mut wasi: WasiCtxBuilder, sandbox: Sandbox) -> Result<Exit> {
     wasi.args(sandbox.args).allow_blocking_current_thread(true);
     if let Some(folder) = sandbox.folder {
-        let opened =
-            wasi.preopened_dir(folder, ".", FsPerms::ReadWrite).map_err(anyhow::Error::from);
+        let rights = if sandbox.may_write { FsPerms::ReadWrite } else { FsPerms::ReadOnly };
+        let opened = wasi.preopened_dir(folder, ".", rights).map_err(anyhow::Error::from);
         opened.with_context(|| folder.display().to_string())?;
     }
     let mut linker = Linker::<State>::new(module.engine());

@@ -20,6 +20,14 @@ pub enum Error {
         /// Why not.
         reason: String,
     },
+    /// The host has yet to say whether the wrapper should write `.eh_frame`.
+    #[error(
+        "call `unwind_info(true)` on the `AlignedModule` to have it write .eh_frame, or `unwind_info(false)` if the host writes its own or wants none"
+    )]
+    UnwindInfoUndecided,
+    /// The host asked for `.eh_frame`, which Cranelift cannot make for this code.
+    #[error("{0}")]
+    UnwindInfoImpossible(&'static str),
     /// Cranelift's serialised code is not laid out as this version of the pass expects.
     #[error("cannot exchange compiled code with Cranelift: {0}")]
     Serialisation(String),

@@ -72,12 +72,15 @@ pub struct AlignedModule<M: Backend> {
     isa: OwnedTargetIsa,
     pass: Pass,
     pub(crate) report: Report,
+    /// The id of each function in the report.
+    pub(crate) reported: Vec<FuncId>,
 }
 
 impl<M: Backend> AlignedModule<M> {
     /// Wraps `module`. Its ISA's `opt_level` applies if the policy has no `-O` flag.
     ///
-    /// Fails if the policy does not fit the module's target.
+    /// Fails if the policy does not fit the module's target. Over an `ObjectModule`, call
+    /// `unwind_info` next.
     pub fn new(module: M, policy: Policy) -> Result<Self, Error> {
         let tables = module.tables();
         Self::with_tables(module, tables, &policy)
@@ -95,6 +98,7 @@ impl<M: Backend> AlignedModule<M> {
             tables,
             pass: Pass::with_rules(rules),
             report,
+            reported: Vec::new(),
         })
     }
 
@@ -187,6 +191,7 @@ impl<M: Backend> Module for AlignedModule<M> {
         self.inner.keep(&mut self.tables, id, report.address, code)?;
         if self.pass.detail() > Detail::Sizes || report.skipped.is_some() {
             self.report.functions.push(report);
+            self.reported.push(id);
         }
         Ok(())
     }

@@ -5,7 +5,7 @@ use crate::tables::{self, audit::Findings};
 use crate::{output, pages, status};
 use anyhow::{Result, ensure};
 use codealign::{Detail, Policy};
-use codealign_audit::{Audit, Grouping, Subject};
+use codealign_audit::{Account, Audit, Grouping, Subject};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -78,17 +78,28 @@ pub fn run(options: &Options, policy: &Policy) -> Result<ExitCode> {
         TableFormat::Html => pages::audit(&options.files, &audit, &findings, options.top.get()),
     };
     output::write_or_print(options.output.as_deref(), &text)?;
-    let percent = findings.total.padding_percent();
-    let exceeded = options.max_padding.filter(|&most| percent > most);
-    exceeded.inspect(|most| {
-        output::error(&format!("padding is {percent:.2}% of the text, over the limit of {most}%"))
-    });
-    Ok(status(exceeded.is_none()))
+    options.max_padding.map_or(Ok(ExitCode::SUCCESS), |most| gate(&findings.total, most))
+}
+
+/// Judges the share of padding. Unread bytes could all be padding.
+fn gate(total: &Account, most: f64) -> Result<ExitCode> {
+    ensure!(total.totals.text_bytes > 0, "--max-padding examined nothing: no code here matches");
+    let percent = total.padding_percent();
+    if percent > most {
+        output::error(&format!("padding is {percent:.2}% of the text, over the limit of {most}%"));
+        return Ok(status(false));
+    }
+    let unread = 100.0 * total.unknown_bytes as f64 / total.totals.text_bytes as f64;
+    ensure!(
+        percent + unread <= most,
+        "--max-padding cannot tell: padding is {percent:.2}% of the text, but another {unread:.2}% could not be read"
+    );
+    Ok(status(true))
 }
 
 fn open(options: &Options, policy: &Policy) -> Result<Vec<Subject>> {
     let target = options.target.get()?;
-    output::check_outputs(&options.files, &options.output)?;
+    output::check_outputs(&options.files, [output::or_standard(&options.output)])?;
     let open = |path: &PathBuf| Subject::open(path, &target, policy, Detail::Pads);
     let subjects = options.files.iter().map(open).collect::<Result<Vec<_>>>()?;
     let compiled: Vec<_> = subjects.iter().filter_map(Subject::compiled).collect();

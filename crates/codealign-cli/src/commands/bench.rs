@@ -3,7 +3,7 @@
 use super::kernels::{KernelOptions, seconds};
 use crate::arguments::{TableFormat, TargetOption};
 use crate::{output, pages, status, tables};
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use codealign_bench::{Analysis, Experiment, Samples};
 use codealign_driver::Input;
 use std::path::PathBuf;
@@ -51,9 +51,14 @@ pub struct Options {
 }
 
 pub fn run(options: &Options) -> Result<ExitCode> {
-    output::check_outputs(&options.kernels.inputs, options.output.iter().chain(&options.save))?;
+    let report = output::or_standard(&options.output);
+    output::check_outputs(
+        options.kernels.files(),
+        options.save.as_deref().into_iter().chain([report]),
+    )?;
     // Merged samples may replace one of their parts, but a report may not.
-    output::check_outputs(&options.load, &options.output)?;
+    let streamed = options.save.as_deref().filter(|path| !output::is_replaced(path));
+    output::check_outputs(&options.load, streamed.into_iter().chain([report]))?;
     if options.sweep {
         return sweep(options).map(|()| ExitCode::SUCCESS);
     }
@@ -75,6 +80,10 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         TableFormat::Html => pages::bench(&analysis),
     };
     output::write_or_print(options.output.as_deref(), &text)?;
+    ensure!(
+        !options.fail_on_regression || analysis.results.iter().all(|row| row.ci.is_some()),
+        "--fail-on-regression examined nothing: only the host's code can be timed"
+    );
     Ok(status(!(options.fail_on_regression && analysis.has_regression())))
 }
 
@@ -89,7 +98,9 @@ fn sweep(options: &Options) -> Result<()> {
         .is_some_and(|it| it.eq_ignore_ascii_case("svg"));
     let text = match options.format {
         TableFormat::Text if is_drawing => {
-            output::print(&tables::sweep::text(&sweep))?;
+            if !output::is_standard_output(output::or_standard(&options.output)) {
+                output::print(&tables::sweep::text(&sweep))?;
+            }
             pages::sweep_drawing(&sweep)
         }
         TableFormat::Text => tables::sweep::text(&sweep),

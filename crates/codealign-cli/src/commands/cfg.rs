@@ -22,7 +22,7 @@ pub struct Options {
 }
 
 pub fn run(options: &Options, policy: &Policy) -> Result<()> {
-    output::check_outputs([&options.input], &options.output)?;
+    output::check_outputs([&options.input], [output::or_standard(&options.output)])?;
     let subject = [Subject::open(&options.input, &options.target.get()?, policy, Detail::Blocks)?];
     let path = options.input.display();
     ensure!(

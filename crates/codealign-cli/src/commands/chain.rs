@@ -34,6 +34,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         Some(pid) => vec![chain::executable_of(pid)?],
         None => options.files.clone(),
     };
+    output::check_outputs(&paths, [output::STANDARD])?;
     let subjects =
         paths.iter().map(|path| Subject::open_binary(path)).collect::<Result<Vec<_>>>()?;
     let filter = options.filter.get();
@@ -55,6 +56,9 @@ pub fn run(options: &Options) -> Result<ExitCode> {
             })?
         }
     })?;
+    if let Some(gap) = chain.unexamined.first().filter(|_| chain.losses.is_empty()) {
+        anyhow::bail!("{gap}");
+    }
     Ok(status(chain.losses.is_empty()))
 }
 
@@ -89,8 +93,10 @@ fn text(chain: &Chain, top: usize) -> String {
         ),
         chain.checked.len(),
     );
-    text.extend(chain.notes.iter().map(|note| format!("note: {note}\n")));
-    let Some(first) = chain.losses.first() else { return text + "ok: every alignment holds\n" };
+    text.extend(chain.notes.iter().map(|note| format!("note: {}\n", output::printable(note))));
+    let Some(first) = chain.losses.first() else {
+        return text + if chain.unexamined.is_empty() { "ok: every alignment holds\n" } else { "" };
+    };
     let losses = chain.losses.iter().take(top).map(|loss| {
         [
             loss.stage.to_string(),

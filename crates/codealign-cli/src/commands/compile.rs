@@ -29,7 +29,12 @@ pub struct Options {
 }
 
 pub fn run(options: &Options, policy: &Policy) -> Result<()> {
-    output::check_outputs([&options.input], options.output.iter().chain(&options.report))?;
+    let code_path =
+        options.output.as_deref().or(options.listing.then_some(output::STANDARD.as_ref()));
+    output::check_outputs(
+        [&options.input],
+        code_path.into_iter().chain(options.report.as_deref()),
+    )?;
     let detail =
         if options.listing || options.report.is_some() { Detail::Pads } else { Detail::Sizes };
     let compiled = compile(&Input::load(&options.input)?, &options.target.get()?, policy, detail)?;
@@ -40,10 +45,7 @@ pub fn run(options: &Options, policy: &Policy) -> Result<()> {
         .as_ref()
         .map(|_| report_json(&compiled.report, &compiled.rules))
         .transpose()?;
-    let code = match &listing {
-        Some(text) => Some((options.output.as_deref().unwrap_or("-".as_ref()), text.as_bytes())),
-        None => options.output.as_deref().map(|path| (path, &compiled.file[..])),
-    };
+    let code = code_path.zip(Some(listing.as_ref().map_or(&compiled.file[..], String::as_bytes)));
     let report = options.report.as_deref().zip(report.as_deref().map(str::as_bytes));
     output::write_files(&Vec::from_iter(code.into_iter().chain(report)))
 }

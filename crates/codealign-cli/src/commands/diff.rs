@@ -40,6 +40,7 @@ pub fn run(options: &Options) -> Result<()> {
         options.new.is_some() || options.a.is_some() || options.b.is_some(),
         "give a second file, or policies with -a and -b"
     );
+    output::check_outputs(options.new.iter().chain([&options.old]), [output::STANDARD])?;
     let target = options.target.get()?;
     let policy = |flags: &Option<String>| flags.as_deref().unwrap_or_default().parse::<Policy>();
     let (a, b) = (policy(&options.a)?, policy(&options.b)?);

@@ -14,8 +14,11 @@ pub const WORKER: &str = "bench-worker";
 #[derive(clap::Args)]
 pub struct KernelOptions {
     /// .clif, .wasm or .wat files [default: the built-in suite]. CLIF runs as native code with
-    /// your rights; Wasm can read and write its own folder
+    /// your rights; Wasm can read its own folder
     pub inputs: Vec<PathBuf>,
+    /// Wasm: the folder that the programs see as `.`, and may write to, in place of their own
+    #[arg(long, value_name = "D")]
+    dir: Option<PathBuf>,
     /// Run this kernel of the built-in suite
     #[arg(long = "kernel", value_name = "NAME")]
     kernels: Vec<String>,
@@ -37,6 +40,11 @@ impl KernelOptions {
     pub fn seed(&self) -> u64 {
         // Small enough to type, and for any JSON reader to keep exact.
         self.seed.unwrap_or_else(|| rand::random::<u32>().into())
+    }
+
+    /// The files that are read.
+    pub fn files(&self) -> impl Iterator<Item = PathBuf> {
+        self.inputs.iter().flat_map(|path| [path.clone(), Kernel::expected_output_of(path)])
     }
 
     /// Runs `work` on the kernels, under a progress bar.
@@ -64,6 +72,9 @@ impl KernelOptions {
         let mut kernels = Kernel::load(&self.inputs)?;
         for kernel in &mut kernels {
             (kernel.entry, kernel.args) = (self.entry.clone(), self.args.clone());
+            if self.dir.is_some() {
+                (kernel.folder, kernel.may_write) = (self.dir.clone(), true);
+            }
         }
         if self.inputs.is_empty() || !self.kernels.is_empty() {
             let suits = |kernel: &Kernel| {

@@ -24,13 +24,17 @@ pub struct Options {
 
 pub fn run(options: &Options, policy: &Policy) -> Result<()> {
     policy.resolve_for_binary(Arch::Alpha)?;
-    output::check_outputs([], [&options.output])?;
+    // The report has no place on a stream that carries the object.
+    let report = Some(output::STANDARD).filter(|_| !output::is_standard_output(&options.output));
+    output::check_outputs([&options.input], report)?;
+    let spoilt = Some(&options.input).filter(|_| !output::is_replaced(&options.output));
+    output::check_outputs(spoilt, [&options.output])?;
     let subject = Subject::open_binary(&options.input)?;
     let realigned =
         realign(subject.bytes(), policy).with_context(|| options.input.display().to_string())?;
     output::write_file(&options.output, &realigned.bytes)?;
     match options.format {
-        _ if options.output.as_os_str() == "-" => Ok(()),
+        _ if report.is_none() => Ok(()),
         Format::Json => output::print(&output::json(&realigned)?),
         Format::Text => output::print(&text(&realigned, options.top.get())),
     }

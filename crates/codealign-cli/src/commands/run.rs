@@ -31,6 +31,7 @@ pub struct Options {
 pub fn run(options: &Options, policy: &Policy) -> Result<ExitCode> {
     let target = options.target.get()?;
     policy.resolve(target.arch, OptLevel::Speed)?;
+    output::check_outputs([&options.input], [output::STANDARD])?;
     let input = Input::load(&options.input)?;
     input.in_context(|| match &input.source {
         Source::Clif(text) => run_clif(text, &target, policy, options),
@@ -45,9 +46,7 @@ fn run_clif(text: &str, target: &Target, policy: &Policy, options: &Options) -> 
     );
     let outcome = run_lines(&Program::parse(text, target)?, target, policy, options.timeout)?;
     outcome.warnings.iter().for_each(output::warning);
-    if outcome.verdicts.is_empty() {
-        output::warning(format!("{} has no `; run:` lines", options.input.display()));
-    }
+    ensure!(!outcome.verdicts.is_empty(), "has no `; run:` or `; print:` line, so nothing was run");
     let (mut text, mut passed, mut failed) = (String::new(), 0, 0);
     for verdict in &outcome.verdicts {
         match verdict {
@@ -71,7 +70,7 @@ fn run_wasm(
 ) -> Result<ExitCode> {
     let name = options.input.file_name().unwrap_or_default().to_string_lossy().into_owned();
     let args: Vec<_> = [name].into_iter().chain(options.args.iter().cloned()).collect();
-    let sandbox = Sandbox { args: &args, folder: options.dir.as_deref() };
+    let sandbox = Sandbox { args: &args, folder: options.dir.as_deref(), may_write: true };
     match wasm::compile_and_run(module, target, policy, sandbox, output::warning)?.status {
         Ok(code) => Ok((code as u8).into()),
         Err(trap) => {

@@ -24,6 +24,7 @@ pub struct Options {
 }
 
 pub fn run(options: &Options) -> Result<()> {
+    output::check_outputs(options.kernels.files(), [output::STANDARD])?;
     let max_text_ratio = options.max_growth.map_or(f64::INFINITY, |percent| 1.0 + percent / 100.0);
     let tuning = options.kernels.in_lab(&Target::host()?, |lab, progress| {
         Tuning::search(lab, options.time, options.kernels.seed(), max_text_ratio, progress)

@@ -66,6 +66,11 @@ pub fn change(old: u64, new: u64) -> String {
     }
 }
 
+/// A time in the unit that suits it, such as `48.1µs`.
+pub fn duration(seconds: f64) -> String {
+    format!("{:.1?}", std::time::Duration::try_from_secs_f64(seconds).unwrap_or_default())
+}
+
 /// `name`, cut short for a table.
 pub fn shorten(name: &str) -> String {
     const MOST: usize = 70;

@@ -3,18 +3,26 @@
 mod files;
 mod formats;
 
-pub use files::{check_outputs, write_file, write_files, write_or_print};
-pub use formats::{change, csv, json, shorten, table};
+pub use files::{
+    STANDARD, check_outputs, is_replaced, is_standard_output, or_standard, write_file, write_files,
+    write_or_print,
+};
+pub use formats::{change, csv, duration, json, shorten, table};
 
 use anstyle::{AnsiColor, Style};
 use anyhow::{Context, Result};
 use std::io::{self, Write};
 
-/// Text from a user's file, made safe for a terminal: control characters become escapes.
+/// Text from a user's file, made safe for a terminal and for XML: control characters, and the two
+/// characters that XML forbids, become escapes.
 pub fn printable(text: &str) -> String {
     let mut safe = String::with_capacity(text.len());
     for letter in text.chars() {
-        if letter.is_control() { safe.extend(letter.escape_default()) } else { safe.push(letter) }
+        if letter.is_control() || matches!(letter, '\u{fffe}' | '\u{ffff}') {
+            safe.extend(letter.escape_default())
+        } else {
+            safe.push(letter)
+        }
     }
     safe
 }
@@ -36,14 +44,14 @@ pub fn error(text: &str) {
 
 /// Writes to standard output, with colour only if that is a terminal.
 pub fn print(text: &str) -> Result<()> {
-    write_stream(anstream::stdout().lock(), text.as_bytes())
+    write_stream(anstream::stdout().lock(), text.as_bytes()).context("standard output")
 }
 
 /// A reader that has gone is no error, and no reason to skip a check or another output.
-fn write_stream(mut stream: impl Write, bytes: &[u8]) -> Result<()> {
+fn write_stream(mut stream: impl Write, bytes: &[u8]) -> io::Result<()> {
     match stream.write_all(bytes).and_then(|()| stream.flush()) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        written => written.context("standard output"),
+        written => written,
     }
 }
 

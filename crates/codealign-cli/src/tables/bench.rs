@@ -3,7 +3,7 @@
 use super::{Table, label};
 use crate::output::{self, printable};
 use anyhow::Result;
-use codealign_bench::{Analysis, CONTROL, Row};
+use codealign_bench::{Analysis, CONTROL, Row, Speed};
 
 pub fn text(analysis: &Analysis) -> String {
     let [summary, results] = [summary(analysis), results(analysis)].map(Table::text);
@@ -26,7 +26,7 @@ pub fn notes(analysis: &Analysis) -> Vec<String> {
         analysis.results.iter().filter(|row| row.policy == CONTROL).map(|row| row.placements).sum();
     let mut notes = vec![
         format!(
-            "Times are over those of {baseline}, which the control repeats. All intervals hold together at 99%."
+            "Times are over those of {baseline}, which the control repeats. All intervals hold together at 99%, for the speeds that the machine had in this run."
         ),
         "Worst is a policy's slowest placement over its fastest, both timed again.".into(),
         format!(
@@ -37,6 +37,18 @@ pub fn notes(analysis: &Analysis) -> Vec<String> {
             setup.version
         ),
     ];
+    for row in analysis.results.iter().filter(|row| !row.by_speed.is_empty()) {
+        let at = |it: &Speed| {
+            format!("{:.3} where it took {}", it.ratio, output::duration(it.baseline_seconds))
+        };
+        let speeds: Vec<_> = row.by_speed.iter().map(at).collect();
+        notes.push(format!(
+            "{} under {}: the ratio moves with the baseline's own time: {}.",
+            row.kernel,
+            label(&row.policy),
+            speeds.join(", and ")
+        ));
+    }
     if setup.handicap > 0.0 {
         notes
             .push(format!("The last policy was slowed by {}% on purpose.", setup.handicap * 100.0));

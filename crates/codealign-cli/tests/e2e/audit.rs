@@ -1,6 +1,6 @@
 //! Audits of other compilers' code, against what those compilers say and do.
 
-use crate::support::{Folder, Suite, program, text_of, tool};
+use crate::support::{Folder, Suite, number, program, text_of, tool};
 use codealign::Arch::{self, Aarch64, Alpha, X86_64};
 use object::{Object, ObjectSymbol};
 use serde_json::Value;
@@ -131,7 +131,7 @@ fn every_object_format_is_read() {
             [2, 1, 0],
             "{triple}"
         );
-        assert!(report["padding_by_cause"]["loop"].as_u64() > Some(0), "{triple}");
+        assert!(number(&report["padding_by_cause"]["loop"]) > 0.0, "{triple}");
         // For Mach-O, Clang puts x86-64 jump tables in the text.
         assert_eq!(
             report["data_bytes"],
@@ -147,7 +147,7 @@ fn stripped_files_and_archives_are_read() {
     folder.run("gcc switch.o -o full");
     folder.run("strip full -o stripped");
     let [full, stripped] = ["full", "stripped"].map(|name| audit(&folder, name));
-    assert!(full["padding_by_cause"]["loop"].as_u64() > Some(0));
+    assert!(number(&full["padding_by_cause"]["loop"]) > 0.0);
     assert_eq!(full["padding_by_cause"]["loop"], stripped["padding_by_cause"]["loop"]);
 
     folder.run("ar rc both.a switch.o nest.o nest.c");
@@ -237,7 +237,7 @@ fn a_binary_tells_what_its_compilation_reported() {
             "unknown_bytes",
             "loops",
         ] {
-            assert_eq!(found[key], reported[key], "{arguments}: {key}");
+            assert_eq!(number(&found[key]), number(&reported[key]), "{arguments}: {key}");
         }
     }
 }
@@ -250,13 +250,36 @@ fn the_limit_sets_the_exit_status() {
             .fail("codealign audit loops.clif -malign-loops=6 --max-padding 5", 1)
             .contains("over the limit of 5%")
     );
+    let unmatched = folder.fail("codealign audit loops.clif --filter ^absent --max-padding 99", 2);
+    assert!(unmatched.contains("examined nothing"), "{unmatched}");
+    // With no symbols and no frames, nothing says where the functions are.
+    let mut object = object::write::Object::new(
+        object::BinaryFormat::Elf,
+        object::Architecture::X86_64,
+        object::Endianness::Little,
+    );
+    let text = object.section_id(object::write::StandardSection::Text);
+    object.append_section_data(text, &[0x06; 100], 1);
+    folder.write("unread.o", object.write().unwrap());
+    assert!(
+        folder.fail("codealign audit unread.o --max-padding 50", 2).contains("could not be read")
+    );
+    assert!(
+        folder
+            .fail("codealign chain unread.o --require -falign-functions=16", 2)
+            .contains("could not be read")
+    );
 }
 
 fn names_stay_text() {
     let folder = Folder::new();
     folder.run("codealign compile loops.clif -malign-loops=6 -o plain.o");
     let mut object = folder.read("plain.o");
-    for (old, new) in [(&b"hash\0"[..], &b"<b>\"\0"[..]), (b"dot\0", b"=1\x1b\0")] {
+    for (old, new) in [
+        (&b"hash\0"[..], &b"<b>\"\0"[..]),
+        (b"dot\0", b"=1\x1b\0"),
+        (b"sum\0", "\u{ffff}\0".as_bytes()),
+    ] {
         let at = object.windows(old.len()).position(|window| window == old).unwrap();
         object[at..at + new.len()].copy_from_slice(new);
     }
@@ -269,6 +292,8 @@ fn names_stay_text() {
     assert!(
         folder.run("codealign cfg odd.o --function '<b>\"'").contains(">&lt;b&gt;&quot;</text>")
     );
+    let drawing = folder.run("codealign cfg odd.o --function \u{ffff}");
+    assert!(drawing.contains(">\\u{ffff}</text>") && !drawing.contains('\u{ffff}'));
     folder.run("codealign cfg odd.o --function '<b>\"' -o G.DOT");
     assert!(String::from_utf8(folder.read("G.DOT")).unwrap().contains("label=\"<b>\\\"\""));
 }

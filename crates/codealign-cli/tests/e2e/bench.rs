@@ -1,6 +1,6 @@
 //! `bench` and `tune` run, check answers and report. Nothing here depends on a time.
 
-use crate::support::{Folder, Suite, repository};
+use crate::support::{Folder, Suite, number, repository};
 use codealign::Arch::{self, Aarch64, Alpha, X86_64};
 use serde_json::Value;
 
@@ -20,6 +20,7 @@ pub fn add(suite: &mut Suite) {
         other_targets_get_sizes_only,
         a_sweep_covers_the_line,
         tune_keeps_to_the_size_limit,
+        a_module_writes_only_where_it_is_let,
     );
 }
 
@@ -59,8 +60,8 @@ fn a_run_reports_every_arm() {
     assert_eq!(column(&report["summary"], "policy"), ["-malign-loops=6", "-O2", "control"]);
     assert_eq!(column(results, "identical"), [false, true, true, false, true, true]);
     assert_eq!((&results[1]["ratio"], &results[1]["verdict"]), (&1.0.into(), &"equivalent".into()));
-    assert!(results[0]["ci"][0].as_f64() < results[0]["ratio"].as_f64());
-    assert!(results[0]["padding_bytes"].as_u64() > results[2]["padding_bytes"].as_u64());
+    assert!(number(&results[0]["ci"][0]) < number(&results[0]["ratio"]));
+    assert!(number(&results[0]["padding_bytes"]) > number(&results[2]["padding_bytes"]));
     assert_eq!(report["seeds"][0], 7);
 }
 
@@ -120,14 +121,32 @@ fn bad_kernels_are_named() {
     }
 }
 
+fn a_module_writes_only_where_it_is_let() {
+    let folder = Folder::new();
+    folder.write(
+        "unlink.wat",
+        r#"(module (import "wasi_snapshot_preview1" "path_unlink_file" (func $unlink (param i32 i32 i32) (result i32)))
+             (memory (export "memory") 1) (data (i32.const 0) "notes")
+             (func (export "_start") (drop (call $unlink (i32.const 3) (i32.const 0) (i32.const 5)))))"#,
+    );
+    folder.write("notes", "");
+    for (line, survives) in [("bench", true), ("tune", true), ("bench --dir .", false)] {
+        folder.run(&format!("codealign {line} unlink.wat --time 0"));
+        assert_eq!(folder.path("notes").exists(), survives, "{line}");
+    }
+}
+
 fn other_targets_get_sizes_only() {
     let folder = Folder::new();
     let line = "bench --kernel gcd --target alpha -p -malign-loops=6";
     assert!(folder.run(&format!("codealign {line}")).contains("emulator"));
     let report = json(&folder, line);
+    assert_eq!(report["results"][0].get("ratio"), Some(&Value::Null));
+    assert!(number(&report["summary"][0]["text_ratio"]) > 1.0);
     assert!(
-        report["results"][0]["ratio"].is_null()
-            && report["summary"][0]["text_ratio"].as_f64() > Some(1.0)
+        folder
+            .fail(&format!("codealign {line} --fail-on-regression"), 2)
+            .contains("examined nothing")
     );
 }
 
@@ -137,7 +156,7 @@ fn a_sweep_covers_the_line() {
     let sweep = json(&folder, line);
     let (offsets, ratios) =
         (sweep["offsets"].as_array().unwrap(), sweep["series"][0]["ratios"].as_array().unwrap());
-    assert!(offsets.last().unwrap().as_u64() >= Some(60) && offsets.len() == ratios.len());
+    assert!(number(offsets.last().unwrap()) >= 60.0 && offsets.len() == ratios.len());
     assert!(folder.run(&format!("codealign {line} -o sweep.svg")).contains("worst over best"));
     assert_eq!(
         String::from_utf8(folder.read("sweep.svg")).unwrap().matches("<title>offset").count(),
@@ -148,10 +167,10 @@ fn a_sweep_covers_the_line() {
 fn tune_keeps_to_the_size_limit() {
     let folder = Folder::new();
     let tuning = json(&folder, "tune --kernel gcd --time 0 --max-growth 5");
-    assert!(
-        column(&tuning["trials"], "text_ratio").iter().all(|ratio| ratio.as_f64() <= Some(1.05))
-    );
-    let is_confirmed = tuning["confirmation"]["summary"][0]["verdict"] == "faster";
+    let ratios = column(&tuning["trials"], "text_ratio");
+    assert!(!ratios.is_empty() && ratios.into_iter().all(|ratio| number(ratio) <= 1.05));
+    let is_confirmed =
+        tuning["confirmation"]["summary"][0]["verdict"].as_str().unwrap() == "faster";
     assert_eq!(tuning["flags"].is_string(), is_confirmed);
     assert!(
         folder

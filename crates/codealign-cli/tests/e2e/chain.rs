@@ -12,7 +12,9 @@ pub fn add(suite: &mut Suite) {
         gcc_skips_cold_and_small_functions,
         subalign_is_the_linkers_fault,
         a_weak_section_is_the_objects_fault,
-        a_loader_that_ignores_p_align_is_caught
+        a_loader_that_ignores_p_align_is_caught,
+        code_is_judged_by_the_bytes_that_it_has,
+        what_was_not_examined_does_not_pass
     );
     crate::tests!(suite, ["clang-19", "ld.lld-19"], lto_loses_loop_alignment);
     crate::tests!(suite, ["m68k-linux-gnu-as"], useless_alignment_shows_on_any_machine);
@@ -129,6 +131,41 @@ fn a_loader_that_ignores_p_align_is_caught() {
         folder.run(line);
     }
     assert!(with_process(&folder, "./load", "big.o big.so", 1).ends_with("first by the loader\n"));
+}
+
+fn code_is_judged_by_the_bytes_that_it_has() {
+    let folder = Folder::new();
+    const JCC: &str = "-mbranches-within-32B-boundaries";
+    for (before, body, required, status) in [
+        (28, "jo 1f\n1:", JCC, 0),
+        (28, "{disp32} jo 1f\n1:", JCC, 1),
+        (26, "{disp32} jo 1f\n1:", JCC, 1),
+        (25, "{disp32} jo 1f\n1:", JCC, 0),
+        (29, "cmp %eax, %ebx\njne 1f\n1:", JCC, 1),
+        (29, "jmp elsewhere", JCC, 1),
+        (58, "1: dec %eax\njne 1b", "-ffit-loops", 0),
+        (58, "1: dec %eax\n{disp32} jne 1b", "-ffit-loops", 1),
+    ] {
+        folder.write("f.s", format!(".p2align 6\n.type f,@function\nf:\n.fill {before},1,0xf8\n{body}\nret\n.size f,.-f\n"));
+        folder.run("gcc -c f.s");
+        folder.fail(&format!("codealign chain f.o --require {required}"), status);
+    }
+}
+
+fn what_was_not_examined_does_not_pass() {
+    let folder = build("gcc -DCOLD= -O2 -falign-functions=64 -falign-loops=32");
+    folder.run("gcc -s p.o -o stripped");
+    folder.write("odd.s", ".p2align 6\n.type odd,@function\nodd: .byte 6\n.size odd,1\n");
+    folder.run("gcc -c odd.s");
+    folder.run("codealign chain p.o odd.o --require -falign-functions=64");
+    for (arguments, expected) in [
+        ("p.o --filter absent", "nothing was checked"),
+        ("p.o stripped --require -falign-functions=64", "nothing was checked in stripped"),
+        ("p.o odd.o --require -falign-loops=32", "odd and 0 more could not be read"),
+    ] {
+        let output = folder.fail(&format!("codealign chain {arguments}"), 2);
+        assert!(output.contains(expected) && !output.contains("ok:"), "{output}");
+    }
 }
 
 fn lto_loses_loop_alignment() {

@@ -1,6 +1,7 @@
 //! The command's contract: reports, messages, exit codes and files.
 
-use crate::support::{Folder, Suite, repository, text_of};
+use crate::support::{Folder, Suite, program, repository, text_of};
+use object::{Object, ObjectSymbol};
 use std::os::unix::fs::PermissionsExt;
 
 pub fn add(suite: &mut Suite) {
@@ -15,6 +16,9 @@ pub fn add(suite: &mut Suite) {
         files_as_people_save_them_work_like_clean_ones,
         outputs_are_replaced_together_or_not_at_all,
         a_closed_pipe_changes_no_outcome,
+        entities_may_be_numbered_with_gaps,
+        a_target_with_an_unknown_part_is_refused,
+        the_b_key_compiles_without_frames,
     );
 }
 
@@ -39,6 +43,62 @@ fn the_report_matches_the_object() {
             .iter()
             .all(|key| report[key].as_f64().unwrap() > 0.0)
     );
+}
+
+fn entities_may_be_numbered_with_gaps() {
+    let folder = Folder::new();
+    folder.write(
+        "gaps.clif",
+        "function %g() -> i32 {\nblock4:\n v7 = iconst.i32 7\n return v7\n}
+         function %f() -> i32 {\n ss2 = explicit_slot 8\n gv3 = symbol colocated %g\n sig5 = () -> i32\n fn2 = colocated %g sig5
+         block0:\n v0 = call fn2()\n v1 = symbol_value.i64 gv3\n v2 = call_indirect sig5, v1()\n v3 = iadd v0, v2\n return v3\n}
+         ; run: %f() == 14",
+    );
+    assert_eq!(folder.run("codealign run gaps.clif"), "1 passed, 0 failed\n");
+    for target in ["aarch64", "alpha"] {
+        folder.run(&format!("codealign compile gaps.clif --target {target} -o gaps.o"));
+        let object = folder.read("gaps.o");
+        assert!(
+            object::File::parse(&*object).unwrap().symbols().all(|it| !it.is_undefined()),
+            "{target}"
+        );
+    }
+    assert!(folder.fail("codealign run loops.clif", 2).contains("nothing was run"));
+}
+
+fn a_target_with_an_unknown_part_is_refused() {
+    let folder = Folder::new();
+    for target in
+        ["x86_64-banana", "x86_64-v3", "aarch64-banana-linux-gnu", "alphabet", "alpha-linux-banana"]
+    {
+        folder.fail(&format!("codealign compile loops.clif --target {target} -S"), 2);
+        folder.write("header.clif", format!("target {target}\n{}", program("loops.clif")));
+        assert!(folder.fail("codealign compile header.clif -S", 2).contains("line 1: target"));
+    }
+    for target in ["x86_64-linux-gnu", "aarch64-apple-darwin", "alpha-unknown-linux-gnu"] {
+        folder.run(&format!("codealign compile loops.clif --target {target} -S"));
+    }
+}
+
+fn the_b_key_compiles_without_frames() {
+    let folder = Folder::new();
+    for (unwinds, warnings) in [(false, 0), (true, 1)] {
+        let header = format!(
+            "set unwind_info={unwinds}\ntarget aarch64 sign_return_address sign_return_address_with_bkey"
+        );
+        folder.write("b.clif", format!("{header}\n{}", program("frames.clif")));
+        assert_eq!(
+            folder
+                .fail("codealign compile b.clif --target aarch64 -o b.o", 0)
+                .matches("B key")
+                .count(),
+            warnings
+        );
+    }
+    // Cranelift panics on this.
+    folder.write("panic.clif", "function %wide(i128) {\nblock0(v0: i128):\n return\n}");
+    let message = folder.fail("codealign compile panic.clif --target x86_64 -S", 2);
+    assert!(message.starts_with("error: panic.clif: function wide: "), "{message}");
 }
 
 fn the_log_shows_each_phase_and_each_pad() {

@@ -10,6 +10,7 @@ mod chain;
 mod command;
 mod execution;
 mod filetests;
+mod outputs;
 mod peers;
 mod plugin;
 mod random;
@@ -28,6 +29,7 @@ fn main() -> std::process::ExitCode {
         command::add,
         execution::add,
         filetests::add,
+        outputs::add,
         peers::add,
         plugin::add,
         wasm::add,

@@ -31,6 +31,7 @@ pub fn add(suite: &mut Suite) {
         a_loop_after_a_far_symbol_is_aligned,
         the_hosts_own_alignment_is_never_lowered,
         a_hosts_weights_reach_the_planner,
+        a_ready_object_module_must_say_who_writes_frames,
     );
 }
 
@@ -134,6 +135,7 @@ fn objects_keep_their_promises_in_every_format() {
         let flags = policy("-malign-loops=7 --strict");
         let wrapped = if is_split {
             AlignedModule::new(ObjectModule::new(builder), flags)
+                .map(|it| it.unwind_info(triple.contains("linux")))
         } else {
             AlignedModule::packed(builder, flags)
         };
@@ -145,7 +147,11 @@ fn objects_keep_their_promises_in_every_format() {
         let symbol =
             file.symbols().find(|symbol| symbol.name().unwrap().ends_with("call_back")).unwrap();
         let section = file.section_by_index(symbol.section_index().unwrap()).unwrap();
-        assert_eq!(section.align(), 128, "{triple}");
+        assert_eq!(
+            (section.align(), symbol.address() - section.address()),
+            (128, report.functions[1].address),
+            "{triple}"
+        );
         assert_eq!(
             (symbol.address() + u64::from(report.functions[1].loops[0].offset)) % 128,
             0,
@@ -160,6 +166,25 @@ fn objects_keep_their_promises_in_every_format() {
             "{triple}"
         );
         assert!(is_split || text_of(&bytes).len() as u64 == report.totals().text_bytes, "{triple}");
+    }
+}
+
+fn a_ready_object_module_must_say_who_writes_frames() {
+    let (program, isa) =
+        load(&program("loops.clif"), &TRIPLES[0].parse().unwrap(), Placement::Object);
+    let wrap = || {
+        let builder = ObjectBuilder::new(isa.clone(), "test", default_libcall_names()).unwrap();
+        AlignedModule::new(ObjectModule::new(builder), policy("")).unwrap()
+    };
+    assert!(program.define(&mut wrap()).unwrap_err().to_string().contains("unwind_info(true)"));
+    for writes in [false, true] {
+        let mut module = wrap().unwind_info(writes);
+        define(&program, &mut module);
+        let object = module.finish().emit().unwrap();
+        assert_eq!(
+            object::File::parse(&*object).unwrap().section_by_name(".eh_frame").is_some(),
+            writes
+        );
     }
 }
 

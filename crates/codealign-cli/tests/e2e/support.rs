@@ -131,6 +131,14 @@ impl Folder {
         command
     }
 
+    /// Runs a script for `sh`, in which `codealign` is the binary under test.
+    pub fn shell(&self, script: &str) -> Command {
+        let mut command = self.command("sh -c");
+        command.arg(format!("codealign() {{ \"$CODEALIGN\" \"$@\"; }}\n{script}"));
+        command.env("CODEALIGN", env!("CARGO_BIN_EXE_codealign"));
+        command
+    }
+
     /// Runs `line`, which must succeed, and returns its standard output.
     #[track_caller]
     pub fn run(&self, line: &str) -> String {
@@ -174,6 +182,12 @@ pub fn succeed(command: &mut Command) -> String {
     let output = command.output().unwrap();
     assert!(output.status.success(), "{command:?}: {}: {}", output.status, both_streams(&output));
     String::from_utf8(output.stdout).unwrap()
+}
+
+/// A JSON number. Comparing `Option`s instead would hold for a key that is missing.
+#[track_caller]
+pub fn number(value: &serde_json::Value) -> f64 {
+    value.as_f64().unwrap_or_else(|| panic!("{value} is no number"))
 }
 
 /// The text section of an object, executable or `.cwasm`.

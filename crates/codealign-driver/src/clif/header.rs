@@ -29,7 +29,7 @@ pub struct Settings {
 }
 
 /// Returns the settings for `target`, and `text` with its header lines emptied.
-pub(super) fn split(text: &str, target: &Target) -> (Vec<Settings>, String) {
+pub(super) fn split(text: &str, target: &Target) -> Result<(Vec<Settings>, String)> {
     let (mut shared, mut matching) = (Vec::new(), Vec::new());
     let mut body = String::with_capacity(text.len());
     let mut in_header = true;
@@ -39,11 +39,17 @@ pub(super) fn split(text: &str, target: &Target) -> (Vec<Settings>, String) {
         match words.next().filter(|_| in_header) {
             Some("set") => shared.extend(words.map(option)),
             Some("target") => {
-                if words
-                    .next()
-                    .and_then(|name| name.parse::<Target>().ok())
-                    .is_some_and(|named| named.arch == target.arch)
-                {
+                let name = words.next().unwrap_or_default();
+                let named = name.parse::<Target>().map(|named| Some(named.arch)).or_else(|error| {
+                    // A line for another of Cranelift's architectures is not ours to judge.
+                    let is_foreign = name.parse().is_ok_and(|it| codealign::arch_of(&it).is_err());
+                    if is_foreign {
+                        Ok(None)
+                    } else {
+                        Err(anyhow!("line {number}: target {name}: {error}"))
+                    }
+                });
+                if named? == Some(target.arch) {
                     matching.push(Settings {
                         shared: shared.clone(),
                         features: words.map(option).collect(),
@@ -60,7 +66,7 @@ pub(super) fn split(text: &str, target: &Target) -> (Vec<Settings>, String) {
     if matching.is_empty() {
         matching.push(Settings { shared, features: Vec::new() });
     }
-    (matching, body)
+    Ok((matching, body))
 }
 
 impl Settings {

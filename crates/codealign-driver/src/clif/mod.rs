@@ -40,7 +40,7 @@ pub struct Run {
 impl Program {
     /// Parses `text` for `target`.
     pub fn parse(text: &str, target: &Target) -> Result<Self> {
-        let (settings, body) = header::split(text, target);
+        let (settings, body) = header::split(text, target)?;
         let c_convention = CallConv::triple_default(&target.triple);
         let options =
             ParseOptions { default_calling_convention: c_convention, ..ParseOptions::default() };
@@ -102,6 +102,15 @@ impl Program {
         &self.symbols.functions[index].0
     }
 
+    /// Runs `work`, and puts the name of function `index` before any error or panic.
+    pub(crate) fn in_function<T>(
+        &self,
+        index: usize,
+        work: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        crate::without_panics(work).with_context(|| format!("function {}", self.name(index)))
+    }
+
     /// Declares every symbol in `module`, and defines the functions.
     pub fn define<M: Backend>(&self, module: &mut AlignedModule<M>) -> Result<()> {
         self.symbols.declare(module, self.functions.len())?;
@@ -109,14 +118,16 @@ impl Program {
         for index in 0..self.functions.len() {
             context.clear();
             context.func.clone_from(&self.functions[index]);
-            match module.define_function(FuncId::from_u32(index as u32), &mut context) {
-                Err(ModuleError::Backend(error)) => return Err(error),
-                Err(ModuleError::Compilation(error)) => {
-                    return Err(explain(error))
-                        .with_context(|| format!("function {}", self.name(index)));
-                }
-                other => other?,
-            }
+            let id = FuncId::from_u32(index as u32);
+            self.in_function(index, || match module.define_function(id, &mut context) {
+                Err(ModuleError::Compilation(error)) => Err(explain(error)),
+                other => Ok(other),
+            })?
+            .map_err(|error| match error {
+                // The pass's own errors name the function.
+                ModuleError::Backend(error) => error,
+                other => other.into(),
+            })?;
         }
         Ok(())
     }

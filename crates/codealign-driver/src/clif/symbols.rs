@@ -4,6 +4,7 @@ use anyhow::{Result, ensure};
 use cranelift_codegen::ir::{
     ExternalName, Function, GlobalValueData, Signature, UserExternalName, UserFuncName,
 };
+use cranelift_codegen::packed_option::ReservedValue;
 use cranelift_module::{Linkage, Module};
 use std::collections::HashMap;
 
@@ -37,7 +38,23 @@ impl Symbols {
             );
             symbols.functions.push((name, function.signature.clone()));
         }
-        for Function { stencil, params, .. } in functions {
+        for (own, Function { stencil, params, .. }) in functions.iter_mut().enumerate() {
+            // The parser fills a gap in the numbering with entries that have no name and no
+            // signature. Nothing can use them, so they are made to name the function itself.
+            let unnamed = ExternalName::testcase("");
+            let callees = stencil.dfg.ext_funcs.values_mut().map(|callee| &mut callee.name);
+            let values = stencil.global_values.values_mut().filter_map(|value| match value {
+                GlobalValueData::Symbol { name, .. } => Some(name),
+                _ => None,
+            });
+            for name in callees.chain(values).filter(|name| **name == unnamed) {
+                *name = ExternalName::testcase(&symbols.functions[own].0);
+            }
+            for callee in
+                stencil.dfg.ext_funcs.values_mut().filter(|it| it.signature.is_reserved_value())
+            {
+                callee.signature = stencil.dfg.signatures.push(stencil.signature.clone());
+            }
             let written = params.user_named_funcs().clone();
             let mut rename =
                 |name: &mut ExternalName, add: &mut dyn FnMut(String) -> UserExternalName| {

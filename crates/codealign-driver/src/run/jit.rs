@@ -91,11 +91,12 @@ pub fn die_plainly() {
 
 impl Machine for Jit {
     fn execute(&self, calls: &[Call], seconds: u32) -> Result<(Vec<u8>, ExitStatus)> {
-        let (mut reader, mut writer) = std::io::pipe()?;
+        let ((mut reader, mut writer), parent) = (std::io::pipe()?, std::process::id());
         // SAFETY: the child takes no lock that another thread could hold, other than the
         // allocator's, which fork resets; and it leaves through `_exit`.
         let child = unsafe { libc::fork() };
         if child == 0 {
+            super::child::die_with(parent);
             die_plainly();
             // SAFETY: this process exists to run the user's code, and is thrown away after.
             unsafe {

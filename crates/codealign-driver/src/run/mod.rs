@@ -3,6 +3,7 @@
 //! The code runs in a child process, so that a trap, a crash or a hang fails its own line
 //! and the rest still run.
 
+mod child;
 mod dispatch;
 mod jit;
 mod qemu;
@@ -11,6 +12,7 @@ mod relink;
 use crate::Target;
 use crate::clif::{Placement, Program, Settings};
 use anyhow::{Result, ensure};
+pub use child::tied_to_parent;
 use codealign::Policy;
 use cranelift_codegen::data_value::DisplayDataValues;
 use cranelift_reader::RunCommand;

@@ -1,16 +1,16 @@
 //! Links a program with a cross compiler and runs it under qemu-user.
 
-use super::{Call, Machine};
+use super::{Call, Machine, tied_to_parent};
 use crate::Target;
 use crate::clif::{Program, Settings};
 use crate::compile::compile_program;
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use codealign::{Arch, Detail, Policy, Report};
 use std::fs;
-use std::path::Path;
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus, Stdio};
 use target_lexicon::OperatingSystem;
-use tempfile::TempDir;
 
 /// Debian's cross compiler and emulator for one architecture.
 #[derive(Clone, Copy, Debug)]
@@ -55,10 +55,26 @@ impl Toolchain {
     }
 }
 
-/// A program that is linked with the harness, in a folder of its own.
+/// A file with no name in any folder, so that a signal leaves nothing behind. Other processes
+/// reach it through this one's descriptor.
+struct Scratch(fs::File);
+
+impl Scratch {
+    fn new(contents: &[u8]) -> Result<Self> {
+        let file = Self(tempfile::tempfile()?);
+        fs::write(file.path(), contents)?;
+        Ok(file)
+    }
+
+    fn path(&self) -> PathBuf {
+        format!("/proc/{}/fd/{}", std::process::id(), self.0.as_raw_fd()).into()
+    }
+}
+
+/// A program that is linked with the harness.
 pub(super) struct Linked {
     toolchain: Toolchain,
-    folder: TempDir,
+    program: Scratch,
 }
 
 impl Linked {
@@ -75,25 +91,26 @@ impl Linked {
         );
         let toolchain = Toolchain(target.arch).require()?;
         let compiled = compile_program(program, settings, target, policy, Detail::Sizes)?;
-        let folder = TempDir::new()?;
-        fs::write(folder.path().join("program.o"), compiled.file)?;
-        fs::write(folder.path().join("harness.c"), include_str!("harness.c"))?;
+        let (object, program) = (Scratch::new(&compiled.file)?, Scratch::new(&[])?);
+        let harness = Scratch::new(include_bytes!("harness.c"))?;
         let mut linker = toolchain.linker("gcc");
-        let linked = linker
-            .current_dir(&folder)
-            .args(["harness.c", "program.o", "-lm", "-o", "program"])
-            .output()?;
+        linker
+            .args(["-pipe", "-x", "c"])
+            .arg(harness.path())
+            .args(["-x", "none"])
+            .arg(object.path());
+        // Left to finish, the compiler driver removes its own temporary files.
+        let linked = linker.args(["-lm", "-o"]).arg(program.path()).output()?;
         let errors = String::from_utf8_lossy(&linked.stderr);
         let cause = errors.lines().find(|line| !line.ends_with(':')).unwrap_or_default();
         ensure!(linked.status.success(), "{} failed: {cause}", toolchain.tool("gcc"));
-        Ok((Self { toolchain, folder }, compiled.report))
+        fs::set_permissions(program.path(), std::os::unix::fs::PermissionsExt::from_mode(0o700))?;
+        Ok((Self { toolchain, program }, compiled.report))
     }
 }
 
 impl Machine for Linked {
     fn execute(&self, calls: &[Call], seconds: u32) -> Result<(Vec<u8>, ExitStatus)> {
-        let [program, requests, results] =
-            ["program", "calls", "results"].map(|name| self.folder.path().join(name));
         let encode = |call: &Call| {
             [
                 call.function.to_le_bytes().into(),
@@ -102,17 +119,17 @@ impl Machine for Linked {
             ]
             .concat()
         };
-        fs::write(&requests, calls.iter().flat_map(encode).collect::<Vec<u8>>())?;
-        let mut emulator = self.toolchain.emulator(&program);
-        let status = emulator
-            .args([&requests, &results])
+        let requests = Scratch::new(&calls.iter().flat_map(encode).collect::<Vec<u8>>())?;
+        // The harness empties this as it starts.
+        const NOT_STARTED: &[u8] = b"?";
+        let results = Scratch::new(NOT_STARTED)?;
+        let status = tied_to_parent(&mut self.toolchain.emulator(&self.program.path()))
+            .args([requests.path(), results.path()])
             .arg(seconds.to_string())
             .stderr(Stdio::null())
             .status()?;
-        Ok((
-            fs::read(results)
-                .with_context(|| format!("qemu did not start the program ({status})"))?,
-            status,
-        ))
+        let results = fs::read(results.path())?;
+        ensure!(results != NOT_STARTED, "qemu did not start the program ({status})");
+        Ok((results, status))
     }
 }

@@ -4,7 +4,7 @@
 use super::{Jit, jit};
 use crate::Target;
 use crate::clif::{Placement, Program, Settings, explain};
-use anyhow::{Context as _, Result};
+use anyhow::Result;
 use codealign::{Pass, Policy, Report, Scatter};
 use codealign_core::CACHE_LINE;
 use cranelift_codegen::ir::{Function, Signature};
@@ -47,10 +47,12 @@ impl<'a> Relinker<'a> {
         let isa = codealign::with_block_info(&*settings.isa(target, policy, Placement::Jit)?)?;
         let compile = |(index, function): (usize, &Function)| {
             let mut context = Context::for_function(function.clone());
-            let compiled = context
-                .compile(&*isa, &mut Default::default())
-                .map_err(|error| explain(error.inner));
-            compiled.with_context(|| format!("function {}", program.name(index)))?;
+            program.in_function(index, || {
+                context
+                    .compile(&*isa, &mut Default::default())
+                    .map(drop)
+                    .map_err(|it| explain(it.inner))
+            })?;
             let code = context.take_compiled_code().expect("just compiled");
             Ok((context.func, code))
         };

@@ -3,9 +3,10 @@
 mod eh_frame;
 
 use crate::module::sealed::{Definition, Placing};
-use crate::{AlignedModule, Backend, Error, Policy, Report};
+use crate::{AlignedModule, Backend, Error, Note, Policy, Report};
 use cranelift_codegen::CompiledCode;
 use cranelift_codegen::entity::EntitySet;
+use cranelift_codegen::isa::TargetIsa;
 use cranelift_codegen::isa::unwind::{UnwindInfo, systemv};
 use cranelift_module::{FuncId, Module, ModuleError, ModuleReloc, ModuleResult};
 use cranelift_object::{ObjectBuilder, ObjectModule, ObjectProduct};
@@ -16,10 +17,10 @@ use target_lexicon::BinaryFormat;
 /// What the wrapper keeps until the object is finished.
 #[doc(hidden)]
 pub struct ObjectTables {
-    keeps_unwind_info: bool,
+    /// `None` until someone has decided.
+    keeps_unwind_info: Option<bool>,
     frames: Vec<(FuncId, systemv::UnwindInfo)>,
-    /// The end of the text so far, if the wrapped module packs functions as it usually does.
-    end: u64,
+
     packed: Option<PackedText>,
 }
 
@@ -41,12 +42,13 @@ impl Placing for ObjectModule {
 
     fn tables(&self) -> ObjectTables {
         // The Mach-O form needs text relocations, which linkers refuse, so it is opt-in.
-        let keeps_unwind_info = self.isa().triple().binary_format != BinaryFormat::Macho;
-        ObjectTables { keeps_unwind_info, frames: Vec::new(), end: 0, packed: None }
+        let keeps_unwind_info =
+            (self.isa().triple().binary_format == BinaryFormat::Macho).then_some(false);
+        ObjectTables { keeps_unwind_info, frames: Vec::new(), packed: None }
     }
 
     fn next_offset(tables: &ObjectTables) -> Option<u64> {
-        tables.packed.as_ref().map(|_| tables.end)
+        tables.packed.as_ref().map(|text| text.bytes.len() as u64)
     }
 
     fn place(
@@ -54,7 +56,7 @@ impl Placing for ObjectModule {
         tables: &mut ObjectTables,
         Definition { id, gap, alignment, bytes, relocs }: Definition,
     ) -> ModuleResult<(u64, u32)> {
-        let start = if let Some(text) = &mut tables.packed {
+        if let Some(text) = &mut tables.packed {
             let declaration = self.declarations().get_function_decl(id);
             if !declaration.linkage.is_definable() {
                 return Err(ModuleError::InvalidImportDefinition(
@@ -71,13 +73,10 @@ impl Placing for ObjectModule {
             text.bytes.extend_from_slice(bytes);
             text.functions.push((id, start..text.bytes.len(), relocs.to_vec()));
             text.alignment = text.alignment.max(alignment);
-            start as u64
-        } else {
-            self.define_function_bytes(id, alignment, bytes, relocs)?;
-            tables.end.next_multiple_of(alignment.max(1))
-        };
-        let gap = start - std::mem::replace(&mut tables.end, start + bytes.len() as u64);
-        Ok((start, gap as u32))
+            return Ok((start as u64, gap.len() as u32));
+        }
+        // It may have a section of its own, so its offset is known only once all is finished.
+        self.define_function_bytes(id, alignment, bytes, relocs).map(|()| (0, 0))
     }
 
     fn keep(
@@ -87,14 +86,30 @@ impl Placing for ObjectModule {
         _: u64,
         code: &CompiledCode,
     ) -> ModuleResult<()> {
-        if tables.keeps_unwind_info
+        if tables.keeps_unwind_info != Some(false)
             && self.isa().flags().unwind_info()
             && let Some(UnwindInfo::SystemV(info)) = code.create_unwind_info(self.isa())?
         {
+            tables.keeps_unwind_info.ok_or(Error::UnwindInfoUndecided)?;
+            if signs_with_b_key(self.isa()) {
+                return Err(Error::UnwindInfoImpossible(NO_B_KEY_FRAMES).into());
+            }
             tables.frames.push((id, info));
         }
         Ok(())
     }
+}
+
+const NO_B_KEY_FRAMES: &str =
+    "Cranelift cannot describe return signing with the B key, so there is no .eh_frame";
+
+/// Whether Cranelift would panic when asked for this code's common unwind entry.
+fn signs_with_b_key(isa: &dyn TargetIsa) -> bool {
+    let is_on =
+        |name| isa.isa_flags().iter().any(|it| it.name == name && it.as_bool() == Some(true));
+    isa.name() == "aarch64"
+        && !isa.triple().operating_system.is_like_darwin()
+        && ["sign_return_address", "sign_return_address_with_bkey"].into_iter().all(is_on)
 }
 
 impl AlignedModule<ObjectModule> {
@@ -110,13 +125,19 @@ impl AlignedModule<ObjectModule> {
         let mut tables = module.tables();
         tables.packed =
             (module.isa().triple().binary_format != BinaryFormat::Macho).then(PackedText::default);
-        Self::with_tables(module, tables, &policy)
+        let lacks_frames = module.isa().flags().unwind_info() && signs_with_b_key(module.isa());
+        tables.keeps_unwind_info.get_or_insert(!lacks_frames);
+        let mut wrapped = Self::with_tables(module, tables, &policy)?;
+        let note = || Note { text: NO_B_KEY_FRAMES.into(), is_unmet_request: true };
+        wrapped.report.notes.extend(lacks_frames.then(note));
+        Ok(wrapped)
     }
 
-    /// Whether to write `.eh_frame`, in place of `ObjectBuilder::unwind_info`. It is on
-    /// unless the ISA's `unwind_info` is off or the format is Mach-O.
+    /// Whether to write `.eh_frame`, in place of `ObjectBuilder::unwind_info`. A host of
+    /// [`new`](Self::new) must say, since one that writes its own would get two entries for each
+    /// function. Under [`packed`](Self::packed) it is on, and for Mach-O it is off.
     pub fn unwind_info(mut self, keep: bool) -> Self {
-        self.tables.keeps_unwind_info = keep;
+        self.tables.keeps_unwind_info = Some(keep);
         self
     }
 
@@ -125,10 +146,12 @@ impl AlignedModule<ObjectModule> {
         self.finish_with_report().0
     }
 
-    /// As [`finish`](Self::finish), with the report.
+    /// As [`finish`](Self::finish), with the report. Each function's address in it is the offset
+    /// in its section.
     pub fn finish_with_report(self) -> (ObjectProduct, Report) {
-        let Self { mut inner, tables, report, .. } = self;
-        let cie = inner.isa().create_systemv_cie();
+        let Self { mut inner, tables, mut report, reported, .. } = self;
+        let cie = (!tables.frames.is_empty()).then(|| inner.isa().create_systemv_cie()).flatten();
+        let is_packed = tables.packed.is_some();
         let text = tables.packed.unwrap_or_default();
         for (index, (id, range, relocs)) in text.functions.iter().enumerate() {
             // Each function carries the gap after it, so that its symbol is already right.
@@ -143,6 +166,9 @@ impl AlignedModule<ObjectModule> {
             let symbol = product.function_symbol(*id);
             product.object.symbol_mut(symbol).size = range.len() as u64;
         }
+        if !is_packed {
+            locate(&product, &reported, &mut report);
+        }
         if let Some(cie) = cie {
             let frames = tables
                 .frames
@@ -152,5 +178,21 @@ impl AlignedModule<ObjectModule> {
             write_eh_frame(&mut product.object, cie, frames);
         }
         (product, report)
+    }
+}
+
+/// Gives each function of `report`, whose ids are `reported`, its place in the finished object.
+fn locate(product: &ObjectProduct, reported: &[FuncId], report: &mut Report) {
+    let defined =
+        product.functions.values().flatten().map(|&(symbol, _)| product.object.symbol(symbol));
+    let mut ends: Vec<_> =
+        defined.map(|symbol| (symbol.section.id(), symbol.value + symbol.size)).collect();
+    ends.sort_unstable();
+    for (function, &id) in report.functions.iter_mut().zip(reported) {
+        let symbol = product.object.symbol(product.function_symbol(id));
+        let place = (symbol.section.id(), symbol.value);
+        let previous = ends[..ends.partition_point(|&end| end <= place)].last();
+        let free = previous.filter(|(section, _)| *section == place.0).map_or(0, |&(_, end)| end);
+        (function.address, function.gap) = (symbol.value, (symbol.value - free) as u32);
     }
 }
