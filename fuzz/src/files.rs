@@ -2,7 +2,7 @@
 
 use codealign_audit::{Audit, Grouping, Subject, chain, diff, realign};
 use codealign_bench::{Analysis, Samples};
-use codealign_core::{Detail, Policy};
+use codealign_core::{Detail, Policy, Profile};
 
 /// Any file is audited, followed, listed and re-padded, or refused.
 pub fn binaries(data: &[u8]) {
@@ -22,6 +22,22 @@ pub fn binaries(data: &[u8]) {
     }
     let _ = chain::follow(&subject, &policy, None, &|_| true);
     let _ = realign::realign(data, &policy);
+}
+
+/// Any bytes are refused, or are a profile that is written as it is read. Chance would never get
+/// past the checksum, so they are also tried as the records of a file whose header is right.
+pub fn profiles(data: &[u8]) {
+    use codealign_core::ProfileHeader as Header;
+    let words = data.as_chunks::<8>().0.iter().skip(Header::WORDS).copied().map(u64::from_le_bytes);
+    let checksum = words.clone().fold(0, |sum: u64, word| {
+        (sum.rotate_left(Header::ROTATION) ^ word).wrapping_mul(Header::FACTOR)
+    });
+    let header = [Header::MAGIC, Header::VERSION, words.len() as u64, checksum];
+    let sealed: Vec<_> = header.into_iter().chain(words).flat_map(u64::to_le_bytes).collect();
+    for profile in [data, &sealed].map(Profile::from_bytes).into_iter().flatten() {
+        let again = Profile::from_bytes(&profile.to_bytes()).expect("what is written can be read");
+        assert!(again.functions().eq(profile.functions()));
+    }
 }
 
 /// Any text is analysed, or refused.

@@ -7,6 +7,6 @@ mod pipeline;
 mod policy;
 
 #[cfg(feature = "files")]
-pub use files::{binaries, samples};
+pub use files::{binaries, profiles, samples};
 pub use pipeline::{lifters, pass};
 pub use policy::flags;

@@ -2,6 +2,7 @@
 
 use crate::policy::{self, ARCHES};
 use arbitrary::{Result, Unstructured};
+use codealign_core::target::CounterAt;
 use codealign_core::*;
 
 /// Any bytes with any metadata are aligned or refused.
@@ -14,16 +15,15 @@ fn try_lifters(mut data: Unstructured) -> Result<()> {
     let arch = *data.choose(&ARCHES)?;
     let policy: Policy = policy::valid(&mut data, arch)?.parse().expect("the flags are valid");
     let mut code = if data.arbitrary()? {
-        function(&mut data, arch)?
+        function(&mut data, arch)?.source
     } else {
         Code { arch, ..Code::default() }
     };
     let rules = if data.arbitrary()? {
-        let limit = Boundary::covering(data.int_in_range(4..=64)?);
-        code.origin = Origin::Binary {
-            address: data.int_in_range(0..=16)? * 4,
-            gap: data.int_in_range(0..=3)? * 4,
-            limit,
+        code.liberties = Liberties {
+            holds_padding: true,
+            names_outside: true,
+            resumes_after_traps: data.arbitrary()?,
         };
         policy.resolve_for_binary(arch)
     } else {
@@ -60,13 +60,11 @@ fn try_lifters(mut data: Unstructured) -> Result<()> {
     if code.bytes.is_empty() {
         code.bytes = data.take_rest().to_vec();
     }
-    let mut aligner = Aligner::default();
-    if aligner.align(&code, &rules.expect("the flags are valid"), Start::At(4)).is_ok() {
+    let (mut aligner, Ok(cfg)) = (Aligner::default(), Cfg::of(code)) else { return Ok(()) };
+    if aligner.align(&cfg, &rules.expect("the flags are valid"), Start::At(4)).is_ok() {
         aligner.report(Detail::Blocks);
     }
-    if aligner.lift(&code).is_ok() {
-        aligner.survey(&code, Detail::Blocks);
-    }
+    aligner.survey(&cfg, Detail::Blocks);
     Ok(())
 }
 
@@ -79,16 +77,42 @@ pub fn pass(data: &[u8]) {
 fn try_pass(mut data: Unstructured) -> Result<()> {
     let arch = *data.choose(&ARCHES)?;
     let flags = policy::valid(&mut data, arch)?;
-    let rules = flags
-        .parse::<Policy>()
-        .and_then(|policy| policy.resolve(arch, OptLevel::Speed))
-        .expect("the flags are valid");
+    let mut policy: Policy = flags.parse().expect("the flags are valid");
     let (offset, is_hidden) = (data.int_in_range(0..=40)? * 4, data.arbitrary()?);
     let start = if is_hidden { Start::Hidden } else { Start::At(offset) };
-    let code = Code { shift: data.int_in_range(0..=1)? * 20, ..function(&mut data, arch)? };
-    let mut aligner = Aligner::default();
+    let (spacer, profiling) = (data.int_in_range(0..=1)? * 20, data.int_in_range(0..=3)?);
+    let (cfg, mut aligner) = (function(&mut data, arch)?, Aligner::default());
+    let code = &cfg.source;
+    let space =
+        |openings: &[Opening]| Some(Spacer { position: openings.first()?.position, bytes: spacer });
+    let key = std::cell::Cell::new(None);
+    let count = |own| {
+        key.set(Some(own));
+        CounterAt::Address(0x1000)
+    };
+    let extras = Extras {
+        name: "f",
+        profile_name: Some("f"),
+        counters: Some(&count),
+        spacing: Some(&space),
+        ..Extras::default()
+    };
+    if profiling == 0 && arch != Arch::Alpha {
+        let counting =
+            policy.clone().counting().resolve(arch, OptLevel::Speed).expect("the flags are valid");
+        aligner
+            .align_with(&cfg, &counting, start, extras)
+            .unwrap_or_else(|error| panic!("{flags}, counting: {error}"));
+        aligner.report(Detail::Blocks);
+        let (key, mut profile) = (key.take().expect("it counts"), Profile::default());
+        let counts = (0..key.counters)
+            .map(|_| Ok(data.arbitrary::<u64>()?.unbounded_shr(data.int_in_range(0..=90)?)));
+        profile.add(&key, counts.collect::<Result<Vec<_>>>()?);
+        policy = policy.with_profile(profile);
+    }
+    let rules = policy.resolve(arch, OptLevel::Speed).expect("the flags are valid");
     aligner
-        .align(&code, &rules, start)
+        .align_with(&cfg, &rules, start, extras)
         .unwrap_or_else(|error| panic!("{flags} at {start:?}: {error}"));
 
     let report = aligner.report(Detail::Blocks);
@@ -101,7 +125,8 @@ fn try_pass(mut data: Unstructured) -> Result<()> {
         rules.explanations().iter().any(|line| line.value.contains("64-byte lines"));
     // Other pads may lie within a loop, or stand in its way.
     let is_alone = rules.requests().iter().all(|request| request.setting.is_for_functions())
-        && !flags.contains("32B");
+        && !flags.contains("32B")
+        && !flags.contains("-malign-branch");
     for found in
         report.loops.iter().filter(|found| fits_cache_lines && found.crosses_needlessly(address))
     {
@@ -110,8 +135,24 @@ fn try_pass(mut data: Unstructured) -> Result<()> {
             .iter()
             .find(|it| (it.offset, it.span) == (found.offset, found.span));
         let reason = decision.expect("each loop has a decision").reason;
+        let overlaps = |other: &&LoopDecision| {
+            other.offset < found.offset + found.span
+                && found.offset < other.offset + other.span
+                && other.span <= LoopReport::MAX_SIZE
+        };
+        let is_entangled = report
+            .loop_decisions
+            .iter()
+            .filter(overlaps)
+            .filter(|it| it.reason != Reason::Outer)
+            .count()
+            > 1;
         let had_no_room = reason == Reason::NoRoom
-            && (!is_alone || found.offset == 0 || !code.spans.is_empty() || !code.whole.is_empty());
+            && (is_entangled
+                || !is_alone
+                || found.offset == 0
+                || !code.spans.is_empty()
+                || !code.whole.is_empty());
         assert!(
             had_no_room || matches!(reason, Reason::Weighed | Reason::Cold),
             "{flags} at {start:?}: {found:?} is {reason:?}"
@@ -121,7 +162,7 @@ fn try_pass(mut data: Unstructured) -> Result<()> {
 }
 
 /// A function of any graph, with tables, constants, weights and sequences that stay whole.
-fn function(data: &mut Unstructured, arch: Arch) -> Result<Code> {
+fn function(data: &mut Unstructured, arch: Arch) -> Result<Cfg> {
     let [plain, branch, jump, indirect, leave]: [&[u8]; 5] = match arch {
         Arch::X86_64 => {
             [&[0x39, 0xc3], &[0x0f, 0x85, 0, 0, 0, 0], &[0xe9, 0, 0, 0, 0], &[0xff, 0xe0], &[0xc3]]
@@ -143,6 +184,7 @@ fn function(data: &mut Unstructured, arch: Arch) -> Result<Code> {
     };
     let mut function = Builder::new(arch);
     let labels: Vec<_> = (0..data.int_in_range(1..=40)?).map(|_| function.label()).collect();
+    function.allow_reordering();
     let has_weights = data.ratio(1, 8)?;
     for (index, &label) in labels.iter().enumerate() {
         // Near targets make small loops, which are the ones that get moved.
@@ -176,5 +218,7 @@ fn function(data: &mut Unstructured, arch: Arch) -> Result<Code> {
         }
     }
     function.code(leave);
-    Ok(function.finish().expect("every label is bound and in reach"))
+    let mut cfg = function.finish().expect("every label is bound and in reach");
+    cfg.source.has_no_red_zone = true;
+    Ok(cfg)
 }

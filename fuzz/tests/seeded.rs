@@ -88,6 +88,12 @@ fn binaries() {
 }
 
 #[test]
+fn profiles() {
+    let saved = std::fs::read(program("loops-1.profile")).unwrap();
+    run(3000, codealign_fuzz::profiles, damage(vec![saved], vec![0, 0, 1, 2, 4, 5, 0x80, 0xff]));
+}
+
+#[test]
 fn samples() {
     let saved = std::fs::read(program("samples-1.json")).unwrap();
     run(1000, codealign_fuzz::samples, damage(vec![saved], b"0019-e ,[]".to_vec()));

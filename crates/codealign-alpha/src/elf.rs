@@ -94,7 +94,9 @@ impl Writer {
         let moved = |old, side| {
             let new = aligned.offsets.map(old, side);
             checker
-                .map_or(Ok(()), |checker| checker.check_anchor(Anchor { old, new, side }))
+                .map_or(Ok(()), |checker| {
+                    checker.check_anchor(&source.cfg.source, aligned, Anchor { old, new, side })
+                })
                 .map(|()| new)
                 .map_err(codealign_core::Error::from)
         };
@@ -141,7 +143,7 @@ impl Writer {
                 entry
             })
         };
-        codealign::object::write_eh_frame(
+        codealign_objects::write_eh_frame(
             &mut self.object,
             cie,
             self.frames.into_iter().map(describe).collect(),

@@ -5,7 +5,7 @@ use crate::abi::{DIVISION_RETURN, GP, PROCEDURE, RETURN_ADDRESS, SCRATCH, SP, ZE
 use crate::frame::Frame;
 use crate::isa::{self, BUGCHK, JMP, JSR, NEGATED, RA, RET, memory, operate};
 use crate::machine::{Inst, Machine, Op, Symbol};
-use codealign_core::{Arch, Builder, Code, Label};
+use codealign_core::{Arch, Builder, Cfg, Label};
 use gimli::Register;
 use gimli::write::CallFrameInstruction as Rule;
 use object::elf;
@@ -28,7 +28,7 @@ pub(crate) enum Target {
 
 /// A function before alignment. Offsets are source offsets.
 pub(crate) struct Assembled {
-    pub code: Code,
+    pub cfg: Cfg,
     pub relocations: Vec<(u32, u32, Target)>,
     /// The targets of each jump table.
     pub tables: Vec<Vec<u32>>,
@@ -88,7 +88,7 @@ pub(crate) fn assemble(
         |table: &Vec<Label>| table.iter().map(|&label| builder.offset_of(label)).collect();
     let tables = tables.iter().map(offsets).collect::<Result<_, _>>()?;
     Ok(Assembled {
-        code: builder.finish()?,
+        cfg: builder.finish()?,
         relocations,
         tables,
         unwind,

@@ -19,7 +19,7 @@ mod text;
 
 pub use text::disassemble;
 
-use codealign_core::{Aligner, Arch, Detail, Report, Rules};
+use codealign_core::{Aligner, Detail, Extras, Report, Rules};
 use cranelift_codegen::isa::TargetIsa;
 use cranelift_codegen::{CodegenError, Context, ir};
 use cranelift_module::Linkage;
@@ -76,8 +76,7 @@ impl<'a> Compiler<'a> {
         rules: &'a Rules,
         detail: Detail,
     ) -> Self {
-        let report =
-            Report { arch: Arch::Alpha, notes: rules.notes().to_vec(), ..Report::default() };
+        let report = Report::new(rules);
         Self {
             stand_in,
             rules,
@@ -98,7 +97,8 @@ impl<'a> Compiler<'a> {
         self.report.codegen_time += began.elapsed();
 
         let began = Instant::now();
-        self.aligner.align(&assembled.code, self.rules, self.object.start())?;
+        let extras = Extras { name: name.trim_start_matches('%'), ..Extras::default() };
+        self.aligner.align_with(&assembled.cfg, self.rules, self.object.start(), extras)?;
         let (aligned, checker) = self.aligner.last();
         let address = self.object.append(
             index,
@@ -109,14 +109,15 @@ impl<'a> Compiler<'a> {
         let check_time = self.aligner.take_check_time();
         self.report.pass_time += began.elapsed().saturating_sub(check_time);
         self.report.check_time += check_time;
-        if self.detail > Detail::Sizes {
-            self.report.functions.push(codealign_core::FunctionReport {
-                name,
-                address,
-                ..self.aligner.report(self.detail)
-            });
-        }
+        let function =
+            codealign_core::FunctionReport { name, address, ..self.aligner.report(self.detail) };
+        self.report.add(function, self.detail);
         Ok(())
+    }
+
+    /// The machine blocks of `function`, before any alignment.
+    pub fn blocks_of(&mut self, function: &ir::Function) -> Result<codealign_core::Cfg, Error> {
+        Ok(self.generate(function)?.cfg)
     }
 
     /// The object file, and what the pass did.

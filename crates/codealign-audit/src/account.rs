@@ -3,7 +3,7 @@
 use crate::relayout::Workshop;
 use crate::{Section, Subject, demangle, realign};
 use anyhow::Result;
-use codealign_core::{Cause, Detail, FunctionReport, Policy, SpanKind, Totals};
+use codealign_core::{Cause, Detail, FunctionReport, Policy, Report, SpanKind, Totals};
 use rayon::prelude::*;
 use serde::Serialize;
 use std::cmp::Reverse;
@@ -302,9 +302,9 @@ impl<'a> Audit<'a> {
     pub fn what_if(&self, flags: &str) -> Result<WhatIf> {
         let policy: Policy = flags.parse()?;
         let mut totals = Totals::default();
-        for (input, target, _) in self.subjects.iter().filter_map(Subject::compiled) {
+        for subject in self.subjects.iter().filter(|subject| subject.report().is_some()) {
             totals = totals
-                + codealign_driver::compile(input, target, &policy, Detail::Pads)?.report.totals();
+                + subject.recompile(&policy)?.report().map(Report::totals).unwrap_or_default();
         }
         let binaries = self
             .sections

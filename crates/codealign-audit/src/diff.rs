@@ -3,9 +3,9 @@
 //! The lines that are compared hold no addresses, so code that only moved is equal. Where it
 //! lies against 32- and 64-byte boundaries is kept beside each line.
 
+use crate::listing::{Item, Text};
 use crate::{Audit, Section, demangle};
 use codealign_core::{CACHE_LINE, FunctionReport};
-use codealign_driver::listing::{Item, Text};
 use rayon::prelude::*;
 use serde::Serialize;
 use similar::{Algorithm, ChangeTag};

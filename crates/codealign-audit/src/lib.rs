@@ -7,6 +7,9 @@ pub mod diff;
 mod eh_frame;
 mod extents;
 mod hazards;
+mod heat;
+mod lift;
+pub mod listing;
 pub mod realign;
 mod relayout;
 mod section;
@@ -14,8 +17,9 @@ mod subject;
 mod units;
 
 pub use account::{Account, Audit, ByCause, Crossing, Grouping, Row, TinyFunction, WhatIf};
+pub use heat::{Heat, HotFunction, HotSpot};
 pub use section::Section;
-pub use subject::Subject;
+pub use subject::{Compiler, Subject, is_binary};
 
 /// `name` as its source language writes it.
 ///

@@ -1,12 +1,13 @@
 //! Runs the pipeline over a whole section of a binary. `--what-if` and `realign` both use
 //! this, so that the one predicts the other to the byte.
 
+use crate::lift::Lifter;
 use crate::section::Section;
 use crate::units::Unit;
 use codealign_core::target::Decoder;
 use codealign_core::{
-    Aligner, Boundary, Code, Detail, Fill, FunctionReport, OffsetMap, Request, Rules, Setting,
-    Start, Totals,
+    Aligner, Boundary, Detail, Fill, FunctionReport, OffsetMap, Request, Rules, Setting, Start,
+    Totals,
 };
 use std::ops::Range;
 
@@ -34,7 +35,7 @@ pub(crate) struct Relayout {
 #[derive(Default)]
 pub(crate) struct Workshop {
     aligner: Aligner,
-    code: Code,
+    lifter: Lifter,
 }
 
 impl Workshop {
@@ -103,16 +104,21 @@ impl Workshop {
         if let Some(doubt) = unit.doubt {
             return Err(doubt.into());
         }
-        section.describe(&section.pieces[unit.pieces.start], &mut self.code);
-        let kept = section.kept_alignment(unit.pieces.start, rules);
-        self.code.requests.push((0, Request::new(kept)));
-        self.aligner.lift(&self.code).map_err(|error| error.to_string())?;
-        if section.hazards.is_some() && self.aligner.has_orphans() {
+        let piece = &section.pieces[unit.pieces.start];
+        let rules = &*rules.for_function(&piece.extent.name);
+        section.lift(piece, &mut self.lifter).map_err(|error| error.to_string())?;
+        self.lifter.keep_found_alignments(rules);
+        let (kept, requests) = (
+            section.kept_alignment(unit.pieces.start, rules),
+            &mut self.lifter.cfg.source.requests,
+        );
+        requests.insert(requests.partition_point(|&(at, _)| at == 0), (0, Request::new(kept)));
+        if section.hazards.is_some() && self.lifter.has_orphans {
             return Err("it holds bytes that nothing is seen to reach".into());
         }
         let aligned = self
             .aligner
-            .lay_out(&self.code, rules, Start::At(section.address + out.size))
+            .align(&self.lifter.cfg, rules, Start::At(section.address + out.size))
             .map_err(|error| error.to_string())?;
         out.alignment = out.alignment.max(aligned.alignment);
         out.bytes.extend_from_slice(&aligned.gap);
@@ -131,10 +137,9 @@ impl Workshop {
         let end = out.size + unit.range.len() as u64;
         let start = out.size;
         for piece in &section.pieces[unit.pieces.clone()] {
-            section.describe(piece, &mut self.code);
-            let is_lifted = piece.is_function && self.aligner.lift(&self.code).is_ok();
+            let is_lifted = piece.is_function && section.lift(piece, &mut self.lifter).is_ok();
             let report = if is_lifted {
-                self.aligner.survey(&self.code, Detail::Pads)
+                self.aligner.survey(&self.lifter.cfg, Detail::Pads)
             } else {
                 FunctionReport::default()
             };

@@ -2,13 +2,14 @@
 
 use crate::extents::{self, Extent, Piece, is_executable, within};
 use crate::hazards::{self, Hazards};
+use crate::lift::{Lifter, Place};
+use crate::listing::Text;
 use crate::subject::arch_of;
 use anyhow::{Context, Result, ensure};
 use codealign_core::target::Decoder;
 use codealign_core::{
-    Aligner, Arch, Boundary, Code, Detail, FunctionReport, MAX_OUTPUT_BYTES, Origin, Report, Totals,
+    Aligner, Arch, Boundary, Detail, Error, FunctionReport, MAX_OUTPUT_BYTES, Report, Totals,
 };
-use codealign_driver::listing::Text;
 use object::{Object, ObjectKind, ObjectSection, SectionIndex};
 use rayon::prelude::*;
 
@@ -66,7 +67,7 @@ impl<'a> Section<'a> {
             if let Some(last) = extents.last().filter(|_| is_cwasm) {
                 bytes = &bytes[..last.range.end];
             }
-            let mut relocations = codealign_driver::listing::relocations(file, &section);
+            let mut relocations = crate::listing::relocations(file, &section);
             relocations.sort_by_key(|&(offset, _)| offset);
             sections.push(Self {
                 file: name.to_owned(),
@@ -120,17 +121,16 @@ impl<'a> Section<'a> {
             progress(self.size());
             return report.functions.clone();
         }
-        let survey = |(aligner, code): &mut (Aligner, Code), piece: &Piece| {
-            self.describe(piece, code);
+        let survey = |(aligner, lifter): &mut (Aligner, Lifter), piece: &Piece| {
             let lifted = if piece.is_function {
-                aligner.lift(code).map_err(|error| error.to_string())
+                self.lift(piece, lifter).map_err(|error| error.to_string())
             } else {
                 Err("no function covers it".into())
             };
             let report = match lifted {
-                Ok(()) => aligner.survey(code, detail),
+                Ok(()) => aligner.survey(&lifter.cfg, detail),
                 Err(reason) => FunctionReport {
-                    size: code.bytes.len() as u32,
+                    size: piece.extent.range.len() as u32,
                     skipped: Some(reason),
                     ..FunctionReport::default()
                 },
@@ -177,17 +177,12 @@ impl<'a> Section<'a> {
         }
     }
 
-    /// Refills `code` with `piece`.
-    pub(crate) fn describe(&self, piece: &Piece, code: &mut Code) {
-        let range = piece.extent.range.clone();
+    /// Makes `piece` the function that `lifter` has in hand.
+    pub(crate) fn lift(&self, piece: &Piece, lifter: &mut Lifter) -> Result<(), Error> {
+        let (range, code) = (piece.extent.range.clone(), &mut lifter.cfg.source);
         let (start, end) = (range.start as u32, range.end as u32);
         code.clear();
         code.arch = self.arch;
-        code.origin = Origin::Binary {
-            address: self.address + u64::from(start),
-            gap: piece.gap,
-            limit: self.alignment,
-        };
         code.bytes.extend_from_slice(&self.bytes[range]);
         code.relocations.extend(
             within(&self.relocations, start..end, |&(offset, _)| offset)
@@ -197,6 +192,11 @@ impl<'a> Section<'a> {
         if let Some(hazards) = &self.hazards {
             hazards.describe(start..end, code);
         }
+        lifter.lift(Place {
+            address: self.address + u64::from(start),
+            gap: piece.gap,
+            limit: self.alignment,
+        })
     }
 }
 

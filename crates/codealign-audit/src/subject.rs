@@ -2,12 +2,15 @@
 
 use crate::Section;
 use anyhow::{Context, Result, bail, ensure};
-use codealign_core::{Arch, Detail, Policy};
-use codealign_driver::{Compiled, Input, Target, compile};
+use codealign_core::{Arch, Detail, Policy, Report};
 use memmap2::Mmap;
 use object::read::archive::ArchiveFile;
 use object::{Architecture, FileKind, Object, ObjectKind, ObjectSection};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+/// Compiles some input under a policy, to an object file or a `.cwasm` and its report.
+pub type Compiler = Arc<dyn Fn(&Policy, Detail) -> Result<(Vec<u8>, Report)> + Send + Sync>;
 
 /// A file that holds machine code, or can be compiled to some.
 pub struct Subject {
@@ -18,7 +21,7 @@ pub struct Subject {
 enum Contents {
     Mapped(Mmap),
     Read(Vec<u8>),
-    Compiled(Box<(Input, Target, Compiled)>),
+    Compiled { file: Vec<u8>, report: Box<Report>, compiler: Compiler },
 }
 
 /// One object file, which may be a member of an archive.
@@ -55,7 +58,8 @@ pub(crate) fn is_slim_lto(file: &object::File) -> bool {
     file.kind() == ObjectKind::Relocatable && file.symbol_by_name("__gnu_lto_slim").is_some()
 }
 
-fn is_binary(bytes: &[u8]) -> bool {
+/// Whether `bytes` start as an object, an archive or a linked file does.
+pub fn is_binary(bytes: &[u8]) -> bool {
     FileKind::parse(bytes).is_ok()
         || is_bitcode(bytes)
         || bytes.starts_with(b"\x7fELF")
@@ -72,49 +76,39 @@ pub(crate) fn arch_of(file: &object::File) -> Option<Arch> {
 }
 
 impl Subject {
-    /// Opens `path`. If it is CLIF or Wasm, it is compiled for `target` under `policy`.
-    pub fn open(path: &Path, target: &Target, policy: &Policy, detail: Detail) -> Result<Self> {
-        let mut subject = Self::open_binary(path)?;
-        if !is_binary(subject.bytes()) {
-            let is_text = !subject.bytes().iter().take(4096).any(|&byte| byte == 0)
-                || subject.bytes().starts_with(b"\xff\xfe");
-            ensure!(
-                is_text || subject.bytes().starts_with(b"\0asm"),
-                "{}: not an object, archive, executable, Wasm or CLIF file",
-                path.display()
-            );
-            let input = Input::from_bytes(path, subject.bytes().to_vec())?;
-            let compiled = compile(&input, target, policy, detail.max(Detail::Pads))?;
-            subject.contents = Contents::Compiled(Box::new((input, target.clone(), compiled)));
-        }
-        Ok(subject)
+    /// What `compiler` makes under `policy`. `path` is for messages.
+    pub fn compile(
+        path: &Path,
+        compiler: Compiler,
+        policy: &Policy,
+        detail: Detail,
+    ) -> Result<Self> {
+        let (file, report) = compiler(policy, detail.max(Detail::Pads))?;
+        Ok(Self {
+            path: path.to_owned(),
+            contents: Contents::Compiled { file, report: report.into(), compiler },
+        })
     }
 
     /// The same input under another policy. Fails for a binary.
     pub fn recompile(&self, policy: &Policy) -> Result<Self> {
-        let (input, target, _) = self.compiled().with_context(|| {
-            format!(
+        let Contents::Compiled { compiler, .. } = &self.contents else {
+            bail!(
                 "{}: a binary cannot be compiled again: try `audit --what-if`",
                 self.path.display()
             )
-        })?;
-        let compiled = compile(input, target, policy, Detail::Pads)?;
-        Ok(Self {
-            path: self.path.clone(),
-            contents: Contents::Compiled(Box::new((input.clone(), target.clone(), compiled))),
-        })
+        };
+        Self::compile(&self.path, compiler.clone(), policy, Detail::Pads)
     }
 
-    /// Opens `path` without compiling it.
-    pub fn open_binary(path: &Path) -> Result<Self> {
-        let contents = if path.is_file() && path != "-" {
-            // SAFETY: as for any reader of a mapped file, nobody may shorten it meanwhile.
-            let mapped = std::fs::File::open(path).and_then(|file| unsafe { Mmap::map(&file) });
-            Contents::Mapped(mapped.with_context(|| path.display().to_string())?)
-        } else {
-            Contents::Read(Input::read(path)?)
-        };
-        Ok(Self { path: path.to_owned(), contents })
+    /// Maps the file at `path`.
+    pub fn map(path: &Path) -> Result<Self> {
+        // SAFETY: as for any reader of a mapped file, nobody may shorten it meanwhile.
+        let mapped = std::fs::File::open(path).and_then(|file| unsafe { Mmap::map(&file) });
+        Ok(Self {
+            path: path.to_owned(),
+            contents: Contents::Mapped(mapped.with_context(|| path.display().to_string())?),
+        })
     }
 
     /// A binary that is already in memory. `path` is for messages.
@@ -132,14 +126,14 @@ impl Subject {
         match &self.contents {
             Contents::Mapped(bytes) => bytes,
             Contents::Read(bytes) => bytes,
-            Contents::Compiled(compiled) => &compiled.2.file,
+            Contents::Compiled { file, .. } => file,
         }
     }
 
-    /// The input, its target and its code, if the subject was compiled here.
-    pub fn compiled(&self) -> Option<&(Input, Target, Compiled)> {
+    /// What the pass did, if the subject was compiled here.
+    pub fn report(&self) -> Option<&Report> {
         match &self.contents {
-            Contents::Compiled(compiled) => Some(compiled),
+            Contents::Compiled { report, .. } => Some(report),
             _ => None,
         }
     }
@@ -151,8 +145,7 @@ impl Subject {
             let Some(file) = file else {
                 bail!("{name}: an object for LTO has no machine code yet: audit the linked file")
             };
-            let report = self.compiled().map(|(.., compiled)| &compiled.report);
-            sections.extend(Section::all_of(&name, &file, report).context(name)?);
+            sections.extend(Section::all_of(&name, &file, self.report()).context(name)?);
         }
         let is_archive = is_archive(self.bytes());
         sections.iter_mut().for_each(|section| section.is_in_archive = is_archive);

@@ -57,10 +57,14 @@ pub struct Row {
     pub policy: String,
     /// Its time over the baseline's, unless nothing was timed.
     pub ratio: Option<f64>,
+    /// Its typical time for one run, in seconds. The control's is the baseline's.
+    pub seconds: Option<f64>,
     /// The interval of that ratio.
     pub ci: Option<[f64; 2]>,
     /// What the interval says.
     pub verdict: Verdict,
+    /// If that is inconclusive, about how many times as long a run would settle it.
+    pub times_longer_to_settle: Option<f64>,
     /// The ratio at each of two speeds of the machine, where it moves with the baseline's time.
     pub by_speed: Vec<Speed>,
     /// Whether its code was the baseline's in every placement.
@@ -147,6 +151,8 @@ impl Analysis {
                 ratio: estimate.map(|estimate| estimate.mean.exp()),
                 ci: estimate.map(interval),
                 verdict: Verdict::of(estimate.map(interval)),
+                seconds: estimate.and_then(|_| seconds_for_one_run(kernel, arm)),
+                times_longer_to_settle: estimate.map(interval).and_then(times_longer_to_settle),
                 by_speed: speeds::split(&times, &by_unit, RISK),
                 identical: is_identical(kernel, arm),
                 worst_placement: kernel.extremes.get(arm % policies.len()).copied(),
@@ -205,6 +211,14 @@ impl Analysis {
     }
 }
 
+/// An interval narrows with the root of the time. It must come clear of 1, or fit within the margin.
+fn times_longer_to_settle(interval: [f64; 2]) -> Option<f64> {
+    let [low, high] = interval.map(f64::ln);
+    let (half_width, distance) = ((high - low) / 2.0, low.midpoint(high).abs());
+    let factor = (half_width / distance.max(MARGIN.ln() - distance)).powi(2);
+    (Verdict::of(Some(interval)) == Verdict::Inconclusive && factor.is_finite()).then_some(factor)
+}
+
 fn log_ratios(unit: &Unit, arm: usize) -> impl Iterator<Item = f64> {
     unit.placements
         .iter()
@@ -214,6 +228,14 @@ fn log_ratios(unit: &Unit, arm: usize) -> impl Iterator<Item = f64> {
 fn log_seconds(unit: &Unit, arm: usize) -> f64 {
     let typical = |times: &[u64]| median(times.iter().map(|&time| (time as f64 / 1e9).ln()));
     unit.placements.iter().map(|arms| typical(&arms[arm].nanoseconds)).mean()
+}
+
+fn seconds_for_one_run(kernel: &KernelSamples, arm: usize) -> Option<f64> {
+    let logs = kernel
+        .units
+        .iter()
+        .map(|unit| Some(log_seconds(unit, arm) - f64::from(unit.repeats?.get()).ln()));
+    Some(logs.collect::<Option<Vec<_>>>()?.mean().exp())
 }
 
 fn is_identical(kernel: &KernelSamples, arm: usize) -> bool {

@@ -42,6 +42,9 @@ impl Experiment {
             .clone()
             .map(|kernel| Schedule::rehearse(lab, kernel, &self.policies))
             .collect::<Result<Vec<_>>>()?;
+        let least = began.elapsed()
+            + schedules.iter().map(|it| it.least_time(self.policies.len() + 1)).sum::<Duration>();
+        lab.warn_once_if_over(self.budget, least);
         let mut random = ChaCha8Rng::seed_from_u64(self.seed);
         let share = self.budget.saturating_sub(began.elapsed()) / kernels.len() as u32;
         let queue = self.plan(lab, &mut schedules, share.mul_f64(1.0 - EXTREMES_SHARE))?;
@@ -70,7 +73,7 @@ impl Experiment {
             let sizes = lab.sizes(index, &self.policies)?;
             Ok(KernelSamples {
                 name: kernel.name.clone(),
-                checksum: kernel.checksum(),
+                checksum: kernel.checksum(&lab.target),
                 sizes,
                 units: Vec::new(),
                 extremes: Vec::new(),
@@ -135,7 +138,11 @@ impl Experiment {
                 })
                 .collect()
         };
-        Ok(Unit { seed, placements: groups.into_iter().map(timings).collect() })
+        Ok(Unit {
+            seed,
+            repeats: schedule.method.repeats.try_into().ok(),
+            placements: groups.into_iter().map(timings).collect(),
+        })
     }
 
     /// For each policy, the time of its worst placement over its best. Picking the extremes of

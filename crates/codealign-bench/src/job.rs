@@ -1,10 +1,12 @@
 //! What passes between the benchmark and a worker process.
 
-use codealign::Scatter;
+use crate::Scatter;
+use codealign::Spacing;
+use codealign_driver::wasm::Sandbox;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use serde::{Deserialize, Serialize};
-use std::ffi::OsString;
+use std::sync::Arc;
 
 /// One of the layouts that a program might have had.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -27,11 +29,11 @@ impl Placement {
     }
 
     /// What is added within functions. `is_wasm` if their start offsets are not ours to choose.
-    pub fn scatter(self, is_wasm: bool) -> Scatter {
+    pub fn spacing(self, is_wasm: bool) -> Option<Arc<dyn Spacing>> {
         match self {
-            Self::Offset(offset) if is_wasm => Scatter::Shift(offset),
-            Self::Offset(_) => Scatter::None,
-            Self::Seeded { seed, turn } => Scatter::Seeded { seed, turn },
+            Self::Offset(offset) if is_wasm => Some(Arc::new(Scatter::Shift(offset))),
+            Self::Offset(_) => None,
+            Self::Seeded { seed, turn } => Some(Arc::new(Scatter::Seeded { seed, turn })),
         }
     }
 }
@@ -72,9 +74,7 @@ pub(crate) enum Program {
     /// A `.cwasm` for each variant of each group.
     Wasm {
         modules: Vec<Vec<serde_bytes::ByteBuf>>,
-        args: Vec<String>,
-        folder: Option<OsString>,
-        may_write: bool,
+        sandbox: Sandbox,
     },
 }
 
@@ -82,6 +82,8 @@ pub(crate) enum Program {
 pub(crate) struct Job {
     pub program: Program,
     pub policies: Vec<String>,
+    /// `-march` and `--wasmtime`.
+    pub host_settings: (Option<String>, String),
     /// The variants of a group take turns; the groups run one after another.
     pub groups: Vec<Vec<Variant>>,
     pub method: Method,

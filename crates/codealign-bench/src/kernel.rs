@@ -1,7 +1,8 @@
 //! The programs that are timed.
 
 use anyhow::{Result, ensure};
-use codealign_driver::{Input, Source};
+use codealign_driver::wasm::Sandbox;
+use codealign_driver::{Input, Source, Target};
 use std::path::{Path, PathBuf};
 
 macro_rules! suite {
@@ -34,12 +35,8 @@ pub struct Kernel {
     pub input: Input,
     /// CLIF: a call to make in place of its `; run:` lines, such as `%f(1, 2) == 3`.
     pub entry: Option<String>,
-    /// Wasm: its arguments, after its own name.
-    pub args: Vec<String>,
-    /// Wasm: the folder that it sees as `.`.
-    pub folder: Option<PathBuf>,
-    /// Wasm: whether it may change what is in that folder.
-    pub may_write: bool,
+    /// Wasm: what it is given, and what is called.
+    pub sandbox: Sandbox,
 }
 
 impl Kernel {
@@ -67,7 +64,7 @@ impl Kernel {
         let load = |path: &PathBuf| {
             let mut kernel = Self::new(Input::load(path)?);
             let parent = path.parent().filter(|_| path != "-");
-            kernel.folder = parent.map(|parent| Path::new(".").join(parent));
+            kernel.sandbox.folder = parent.map(|parent| Path::new(".").join(parent).into());
             if paths.iter().filter(|other| other.file_stem() == path.file_stem()).count() > 1 {
                 kernel.name = path.display().to_string();
             }
@@ -83,26 +80,36 @@ impl Kernel {
 
     fn new(input: Input) -> Self {
         let name = input.path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
-        Self { name, input, entry: None, args: Vec::new(), folder: None, may_write: false }
+        Self {
+            sandbox: Sandbox { name: name.clone(), ..Sandbox::default() },
+            name,
+            input,
+            entry: None,
+        }
     }
 
-    /// A checksum of the code and its arguments, to tell whether two runs timed the same.
-    pub(crate) fn checksum(&self) -> u32 {
+    /// A checksum of the code, its input and its settings, to tell whether two runs timed the same.
+    pub(crate) fn checksum(&self, target: &Target) -> u32 {
         let mut sum = crc32fast::Hasher::new();
         sum.update(match &self.input.source {
             Source::Clif(text) => text.as_bytes(),
             Source::Wasm(module) => module,
         });
-        for word in self.entry.iter().chain(&self.args) {
+        let Sandbox { args, env, stdin, invoke, .. } = &self.sandbox;
+        let settings =
+            target.cpu.iter().chain(Some(&target.wasmtime_flags).filter(|flags| !flags.is_empty()));
+        let variables = env.iter().flat_map(|(name, value)| [name, value]);
+        for word in self.entry.iter().chain(args).chain(invoke).chain(variables).chain(settings) {
             sum.update(word.as_bytes());
             sum.update(&[0]);
         }
+        sum.update(stdin.as_deref().unwrap_or_default());
         sum.finalize()
     }
 
     /// What a Wasm program must print, if a file beside it says so as Sightglass's do.
     pub(crate) fn expected_output(&self) -> Option<Vec<u8>> {
-        self.folder.as_ref()?;
+        self.sandbox.folder.as_ref().filter(|_| self.sandbox.invoke.is_none())?;
         std::fs::read(Self::expected_output_of(&self.input.path)).ok()
     }
 

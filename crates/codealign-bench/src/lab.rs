@@ -6,10 +6,13 @@ use anyhow::{Context, Result, anyhow, bail};
 use codealign::wasmtime::Recording;
 use codealign::{Detail, OptLevel, Policy, Report, Totals};
 use codealign_driver::run::{describe_death, tied_to_parent};
-use codealign_driver::{Source, Target, compile, wasm};
+use codealign_driver::wasm::WasmtimeOptions;
+use codealign_driver::{Source, Target, compile};
 use rayon::prelude::*;
+use std::collections::HashMap;
 use std::io::{Seek, Write};
-use std::process::{Command, Stdio};
+use std::process::Command;
+use std::time::Duration;
 
 /// The kernels, and the means to run them.
 pub struct Lab<'a> {
@@ -19,8 +22,12 @@ pub struct Lab<'a> {
     timeout: u32,
     /// Each Wasm kernel, compiled once for each `-O` level that was asked for.
     recordings: Vec<Vec<(Option<OptLevel>, Recording<'a>)>>,
-    /// Unmet flags and skipped functions.
-    pub warnings: Vec<String>,
+    /// By kernel and flags.
+    sizes: HashMap<(usize, String), Totals>,
+    /// Hears of unmet flags, skipped functions and a budget that is too small, once each.
+    warn: &'a dyn Fn(&str),
+    warnings: Vec<String>,
+    has_judged_budget: bool,
 }
 
 impl<'a> Lab<'a> {
@@ -31,6 +38,7 @@ impl<'a> Lab<'a> {
         target: &Target,
         worker: &'a dyn Fn() -> Command,
         timeout: u32,
+        warn: &'a dyn Fn(&str),
     ) -> Self {
         let target = Target { is_default: target.is_host(), ..target.clone() };
         Self {
@@ -39,7 +47,23 @@ impl<'a> Lab<'a> {
             worker,
             timeout,
             recordings: vec![Vec::new(); kernels.len()],
+            sizes: HashMap::new(),
+            warn,
             warnings: Vec::new(),
+            has_judged_budget: false,
+        }
+    }
+
+    /// Says so if `least` is well over `budget`. Only the first call counts, which is for the whole job.
+    pub(crate) fn warn_once_if_over(&mut self, budget: Duration, least: Duration) {
+        if !std::mem::replace(&mut self.has_judged_budget, true)
+            && least > budget.mul_f64(1.1) + Duration::from_secs(1)
+        {
+            (self.warn)(&format!(
+                "--time {} is too little for these programs: this will take about {} s",
+                budget.as_secs_f64(),
+                least.as_secs() + 1
+            ));
         }
     }
 
@@ -47,7 +71,11 @@ impl<'a> Lab<'a> {
     pub(crate) fn parse(&self, policies: &[String]) -> Result<Vec<Policy>> {
         let parse = |flags: &String| {
             let policy: Policy = flags.parse()?;
-            policy.resolve(self.target.arch, OptLevel::Speed)?;
+            let counts = policy.resolve(self.target.arch, OptLevel::Speed)?.counts_any();
+            anyhow::ensure!(
+                !counts,
+                "'{flags}': counting code is not benchmarked: make a profile with `run`, and time -fprofile-use"
+            );
             Ok(policy)
         };
         policies.iter().map(parse).collect()
@@ -55,18 +83,30 @@ impl<'a> Lab<'a> {
 
     /// A kernel's sizes under each policy, as `compile` would report them.
     pub(crate) fn sizes(&mut self, index: usize, policies: &[String]) -> Result<Vec<Totals>> {
+        let unknown: Vec<_> = policies
+            .iter()
+            .filter(|&flags| !self.sizes.contains_key(&(index, flags.clone())))
+            .cloned()
+            .collect();
+        let found = self.find_sizes(index, &unknown)?;
+        self.sizes.extend(unknown.into_iter().map(|flags| (index, flags)).zip(found));
+        Ok(policies.iter().map(|flags| self.sizes[&(index, flags.clone())]).collect())
+    }
+
+    fn find_sizes(&mut self, index: usize, policies: &[String]) -> Result<Vec<Totals>> {
         let (kernel, policies) = (&self.kernels[index], self.parse(policies)?);
         self.record(index, &policies)?;
         let (target, recordings) = (&self.target, &self.recordings[index]);
         let report = |policy: &Policy| match kernel.input.source {
             Source::Clif(_) => Ok(compile(&kernel.input, target, policy, Detail::Pads)?.report),
             Source::Wasm(_) => kernel.input.in_context(|| {
-                Ok(recording_for(recordings, policy).precompile(policy, Detail::Pads)?.report)
+                Ok(recording_for(recordings, policy).finish(policy, Detail::Pads)?.report)
             }),
         };
         let reports = policies.par_iter().map(report).collect::<Result<Vec<_>>>()?;
         for warning in reports.iter().flat_map(Report::warnings) {
             if !self.warnings.contains(&warning) {
+                (self.warn)(&warning);
                 self.warnings.push(warning);
             }
         }
@@ -94,14 +134,13 @@ impl<'a> Lab<'a> {
                         .iter()
                         .map(|group| self.build(index, &parsed, group))
                         .collect::<Result<_>>()?,
-                    args: [&kernel.name].into_iter().chain(&kernel.args).cloned().collect(),
-                    folder: kernel.folder.clone().map(Into::into),
-                    may_write: kernel.may_write,
+                    sandbox: kernel.sandbox.clone(),
                 },
             };
             self.dispatch(&Job {
                 program,
                 policies: policies.to_vec(),
+                host_settings: (self.target.cpu.clone(), self.target.wasmtime_flags.clone()),
                 groups,
                 method,
                 seed,
@@ -116,11 +155,7 @@ impl<'a> Lab<'a> {
         for policy in policies {
             if self.recordings[index].iter().all(|(level, _)| *level != policy.opt_level()) {
                 let recording = input.in_context(|| {
-                    let mut recording =
-                        Recording::new(&wasm::config(&self.target, policy)?, module)?;
-                    // The first replay learns Wasmtime's order, which each clone then knows.
-                    recording.precompile(&Policy::default(), Detail::Sizes)?;
-                    Ok(recording)
+                    Ok(Recording::new(&WasmtimeOptions::new(&self.target, policy)?.config, module)?)
                 })?;
                 self.recordings[index].push((policy.opt_level(), recording));
             }
@@ -148,8 +183,8 @@ impl<'a> Lab<'a> {
             }
             let policy = &policies[variant.policy];
             let mut recording = recording_for(recordings, policy);
-            recording.set_scatter(variant.placement.scatter(true));
-            Ok(recording.precompile(policy, Detail::Sizes)?.bytes)
+            recording.set_spacing(variant.placement.spacing(true));
+            Ok(recording.finish(policy, Detail::Sizes)?.bytes)
         };
         let built = group.par_iter().enumerate().map(build).collect::<Result<Vec<_>>>()?;
         Ok(group.iter().map(|variant| built[first_like(variant)].clone().into()).collect())
@@ -162,12 +197,15 @@ impl<'a> Lab<'a> {
         request.rewind()?;
         let ended = tied_to_parent(&mut (self.worker)())
             .stdin(request)
-            .stderr(Stdio::null())
             .output()
             .context("cannot start a worker")?;
         match postcard::from_bytes::<Reply>(&ended.stdout) {
             Ok(reply) => reply.map_err(|message| anyhow!(message)),
-            Err(_) => bail!("{}", describe_death(ended.status, self.timeout)),
+            Err(_) => bail!(
+                "{}{}",
+                describe_death(ended.status, self.timeout),
+                crate::worker::last_words(&ended.stderr)
+            ),
         }
     }
 }

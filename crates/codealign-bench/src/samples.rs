@@ -55,6 +55,9 @@ pub struct KernelSamples {
 pub struct Unit {
     /// What its placements were drawn from.
     pub seed: u64,
+    /// The runs in each timing, unless the samples were saved without it.
+    #[serde(default)]
+    pub repeats: Option<std::num::NonZeroU32>,
     /// For each placement, a timing of each policy and then of the control.
     pub placements: Vec<Vec<Timing>>,
 }

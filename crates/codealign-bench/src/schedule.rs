@@ -76,10 +76,22 @@ impl Schedule {
         }
     }
 
+    /// A guess at the time that [`rehearse`](Self::rehearse) takes.
+    pub fn rehearsal_time(&self, arms: usize) -> Duration {
+        (self.build_time + self.run_time) * arms as u32
+    }
+
     /// A guess at the time that one unit takes.
     pub fn unit_time(&self, arms: usize) -> Duration {
         let runs = self.method.rounds as u32 * (1 + u32::from(self.method.warms_up));
         (self.build_time + self.run_time * runs) * arms as u32 * self.turns.into()
+    }
+
+    /// A guess at the time of the fewest and smallest units, and of timing the extremes again.
+    pub fn least_time(&self, arms: usize) -> Duration {
+        let mut least = *self;
+        least.fit(Duration::ZERO, arms);
+        least.unit_time(arms) * (FEWEST_UNITS as u32 + 2)
     }
 
     /// The placements of the unit that has `seed`.

@@ -1,5 +1,6 @@
 //! Searches for the best flags, and confirms them on placements that the search never saw.
 
+use crate::schedule::Schedule;
 use crate::{Analysis, Experiment, Lab, Progress, Verdict};
 use anyhow::{Result, ensure};
 use codealign::Arch;
@@ -51,18 +52,25 @@ pub struct Tuning {
 
 impl Tuning {
     /// Searches for about `budget`, among policies whose text is at most `max_text_ratio`
-    /// times stock's.
+    /// times stock's. `profile_flags` are tried too, unless they are empty.
     pub fn search(
         lab: &mut Lab,
         budget: Duration,
         seed: u64,
         max_text_ratio: f64,
+        profile_flags: &str,
         progress: Progress,
     ) -> Result<Self> {
         ensure!(lab.target.is_host(), "only the host's code can be timed");
         let mut search =
             Search { lab, end: Instant::now() + budget, seed, max_text_ratio, progress, stage: 0 };
-        let mut trials = search.rank(STARTS.map(String::from).to_vec())?;
+        let guided = STARTS[..2]
+            .iter()
+            .filter(|_| !profile_flags.is_empty())
+            .map(|start| format!("{start} {profile_flags}"));
+        let starts: Vec<_> = guided.chain(STARTS.map(String::from)).collect();
+        search.judge_budget(budget, [starts.len(), 1 + CHANGES.len() + X86_CHANGES.len(), 1])?;
+        let mut trials = search.rank(starts)?;
         let Some(start) = trials.first().map(|best| best.policy.clone()) else {
             return Ok(Self { flags: None, trials, confirmation: None });
         };
@@ -92,6 +100,22 @@ struct Search<'a, 'b> {
 }
 
 impl Search<'_, '_> {
+    /// Says at the start if stages of so many `policies` cannot keep to the budget.
+    fn judge_budget(&mut self, budget: Duration, policies: [usize; STAGES as usize]) -> Result<()> {
+        let (began, mut least) = (Instant::now(), Duration::ZERO);
+        for kernel in 0..self.lab.kernels.len() {
+            let stock = with_stock(vec![STARTS[0].into()]);
+            self.lab.sizes(kernel, &stock)?;
+            let schedule = Schedule::rehearse(self.lab, kernel, &stock)?;
+            least += policies
+                .map(|count| schedule.least_time(count + 2) + schedule.rehearsal_time(count + 2))
+                .iter()
+                .sum::<Duration>();
+        }
+        self.lab.warn_once_if_over(budget, least + began.elapsed());
+        Ok(())
+    }
+
     /// Times those of `policies` that are small enough and differ in effect; best first.
     fn rank(&mut self, policies: Vec<String>) -> Result<Vec<Trial>> {
         let all = with_stock(policies);

@@ -4,8 +4,9 @@ use crate::job::{Job, Measurement, Method, Placement, Program, Reply, Variant};
 use anyhow::{Context, Result, bail, ensure};
 use codealign::Policy;
 use codealign_driver::run::{self, Arrangement, Call, Jit, Relinker, Verdict};
-use codealign_driver::wasm::{self, Sandbox};
+use codealign_driver::wasm::{Captured, Loaded, Sandbox, WasmtimeOptions};
 use codealign_driver::{Target, clif, without_panics};
+use object::{Object, ObjectSection};
 use rand::SeedableRng;
 use rand::seq::SliceRandom;
 use rand_chacha::ChaCha8Rng;
@@ -50,7 +51,8 @@ trait Runner {
 }
 
 fn perform(job: &Job) -> Result<Vec<Vec<Measurement>>> {
-    let target = Target::host()?;
+    let (cpu, wasmtime_flags) = job.host_settings.clone();
+    let target = Target { cpu, wasmtime_flags, ..Target::host()? };
     let policies =
         job.policies.iter().map(|flags| flags.parse()).collect::<Result<Vec<Policy>, _>>()?;
     match &job.program {
@@ -78,14 +80,18 @@ fn perform(job: &Job) -> Result<Vec<Vec<Measurement>>> {
                 Ok((Native { jit, program: &program }, layout))
             })
         }
-        &Program::Wasm { ref modules, ref args, ref folder, may_write } => {
-            let sandbox = Sandbox { args, folder: folder.as_ref().map(AsRef::as_ref), may_write };
+        Program::Wasm { modules, sandbox } => {
             time_groups(job, |Seat { group, index, .. }, variant| {
-                let config = wasm::config(&target, &policies[variant.policy])?;
+                let cwasm = &modules[group][index][..];
+                let text = object::File::parse(cwasm)?
+                    .section_by_name(".text")
+                    .context("a .cwasm has text")?
+                    .data()?;
                 // SAFETY: the parent compiled these bytes, and `serve`'s caller trusts it.
-                let module = unsafe { wasm::load(&config, &modules[group][index]) }?;
-                let layout = crc32fast::hash(module.text()).into();
-                Ok((Sandboxed { module, sandbox }, layout))
+                let code = unsafe {
+                    Loaded::new(WasmtimeOptions::new(&target, &policies[variant.policy])?, cwasm)
+                }?;
+                Ok((Sandboxed { code, sandbox }, crc32fast::hash(text).into()))
             })
         }
     }
@@ -114,7 +120,7 @@ fn arrange(
         placement.lead().next_multiple_of(target.arch.instruction_boundary().bytes() as usize);
     // Copies at one offset in their pages compete for the same cache and predictor sets. With a
     // dozen arms, that made a 10% gain look like an 8% loss. An odd step visits every set.
-    Arrangement { lines: rank * 5 % 64, lead, order, scatter: placement.scatter(false) }
+    Arrangement { lines: rank * 5 % 64, lead, order, spacing: placement.spacing(false) }
 }
 
 /// Loads each group's variants and lets them take turns. The order is drawn for each group and
@@ -174,6 +180,15 @@ fn spin(time: Duration) -> Duration {
     spent
 }
 
+/// The end of what a failed program wrote to standard error, to follow a message.
+pub(crate) fn last_words(errors: &[u8]) -> String {
+    const MOST_BYTES: usize = 2000;
+    match String::from_utf8_lossy(&errors[errors.len().saturating_sub(MOST_BYTES)..]).trim() {
+        "" => String::new(),
+        text => format!("; its standard error ends: {text}"),
+    }
+}
+
 struct Native<'a> {
     jit: Jit,
     program: &'a clif::Program,
@@ -202,20 +217,21 @@ impl Runner for Native<'_> {
 }
 
 struct Sandboxed<'a> {
-    module: wasmtime::Module,
-    sandbox: Sandbox<'a>,
+    code: Loaded,
+    sandbox: &'a Sandbox,
 }
 
 impl Runner for Sandboxed<'_> {
     fn run(&self, repeats: u32) -> Result<(Duration, u32)> {
         let (mut time, mut answer) = (Duration::ZERO, 0);
         for _ in 0..repeats {
-            let (exit, output) = wasm::run_captured(&self.module, self.sandbox)?;
+            let Captured { exit, mut output, errors } = self.code.run_captured(self.sandbox)?;
             match exit.status {
                 Ok(0) => {}
-                Ok(status) => bail!("exited with status {status}"),
-                Err(trap) => bail!("{}", trap.root_cause()),
+                Ok(status) => bail!("exited with status {status}{}", last_words(&errors)),
+                Err(trap) => bail!("{}{}", trap.root_cause(), last_words(&errors)),
             }
+            output.extend(exit.results.join("\n").bytes());
             (time, answer) = (time + exit.time, crc32fast::hash(&output));
         }
         Ok((time, answer))

@@ -30,7 +30,7 @@ fn samples(
                 })
                 .collect()
         };
-        Unit { seed, placements: (0..3).map(&mut placement).collect() }
+        Unit { seed, repeats: None, placements: (0..3).map(&mut placement).collect() }
     };
     let kernel = |index: usize| KernelSamples {
         name: index.to_string(),

@@ -4,35 +4,12 @@
 use crate::commands::Command;
 use anyhow::Result;
 use clap::{CommandFactory, Parser, ValueEnum};
-use codealign::{Policy, PolicyError};
-use codealign_driver::Target;
+use clap_lex::OsStrExt;
+use codealign::{HostFlags, Policy, PolicyError};
+use codealign_driver::wasm::Sandbox;
+use codealign_driver::{Input, Target};
 use std::ffi::OsString;
-
-/// The help for the commands that take policy flags.
-pub const POLICY_HELP: &str = "\
-Policy flags:
-  --preset=NAME                   stock (default), fit, gcc, gcc-2.95, llvm, ryujit, none, size
-  -malign-functions=N             Align functions to 2^N bytes
-  -malign-jumps=N                 Align blocks that nothing falls into to 2^N bytes
-  -malign-loops=N                 Align the top of each loop to 2^N bytes
-  -falign-X[=n[:m[:n2[:m2]]]]     As GCC, in bytes; X is functions, jumps, loops or labels
-  -fno-align-X                    Turn that alignment off
-  -flimit-function-alignment      Pad a function by less than its own size
-  -fmin-function-alignment=n      Align every function to at least n bytes
-  -align-all-functions=N, -align-all-blocks=N, -align-all-nofallthru-blocks=N
-                                  As LLVM, to 2^N bytes
-  -max-bytes-for-alignment=S      Pad a block or loop by at most S bytes
-  -prefalign=N                    Align each function by its size, to at most 2^N bytes
-  -mshort-branches                x86-64: use 8-bit branches where they reach
-  -mbranches-within-32B-boundaries
-                                  x86-64: keep branches and fused pairs off 32-byte boundaries
-  -ffit-loops[=LINE]              Put each inner loop on no more lines than its size needs
-  --fill=nop|trap|HEX             The bytes of padding that never runs
-  -O0, -O1, -O2 (default), -O3, -Os
-                                  -O0 drops a preset's jump and loop alignment; -Os all of it
-  -g, -gdwarf, -gcoff             -gcoff drops a preset's jump and loop alignment
-  --strict                        Fail on a skipped function or an unmet flag
-  --no-check                      Do not run the checker on the aligned code";
+use std::path::PathBuf;
 
 /// Apply, compare and audit code-alignment policies.
 #[derive(Parser)]
@@ -45,17 +22,80 @@ pub struct Cli {
     pub command: Command,
 }
 
-/// The `--target` option.
+/// The options that say what code is compiled for.
 #[derive(clap::Args)]
 pub struct TargetOption {
     /// x86_64, aarch64, alpha, or a triple [default: the host]
     #[arg(long)]
     target: Option<Target>,
+    #[command(flatten)]
+    host: HostOptions,
 }
 
 impl TargetOption {
     pub fn get(&self) -> Result<Target> {
-        self.target.clone().map_or_else(Target::host, Ok)
+        self.host.apply(self.target.clone().map_or_else(Target::host, Ok)?)
+    }
+}
+
+/// The settings of the host that will run the code.
+#[derive(clap::Args)]
+pub struct HostOptions {
+    /// A Cranelift CPU preset, such as x86-64-v3, or native. `-march=CPU` is the same
+    #[arg(long, value_name = "CPU", overrides_with = "march")]
+    march: Option<String>,
+    /// Wasmtime's own -W, -O, -C and -D options, such as '-W epoch-interruption=y'; may be repeated
+    #[arg(long, value_name = "FLAGS", allow_hyphen_values = true)]
+    wasmtime: Vec<String>,
+}
+
+impl HostOptions {
+    pub fn apply(&self, target: Target) -> Result<Target> {
+        let target =
+            Target { cpu: self.march.clone(), wasmtime_flags: self.wasmtime.join(" "), ..target };
+        target.cpu_preset()?;
+        Ok(target)
+    }
+}
+
+/// The options of every command that runs Wasm.
+#[derive(clap::Args, Default, PartialEq)]
+pub struct SandboxOptions {
+    /// Wasm: the one folder that the program sees, as `.`, and may write to
+    #[arg(long, value_name = "D")]
+    dir: Option<PathBuf>,
+    /// Wasm: set a variable of the program's environment; may be repeated
+    #[arg(long, value_name = "NAME=VALUE", value_parser = variable)]
+    env: Vec<(String, String)>,
+    /// Wasm: the program's standard input
+    #[arg(long, value_name = "FILE")]
+    pub stdin: Option<PathBuf>,
+    /// Wasm: the export to call in place of the program's main, such as 'f(1, 2)'
+    #[arg(long, value_name = "CALL")]
+    invoke: Option<String>,
+    /// Wasm: the program's arguments
+    #[arg(last = true)]
+    args: Vec<String>,
+}
+
+fn variable(text: &str) -> Result<(String, String), &'static str> {
+    let (name, value) =
+        text.split_once('=').filter(|(name, _)| !name.is_empty()).ok_or("give NAME=VALUE")?;
+    Ok((name.into(), value.into()))
+}
+
+impl SandboxOptions {
+    /// The sandbox of the program called `name`.
+    pub fn get(&self, name: &str) -> Result<Sandbox> {
+        Ok(Sandbox {
+            name: name.into(),
+            args: self.args.clone(),
+            env: self.env.clone(),
+            stdin: self.stdin.as_deref().map(Input::read).transpose()?,
+            folder: self.dir.clone().map(Into::into),
+            may_write: self.dir.is_some(),
+            invoke: self.invoke.clone(),
+        })
     }
 }
 
@@ -110,60 +150,60 @@ impl Cli {
     pub fn parse_with_policy() -> Result<(Self, Policy)> {
         let mut args = std::env::args_os();
         let mut rest: Vec<_> = args.by_ref().take(2).collect();
-        let mut policy = Policy::default();
-        let cli = Self::command();
-        if let Some(command) = rest.get(1).and_then(|name| cli.find_subcommand(name))
-            && command.get_after_help().is_some_and(|help| help.to_string().contains(POLICY_HELP))
-        {
-            rest.extend(take_policy(command, &mut args, &mut policy)?);
+        let (cli, mut policy, mut args) =
+            (Self::command(), Policy::default(), args.collect::<Vec<_>>());
+        if let Some(command) = rest.get(1).and_then(|name| cli.find_subcommand(name)) {
+            let spellings = |option: &clap::Arg| {
+                [
+                    option.get_short().map(|short| format!("-{short}")),
+                    option.get_long().map(|long| format!("--{long}")),
+                ]
+            };
+            let options =
+                command.get_arguments().filter(|option| option.get_action().takes_values());
+            let with_value: Vec<_> = options.flat_map(spellings).flatten().collect();
+            let with_value: Vec<_> = with_value.iter().map(String::as_str).collect();
+            // A compiler's users write some of the command's own options with one dash.
+            for word in flags_among(&mut args, &with_value) {
+                if word.split_once("=").and_then(|(name, _)| name.to_str()).is_some_and(|name| {
+                    name.len() > 2 && with_value.contains(&&*format!("-{name}"))
+                }) {
+                    *word = OsString::from_iter(["-".as_ref(), word.as_os_str()]);
+                }
+            }
+            if command
+                .get_after_help()
+                .is_some_and(|help| help.to_string().contains(Policy::HELP.trim_end()))
+            {
+                (policy, args) = Policy::from_args_beside(
+                    args,
+                    HostFlags { with_value: &with_value, ..HostFlags::default() },
+                )?;
+                let is_like_ours = |word: &&mut OsString| {
+                    ["-m", "-f", "-O", "-g", "-align", "--align", "-pref"]
+                        .iter()
+                        .any(|prefix| word.starts_with(prefix))
+                };
+                if let Some(word) = flags_among(&mut args, &with_value).find(is_like_ours) {
+                    return Err(PolicyError::unknown(&word.to_string_lossy()).into());
+                }
+            }
         }
         rest.extend(args);
         Ok((Self::parse_from(rest), policy))
     }
 }
 
-/// Moves policy flags from `args` into `policy`, and returns the rest. The value of one of
-/// the command's own options is never a flag, even if it looks like one.
-fn take_policy(
-    command: &clap::Command,
-    args: &mut impl Iterator<Item = OsString>,
-    policy: &mut Policy,
-) -> Result<Vec<OsString>> {
-    let takes_value = |word: &OsString| {
-        let mut options =
-            command.get_arguments().filter(|option| option.get_action().takes_values());
-        options.any(|option| {
-            let names = [
-                option.get_short().map(|short| format!("-{short}")),
-                option.get_long().map(|long| format!("--{long}")),
-            ];
-            names.iter().flatten().any(|name| word == name.as_str())
-        })
-    };
-    let mut rest = Vec::new();
-    loop {
-        let mut stop = None;
-        let run = args.by_ref().map_while(|word| {
-            if word == "--" || takes_value(&word) {
-                stop = Some(word);
-                return None;
-            }
-            Some(word)
-        });
-        for word in policy.take_flags(run.collect::<Vec<_>>())? {
-            let text = word.to_string_lossy();
-            if ["-m", "-f", "-O", "-g", "-align", "--align", "-pref"]
-                .iter()
-                .any(|prefix| text.starts_with(prefix))
-            {
-                return Err(PolicyError::unknown(&text).into());
-            }
-            rest.push(word);
-        }
-        match stop {
-            None => return Ok(rest),
-            Some(word) if word == "--" => return Ok(rest.into_iter().chain([word]).collect()),
-            Some(option) => rest.extend([option].into_iter().chain(args.next())),
-        }
-    }
+/// The words before any `--` that are not the value of an option, even if they look like a flag.
+fn flags_among<'a>(
+    args: &'a mut [OsString],
+    with_value: &[&str],
+) -> impl Iterator<Item = &'a mut OsString> {
+    let mut is_value = false;
+    let flags = args.iter_mut().filter(move |word| {
+        let is_flag = !is_value;
+        is_value = is_flag && with_value.iter().any(|option| word.as_os_str() == *option);
+        is_flag
+    });
+    flags.take_while(|word| *word != "--")
 }

@@ -1,14 +1,14 @@
 //! Assembles a function from instructions and labels, for compilers that have both.
 
 use crate::target::Decoder;
-use crate::{Arch, Boundary, Code, Error, Extent, Request, Span, SpanKind};
+use crate::{Arch, Boundary, Cfg, Code, Error, Extent, Mobility, Request, Span, SpanKind};
 use std::ops::Range;
 
 /// A place in a function that a [`Builder`] is assembling.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Label(u32);
 
-/// Assembles [`Code`] in layout order.
+/// Assembles a function in the host's order.
 ///
 /// Each branch must reach its target in the unpadded function, so on x86-64 give the long
 /// form and let `-mshort-branches` shrink it. The pass widens what padding pushes too far.
@@ -51,7 +51,7 @@ impl Builder {
 
     /// The source offset of whatever is added next.
     pub fn offset(&self) -> u32 {
-        self.code.len()
+        self.code.size()
     }
 
     /// A new label, to be bound once.
@@ -121,13 +121,25 @@ impl Builder {
         self.code.alignment = self.code.alignment.max(boundary);
     }
 
-    /// Says how often the code from here on runs, for `-ffit-loops`. Give the entry's count
+    /// Says how often the code from here on runs, for order and fitting. Give the entry's count
     /// first. A loop of weight 0 is left alone.
     pub fn weight(&mut self, count: u32) {
         self.code.weights.push((self.offset(), count));
     }
 
-    /// Forbids padding inside `range`, in source offsets.
+    /// Says that the code in `range` seldom runs, so that it goes last and gets no fitting.
+    pub fn cold(&mut self, range: Range<u32>) {
+        self.code.cold.push(range);
+    }
+
+    /// Lets a preset reorder the blocks. Say so if you move your metadata by
+    /// [`OffsetMap::ranges`](crate::OffsetMap::ranges) and sort it again, and no unwind rule
+    /// depends on order.
+    pub fn allow_reordering(&mut self) {
+        self.code.mobility = Mobility::Free;
+    }
+
+    /// Forbids padding inside `range`, in source offsets, and keeps its blocks together.
     pub fn keep_whole(&mut self, range: Range<u32>) {
         self.code.whole.push(range);
     }
@@ -145,7 +157,7 @@ impl Builder {
     }
 
     /// Fills in every use of a label. Fails if one is unbound or out of reach.
-    pub fn finish(mut self) -> Result<Code, Error> {
+    pub fn finish(mut self) -> Result<Cfg, Error> {
         for (at, kind, label) in std::mem::take(&mut self.uses) {
             let target = self.offset_of(label)?;
             let code = &mut self.code;
@@ -171,6 +183,7 @@ impl Builder {
             }
         }
         self.code.whole.sort_by_key(|range| range.start);
-        Ok(self.code)
+        self.code.cold.sort_by_key(|range| range.start);
+        Cfg::of(self.code)
     }
 }

@@ -1,24 +1,36 @@
-//! The pipeline's input: a function's bytes, and the facts that decoding cannot recover.
+//! A function as its host states it: the bytes, and the facts that decoding cannot recover. The
+//! checker believes these and nothing else. All offsets are source offsets.
 
-use crate::{Arch, Boundary, Request};
+use crate::{Arch, Boundary, Error, Request};
 use std::ops::Range;
 
-/// Where code came from, which decides how much of it must be understood.
+/// The largest function that the pass takes.
+pub const MAX_FUNCTION_BYTES: u32 = 32 << 20;
+/// The largest that padding may make one function.
+pub const MAX_OUTPUT_BYTES: u32 = 512 << 20;
+
+/// Whether a function's blocks may change places.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Origin {
-    /// A compiler that describes its output fully. Anything unexplained is an error.
+pub enum Mobility {
+    /// Never: something that we cannot move depends on their order.
+    Fixed,
+    /// Under a flag that says so, but not under a preset.
     #[default]
-    Compiler,
-    /// A file on disk. Its padding is recognised and dropped, its data is inferred, and its
-    /// references to places outside the function are left as they are.
-    Binary {
-        /// The function's address, or its offset in its section.
-        address: u64,
-        /// The padding before it.
-        gap: u32,
-        /// The alignment of its section. An address says nothing beyond that.
-        limit: Boundary,
-    },
+    OnRequest,
+    /// Under a preset too: the host moves its metadata wherever its blocks go.
+    Free,
+}
+
+/// What code may do that a compiler's own output does not.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Liberties {
+    /// Its NOPs may be padding, and be dropped.
+    pub holds_padding: bool,
+    /// It may name places outside itself with no relocation, and jump through any register.
+    /// Whoever places it looks after those distances.
+    pub names_outside: bool,
+    /// Control may go on from a trap.
+    pub resumes_after_traps: bool,
 }
 
 /// What a span that is not code holds.
@@ -50,8 +62,12 @@ pub struct Span {
 pub struct Code {
     /// The instruction set.
     pub arch: Arch,
-    /// Where the code came from.
-    pub origin: Origin,
+    /// Whether its blocks may change places.
+    pub mobility: Mobility,
+    /// What it may do that a compiler's output does not.
+    pub liberties: Liberties,
+    /// Whether it keeps nothing below the stack pointer, so that a probe may push there.
+    pub has_no_red_zone: bool,
     /// The bytes, with every internal distance filled in.
     pub bytes: Vec<u8>,
     /// The alignment that the function needs in order to be correct.
@@ -62,7 +78,7 @@ pub struct Code {
     pub relocations: Vec<u32>,
     /// Places that start a block whether or not anything branches to them.
     pub labels: Vec<u32>,
-    /// The compiler's own block starts. They bound jump tables, and start no block.
+    /// Places where the host knows that code starts. They bound jump tables, and start no block.
     pub block_hints: Vec<u32>,
     /// Control flow that no instruction shows, such as from a call to its exception
     /// handler: the end of the instruction, and where it may go.
@@ -74,11 +90,11 @@ pub struct Code {
     pub whole: Vec<Range<u32>>,
     /// The host's own alignment requests, by offset.
     pub requests: Vec<(u32, Request)>,
-    /// How often the code from each offset to the next runs. Loop fitting goes by these, or
-    /// with none by loop depth. An entry for offset 0 counts the function's calls.
+    /// How often the code from each offset to the next runs. Order and fitting go by these, or
+    /// with none by a guess. An entry for offset 0 counts the function's calls.
     pub weights: Vec<(u32, u32)>,
-    /// For benchmarks: bytes to put ahead of the loops, as an unrelated edit would.
-    pub shift: u8,
+    /// Code that the host has marked as seldom run.
+    pub cold: Vec<Range<u32>>,
 }
 
 impl Code {
@@ -107,24 +123,58 @@ impl Code {
         whole.clear();
         requests.clear();
         weights.clear();
-        self.shift = 0;
+        self.cold.clear();
         self.alignment = Boundary::NONE;
     }
 
-    pub(crate) fn len(&self) -> u32 {
+    /// Its size.
+    #[inline]
+    pub fn size(&self) -> u32 {
         self.bytes.len() as u32
     }
 
-    pub(crate) fn slice(&self, range: Range<u32>) -> &[u8] {
+    /// The bytes of `range`.
+    #[inline]
+    pub fn slice(&self, range: Range<u32>) -> &[u8] {
         &self.bytes[range.start as usize..range.end as usize]
     }
 
-    pub(crate) fn is_relocated(&self, offset: u32) -> bool {
+    /// Whether a relocated field starts at `offset`.
+    pub fn is_relocated(&self, offset: u32) -> bool {
         self.relocations.binary_search(&offset).is_ok()
     }
 
+    /// The target of the word at `at`, if it can be an entry of the table at `table`.
+    pub fn table_entry(&self, table: u32, at: u32) -> Option<u32> {
+        let target = table.checked_add_signed(crate::target::word_at(&self.bytes, at)? as i32)?;
+        let outside_table = target < table || target >= at + 4;
+        let aligned = self.arch.instruction_boundary().holds(target.into());
+        (outside_table && aligned && target < self.size()).then_some(target)
+    }
+
+    /// Refuses facts that lie outside the function, so that later steps can index freely.
+    pub(crate) fn validate(&self) -> Result<(), Error> {
+        if self.bytes.len() > MAX_FUNCTION_BYTES as usize {
+            return Err(Error::TooLarge);
+        }
+        let mut end = 0;
+        for Span { range, .. } in &self.spans {
+            if range.start < end || range.end <= range.start {
+                return Err(Error::Misplaced(range.start));
+            }
+            end = range.end;
+        }
+        let edges = self.edges.iter().flat_map(|&(from, to)| [from.wrapping_sub(1), to]);
+        let inside =
+            edges.chain(self.requests.iter().map(|&(at, _)| at)).map(|at| at.saturating_add(1));
+        match inside.chain(self.labels.iter().copied()).chain([end]).find(|&at| at > self.size()) {
+            Some(outside) => Err(Error::Misplaced(outside)),
+            None => Ok(()),
+        }
+    }
+
     /// The modulus that constants keep their offset in. No load needs more than 64.
-    pub(crate) fn constant_boundary(&self) -> Boundary {
+    pub fn constant_boundary(&self) -> Boundary {
         self.alignment.min(Boundary::covering(64)).max(self.arch.instruction_boundary())
     }
 }

@@ -2,6 +2,9 @@
 //! finding dominators in a flowgraph", 1979). It takes O(E log N) on any graph, where the
 //! iterative algorithms are quadratic on deep nests.
 
+use crate::cfg::Edge;
+use crate::ids::refill;
+
 /// No block, or a block that the entry does not reach.
 pub(crate) const NONE: u32 = u32::MAX;
 
@@ -29,12 +32,6 @@ impl Adjacency {
         &self.neighbours
             [self.bounds[block as usize] as usize..self.bounds[block as usize + 1] as usize]
     }
-}
-
-/// Resets `list` to `len` copies of `value`, keeping its allocation.
-pub(crate) fn refill<T: Clone>(list: &mut Vec<T>, len: usize, value: T) {
-    list.clear();
-    list.resize(len, value);
 }
 
 /// A reached block. Every field but `block` holds a depth-first number.
@@ -66,9 +63,9 @@ pub(crate) struct Dominance {
 }
 
 impl Dominance {
-    pub fn compute(&mut self, blocks: usize, edges: &[(u32, u32)]) {
-        self.successors.rebuild(blocks, edges.iter().copied());
-        self.predecessors.rebuild(blocks, edges.iter().map(|&(from, to)| (to, from)));
+    pub fn compute(&mut self, blocks: usize, edges: &[Edge]) {
+        self.successors.rebuild(blocks, edges.iter().map(|edge| (edge.from.0, edge.to.0)));
+        self.predecessors.rebuild(blocks, edges.iter().map(|edge| (edge.to.0, edge.from.0)));
         self.number_depth_first(blocks);
         self.find_dominators();
         self.number_tree();
@@ -184,6 +181,7 @@ fn lowest_on_path(nodes: &mut [Node], path: &mut Vec<(u32, u32)>, start: u32) ->
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::{BlockId, cfg::EdgeKind};
     use rand::{Rng, SeedableRng};
 
     fn reaches_without(edges: &[(u32, u32)], goal: u32, removed: Option<u32>) -> bool {
@@ -207,7 +205,9 @@ mod tests {
             let edges: Vec<_> = (0..rng.random_range(0..blocks * 3))
                 .map(|_| (rng.random_range(0..blocks), rng.random_range(0..blocks)))
                 .collect();
-            dominance.compute(blocks as usize, &edges);
+            let edge =
+                |&(from, to)| Edge { from: BlockId(from), to: BlockId(to), kind: EdgeKind::Taken };
+            dominance.compute(blocks as usize, &Vec::from_iter(edges.iter().map(edge)));
             for (upper, lower) in
                 (0..blocks).flat_map(|upper| (0..blocks).map(move |lower| (upper, lower)))
             {

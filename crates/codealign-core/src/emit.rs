@@ -1,11 +1,13 @@
 //! Writes the settled layout as bytes, and points every distance at its new place.
 
-use crate::function::Function;
-use crate::offsets::Shift;
-use crate::plan::{Placement, Plan};
+use crate::plan::{self, Subject};
 use crate::relax::Layout;
-use crate::target::word_at;
-use crate::{Boundary, Code, Error, Fill, OffsetMap, Pad, Request, Rules, Setting, Span, SpanKind};
+use crate::sequence::Piece;
+use crate::target::{CounterAt, CounterField};
+use crate::{
+    BlockId, Boundary, Error, Fate, Fill, OffsetMap, OutputOffset, Pad, Segment, Setting, Side,
+    SourceOffset, Span, SpanKind,
+};
 
 /// An aligned function.
 #[derive(Clone, Debug, Default)]
@@ -22,172 +24,211 @@ pub struct Aligned {
     pub alignment: Boundary,
     /// Where each source offset went.
     pub offsets: OffsetMap,
+    /// The same as a claim for the checker: the segments in output order, then those dropped.
+    pub segments: Vec<Segment>,
     /// The pads within `bytes`, in order.
     pub pads: Vec<Pad>,
     /// The spans of the source that were taken not to be code.
     pub spans: Vec<Span>,
-    /// Each request, made definite, with the source offset that it was made of.
-    pub requests: Vec<(u32, Request)>,
+    /// Whether it holds probes.
+    pub is_counting: bool,
+    /// The fields of its probes that the host must relocate, each with its counter's index.
+    pub counter_fields: Vec<(u32, CounterField, u32)>,
 }
 
 impl Aligned {
-    pub(crate) fn emit(
-        &mut self,
-        code: &Code,
-        function: &Function,
-        plan: &Plan,
-        layout: &Layout,
-        rules: &Rules,
-    ) -> Result<(), Error> {
+    pub(crate) fn emit(&mut self, subject: Subject, layout: &Layout) -> Result<(), Error> {
+        let Subject { cfg, sequence, .. } = subject;
         self.gap.clear();
         self.gap_setting = None;
         self.gap_lead = layout.slots.first().map_or(0, |entry| entry.lead.into());
         self.bytes.clear();
-        self.offsets.begin();
-        self.pads.clear();
-        self.spans.clone_from(&function.spans);
-        self.alignment = layout.alignment;
-        self.requests.clear();
-        let on_code = layout
-            .placements
-            .iter()
-            .filter(|placement| placement.residue == 0)
-            .map(|placement| (&function.blocks[placement.block as usize], placement.request));
-        self.requests.extend(
-            on_code
-                .filter(|(block, _)| block.is_code())
-                .map(|(block, request)| (block.start, request)),
+        self.bytes.reserve(
+            layout.slots.last().map_or(0, |last| last.end() - layout.slots[0].start) as usize,
         );
+        self.segments.clear();
+        self.pads.clear();
+        self.counter_fields.clear();
+        self.spans.clone_from(&cfg.spans);
+        (self.alignment, self.is_counting) = (layout.alignment, sequence.first_counter.is_some());
 
-        self.write_blocks(code, function, plan, layout, rules)?;
-        self.offsets.finish(code.len());
-        self.patch_references(function)?;
-        self.patch_tables(code, function);
-        Ok(())
-    }
-
-    fn write_blocks(
-        &mut self,
-        code: &Code,
-        function: &Function,
-        plan: &Plan,
-        layout: &Layout,
-        rules: &Rules,
-    ) -> Result<(), Error> {
-        let entry = layout.slots.first().map_or(layout.base, |slot| slot.start);
-        self.bytes.reserve(layout.slots.last().map_or(0, |slot| slot.end() - entry) as usize);
-        let mut groups = layout.placements.chunk_by(|a, b| a.block == b.block).peekable();
-        let (mut address, mut source_end, mut resized) = (layout.base, 0, false);
-        for (index, (block, slot)) in function.blocks.iter().zip(&layout.slots).enumerate() {
+        let mut groups = layout.placements.chunk_by(|a, b| a.position == b.position).peekable();
+        let mut address = layout.base;
+        for (position, (piece, slot)) in sequence.pieces.iter().zip(&layout.slots).enumerate() {
             let group =
-                groups.next_if(|group| group[0].block as usize == index).unwrap_or_default();
-            let new_end = self.bytes.len() as u32;
+                groups.next_if(|group| group[0].position as usize == position).unwrap_or_default();
             if slot.start > address {
-                let (shift, lead) = (layout.shift_among(index..index + 1), slot.lead.into());
-                let asked = Layout::deciding(group, address + shift + lead)
-                    .map(|(Placement { request, .. }, gap)| (request.setting, request.fill, gap));
-                let fixed = [(Setting::Shift, None, shift), (Setting::Fit, None, lead)];
+                let (spacer, lead) =
+                    (layout.spacer_among(position..position + 1), slot.lead.into());
+                let asked = Layout::deciding(group, address + spacer + lead);
+                let asked = asked.map(|(it, gap)| (it.request.setting, it.request.fill, gap));
+                let fixed = [(Setting::Spacer, None, spacer), (Setting::Fit, None, lead)];
                 for (setting, fill, len) in
                     fixed.into_iter().chain(asked).filter(|&(.., len)| len > 0)
                 {
-                    let pad = Pad {
-                        offset: self.bytes.len() as u32,
-                        len,
-                        cause: plan.cause(function, index, setting),
-                        setting,
-                        executed: function.is_fallen_into(index),
-                    };
-                    self.write_pad(code, rules, pad, fill, address, index == 0);
+                    self.write_pad(subject, position, setting, fill, address..address + len);
                     address += len;
                 }
             }
-            let new_start = self.bytes.len() as u32;
-            if resized || new_start != new_end || block.start != source_end {
-                self.offsets
-                    .push(Shift { old: (source_end, block.start), new: (new_end, new_start) });
-            }
-            match block.branch {
-                None => self.bytes.extend_from_slice(code.slice(block.start..block.end)),
-                Some(branch) => {
-                    let branch_start = block.end - u32::from(branch.len);
-                    self.bytes.extend_from_slice(code.slice(block.start..branch_start));
-                    let from = entry + self.bytes.len() as u32;
-                    let distance =
-                        i64::from(layout.slots[branch.target as usize].start) - i64::from(from);
-                    let inst = code.slice(branch_start..block.end);
-                    code.arch
-                        .write_branch(
-                            &mut self.bytes,
-                            inst,
-                            slot.is_long || slot.is_stretched,
-                            distance,
-                        )
-                        .ok_or(Error::OutOfReach(branch_start))?;
-                }
-            }
-            (address, source_end, resized) =
-                (slot.end(), block.end, slot.size != block.end - block.start);
+            self.write_piece(subject, layout, position, piece)?;
+            address = slot.end();
         }
-        if resized || source_end != code.len() {
-            let end = self.bytes.len() as u32;
-            self.offsets.push(Shift { old: (source_end, code.len()), new: (end, end) });
+        self.map_offsets(subject, layout);
+        self.patch_fixups(subject)?;
+        self.patch_tables(subject, layout);
+        Ok(())
+    }
+
+    #[inline]
+    fn end(&self) -> OutputOffset {
+        OutputOffset(self.bytes.len() as u32)
+    }
+
+    #[inline]
+    fn write_piece(
+        &mut self,
+        Subject { cfg, sequence, .. }: Subject,
+        layout: &Layout,
+        position: usize,
+        piece: &Piece,
+    ) -> Result<(), Error> {
+        let (target, start) = (sequence.arch.target(), self.end());
+        if let Some(((counter, first), probing)) =
+            piece.probe.zip(sequence.first_counter).zip(target.probing.as_ref())
+        {
+            let at = match first {
+                CounterAt::Address(first) => CounterAt::Address(first + 8 * u64::from(counter)),
+                CounterAt::Relocated => {
+                    self.counter_fields.extend(
+                        probing.fields.iter().map(|&(at, field)| (start.0 + at, field, counter)),
+                    );
+                    first
+                }
+            };
+            (probing.write)(&mut self.bytes, at);
+        } else if piece.start < piece.end {
+            self.bytes
+                .extend_from_slice(SourceOffset::slice(&cfg.source.bytes, piece.start..piece.end));
+            self.segments.push(Segment {
+                source: piece.start..piece.end,
+                output: start..self.end(),
+                fate: Fate::Copied,
+            });
+        }
+        if let Some(branch) = piece.branch {
+            let start = self.end();
+            let distance = i64::from(layout.offset(branch.target as usize).0) - i64::from(start.0);
+            let form = layout.slots[position].written_form();
+            (target.branching.write)(&mut self.bytes, branch.test, form, distance)
+                .ok_or(Error::OutOfReach(piece.end.0))?;
+            if branch.source_len > 0 {
+                let source = piece.end..piece.source_end();
+                self.segments.push(Segment {
+                    source,
+                    output: start..self.end(),
+                    fate: Fate::Rewritten,
+                });
+            }
         }
         Ok(())
     }
 
     fn write_pad(
         &mut self,
-        code: &Code,
-        rules: &Rules,
-        pad: Pad,
+        subject: Subject,
+        position: usize,
+        setting: Setting,
         fill: Option<Fill>,
-        address: u32,
-        is_gap: bool,
+        addresses: std::ops::Range<u32>,
     ) {
+        let Subject { sequence, spans, rules, .. } = subject;
+        let pad = Pad {
+            offset: self.end().0,
+            len: addresses.len() as u32,
+            cause: plan::cause(sequence, spans, position, setting),
+            setting,
+            executed: sequence.is_fallen_into(position),
+            runs: None,
+        };
         tracing::debug!(
             offset = pad.offset,
             bytes = pad.len,
             executed = pad.executed,
             cause = %pad.cause,
-            reason = rules.source_of(pad.setting),
+            reason = rules.source_of(setting),
             "pad"
         );
         let fill = match (pad.executed, fill.or(rules.fill())) {
             (true, _) => Fill::Nop,
-            _ if pad.setting == Setting::Required && !is_gap => Fill::ZEROS,
+            _ if setting == Setting::Required && position > 0 => Fill::ZEROS,
             (false, Some(fill)) => fill,
             // What the host would have written without us.
-            (false, None) if pad.setting == Setting::Required => Fill::ZEROS,
+            (false, None) if setting == Setting::Required => Fill::ZEROS,
             (false, None) => Fill::Nop,
         };
-        if is_gap {
-            self.gap_setting = Some(pad.setting);
-            code.arch.write_fill(&mut self.gap, fill, address, pad.len);
+        if position == 0 {
+            self.gap_setting = Some(setting);
+            sequence.arch.write_fill(&mut self.gap, fill, addresses.start, pad.len);
         } else {
             self.pads.push(pad);
-            code.arch.write_fill(&mut self.bytes, fill, address, pad.len);
+            sequence.arch.write_fill(&mut self.bytes, fill, addresses.start, pad.len);
         }
     }
 
-    fn patch_references(&mut self, function: &Function) -> Result<(), Error> {
-        for reference in &function.references {
-            let start = self.offsets.start(reference.start);
-            let distance = i64::from(self.offsets.start(reference.target)) - i64::from(start);
-            let inst = &mut self.bytes[start as usize..][..reference.len.into()];
-            reference.field.patch(inst, distance).ok_or(Error::OutOfReach(reference.start))?;
+    fn map_offsets(&mut self, Subject { cfg, sequence, .. }: Subject, layout: &Layout) {
+        let sizes = (SourceOffset(cfg.source.size()), self.end());
+        let entry = |block: BlockId| {
+            if block.index() < cfg.blocks.len() {
+                layout.offset(sequence.entry_of(block))
+            } else {
+                sizes.1
+            }
+        };
+        let padding = cfg.spans.iter().filter(|span| span.kind == SpanKind::Padding).map(
+            |Span { range, .. }| {
+                let (start, end) = (SourceOffset(range.start), SourceOffset(range.end));
+                (start, end, cfg.block_at(start).next())
+            },
+        );
+        for (start, end, onward) in sequence.dropped.iter().copied().chain(padding) {
+            self.segments.push(Segment {
+                source: start..end,
+                output: entry(onward)..entry(onward),
+                fate: Fate::Dropped,
+            });
+        }
+        self.offsets.make(&self.segments, sizes, !sequence.is_in_hosts_order);
+        for (id, block) in
+            BlockId::all(cfg.blocks.len()).zip(&cfg.blocks).filter(|_| self.is_counting)
+        {
+            if sequence.pieces[sequence.entry_of(id)].probe.is_some() {
+                self.offsets.add_landing(block.start, entry(id));
+            }
+        }
+    }
+
+    fn patch_fixups(&mut self, Subject { cfg, .. }: Subject) -> Result<(), Error> {
+        for fixup in &cfg.fixups {
+            let start = self.offsets.image(fixup.at, Side::Start);
+            let distance =
+                i64::from(self.offsets.image(fixup.target, Side::Landing).0) - i64::from(start.0);
+            let inst = &mut self.bytes[start.0 as usize..][..fixup.len.into()];
+            fixup.field.patch(inst, distance).ok_or(Error::OutOfReach(fixup.at.0))?;
         }
         Ok(())
     }
 
-    fn patch_tables(&mut self, code: &Code, function: &Function) {
-        for Span { range, .. } in function.spans.iter().filter(|span| span.kind == SpanKind::Table)
-        {
-            let table = self.offsets.start(range.start);
-            for at in range.clone().step_by(4) {
-                let entry = word_at(&code.bytes, at).expect("the lifter read every entry");
-                let target = self.offsets.start(range.start.wrapping_add(entry));
-                self.bytes[(table + at - range.start) as usize..][..4]
-                    .copy_from_slice(&target.wrapping_sub(table).to_le_bytes());
+    fn patch_tables(&mut self, Subject { cfg, sequence, .. }: Subject, layout: &Layout) {
+        for Span { range, .. } in cfg.spans.iter().filter(|span| span.kind == SpanKind::Table) {
+            let (table, dispatch) =
+                (self.offsets.start(range.start), cfg.block_at(SourceOffset(range.start - 1)));
+            for (at, target) in (table as usize..).step_by(4).zip(cfg.cases_of(dispatch)) {
+                let probe =
+                    sequence.cases.binary_search_by_key(&(dispatch, target), |&(case, _)| case);
+                let position = probe
+                    .map_or(sequence.entry_of(target), |found| sequence.cases[found].1 as usize);
+                self.bytes[at..][..4]
+                    .copy_from_slice(&layout.offset(position).0.wrapping_sub(table).to_le_bytes());
             }
         }
     }

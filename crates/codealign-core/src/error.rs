@@ -16,7 +16,9 @@ pub enum Error {
     #[error("the instruction at offset {0:#x} leaves the function without a relocation")]
     Escapes(u32),
     /// An indirect jump here may go anywhere.
-    #[error("the indirect jump at offset {0:#x} is neither a jump table nor a tail call")]
+    #[error(
+        "the indirect jump at offset {0:#x} is no jump table, tail call or stack switch of a known shape"
+    )]
     ComputedJump(u32),
     /// The jump table here has no certain end.
     #[error("the end of the jump table at offset {0:#x} is unknown")]
@@ -42,6 +44,11 @@ pub enum Error {
     /// Under `--strict`, `-ffit-loops` found no way to fit the loop at this output offset.
     #[error("no padding can fit the loop at offset {0:#x}")]
     NoRoom(u32),
+    /// Probes were asked for, and would spoil the code or do not exist for its target.
+    #[error(
+        "it cannot be counted: its target has no probe, or it may keep data below the stack pointer"
+    )]
+    CannotCount,
     /// The function needs a boundary above [`Boundary::MAX`].
     #[error("it needs a boundary above {} bytes", Boundary::MAX)]
     OverAligned,

@@ -1,8 +1,8 @@
-//! Code alignment for compiler back ends: policies, layout, emission and a checker.
+//! Code layout for compiler back ends: block order, alignment, emission and a checker.
 //!
-//! This crate knows nothing of Cranelift and does no I/O. Describe a function with a
-//! [`Builder`] (or as already assembled [`Code`]), resolve a [`Policy`] into [`Rules`],
-//! and give both to an [`Aligner`].
+//! This crate knows nothing of Cranelift, and reads no file but a profile. Describe a function
+//! with a [`Builder`], resolve a [`Policy`] into [`Rules`], and give both to an [`Aligner`]. A
+//! front end for code that is already assembled makes its [`Cfg`] with an [`Outline`].
 //!
 //! ```
 //! use codealign_core::{Aligner, Arch, Builder, OptLevel, Policy, Start};
@@ -28,44 +28,61 @@
 //!
 //! - **Source**: the code as it was handed to us. Input offsets are source offsets.
 //! - **Block**: a span of source bytes with at most one branch, at its end.
+//! - **Piece**: a block, part of one, or something added, in its place in the final order.
+//! - **Segment**: a run of source bytes, with the place that it went to.
+//! - **Probe**: added code that counts.
 //! - **Request**: a wish that a block start on a boundary.
 //! - **Pad**: bytes put before a block. It is *executed* if control can fall into it.
 //! - **Gap**: the pad before a function's entry, which lies outside its symbol.
 
 mod boundary;
 mod builder;
+mod cfg;
 mod check;
 mod code;
+mod coverage;
+mod describe;
 mod dominance;
 mod emit;
 mod error;
 mod fit;
-mod function;
-mod lift;
+mod ids;
 mod loops;
-
+mod marks;
 mod offsets;
+mod order;
 mod pipeline;
 mod plan;
 mod policy;
+mod profile;
 mod relax;
 mod report;
 mod request;
-mod shift;
+mod sequence;
 pub mod target;
+mod weigh;
 
 pub use boundary::Boundary;
 pub use builder::{Builder, Label};
-pub use check::{Anchor, CheckError, Checker};
-pub use code::{Code, Origin, Span, SpanKind};
+pub use cfg::{Block, Cfg, Outline, Site, Terminator};
+pub use check::{Anchor, CheckError, Checker, Tagged};
+pub use code::{Code, Liberties, MAX_FUNCTION_BYTES, MAX_OUTPUT_BYTES, Mobility, Span, SpanKind};
+pub use coverage::{Coverage, ProfileTotals};
 pub use emit::Aligned;
 pub use error::Error;
-pub use offsets::{OffsetMap, Side};
-pub use pipeline::{Aligner, MAX_FUNCTION_BYTES, MAX_OUTPUT_BYTES, Start};
-pub use policy::{Explanation, Host, Note, OptLevel, Policy, PolicyError, Rules, Setting};
+pub use ids::{BlockId, OutputOffset, SourceOffset};
+pub use marks::Marks;
+pub use offsets::{Fate, OffsetMap, Segment, Side};
+pub use pipeline::{Aligner, Extras, Spacing};
+pub use plan::{Opening, Spacer};
+pub use policy::{
+    Explanation, Host, HostFlags, Note, OptLevel, Policy, PolicyError, Rules, Setting,
+};
+pub use profile::{FunctionKey, Profile, ProfileError, ProfileHeader};
+pub use relax::Start;
 pub use report::{
-    BlockReport, CACHE_LINE, Cause, Detail, FunctionReport, LoopDecision, LoopReport, Pad, Reason,
-    Report, Totals,
+    BlockReport, CACHE_LINE, Cause, Change, Counts, Detail, Edit, FunctionReport, Jump,
+    LoopDecision, LoopReport, Pad, Reason, Report, Totals,
 };
 pub use request::{Extent, Fill, Request};
 pub use target::Arch;

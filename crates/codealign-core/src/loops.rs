@@ -1,37 +1,31 @@
-//! Natural loops, from dominance.
+//! Natural loops, from dominance. They do not depend on the order of the blocks.
 //!
 //! A backward branch is no loop: a cold block jumps back without looping. An edge closes a
 //! loop only if its target dominates its origin, so a cycle with two entries is none.
 
-use crate::dominance::{Dominance, NONE, refill};
-use crate::function::Function;
+use crate::BlockId;
+use crate::cfg::Edge;
+use crate::dominance::{Dominance, NONE};
+use crate::ids::refill;
 
 /// A natural loop. Back edges that share a header make one loop.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Loop {
-    pub header: u32,
-    /// Its first and last blocks in layout order.
-    pub top: u32,
-    pub bottom: u32,
+    pub header: BlockId,
     /// 1 for an outermost loop.
     pub depth: u32,
     pub is_innermost: bool,
-    /// Whether every live block from top to bottom belongs to it.
-    pub is_contiguous: bool,
-    members: u32,
-    pub parent: u32,
+    /// The region around it.
+    pub parent: usize,
     /// The outermost loop found around it so far, as a path-compressed link.
     root: u32,
+    /// The loops within it, as an interval of a preorder.
+    first: u32,
+    size: u32,
 }
 
-impl Loop {
-    /// The blocks from its first to its last.
-    pub fn blocks(&self) -> std::ops::Range<usize> {
-        self.top as usize..self.bottom as usize + 1
-    }
-}
-
-/// The loops of one function.
+/// The loops of one function. A *region* is the index of a loop, or for the rest of the function,
+/// the number of loops.
 #[derive(Debug, Default)]
 pub(crate) struct Loops {
     /// Inner loops come before the loops around them.
@@ -40,21 +34,19 @@ pub(crate) struct Loops {
     owner: Vec<u32>,
     dominance: Dominance,
     worklist: Vec<u32>,
-    live_before: Vec<u32>,
 }
 
 impl Loops {
-    pub fn find(&mut self, function: &Function) {
+    pub fn find(&mut self, blocks: usize, edges: &[Edge]) {
         self.clear();
-        // Every cycle has an edge that goes backward in the layout.
-        if function.edges.iter().all(|(from, to)| from < to) {
+        // Every cycle has an edge that goes backward.
+        if edges.iter().all(|edge| edge.from < edge.to) {
             return;
         }
-        let blocks = function.blocks.len();
-        self.dominance.compute(blocks, &function.edges);
+        self.dominance.compute(blocks, edges);
         refill(&mut self.owner, blocks, NONE);
         self.collect_bodies();
-        self.measure(blocks);
+        self.number();
     }
 
     pub fn clear(&mut self) {
@@ -62,112 +54,102 @@ impl Loops {
         self.owner.clear();
     }
 
-    /// The innermost loop around a block.
-    pub fn around(&self, block: usize) -> Option<&Loop> {
-        self.all.get(*self.owner.get(block)? as usize)
+    /// The innermost region around a block.
+    #[inline]
+    pub fn region(&self, block: BlockId) -> usize {
+        self.owner.get(block.index()).map_or(0, |&owner| (owner as usize).min(self.all.len()))
     }
 
-    /// The index of that loop, or with none, the number of loops.
+    /// Whether region `inner` is `outer`, or lies within it.
     #[inline]
-    pub fn region(&self, block: usize) -> usize {
-        (self.owner[block] as usize).min(self.all.len())
+    pub fn contains(&self, outer: usize, inner: usize) -> bool {
+        self.all.get(outer).is_none_or(|outer| {
+            self.all
+                .get(inner)
+                .is_some_and(|inner| inner.first.wrapping_sub(outer.first) < outer.size)
+        })
+    }
+
+    /// Whether `header` is that of a loop around `block`.
+    pub fn is_header_around(&self, header: BlockId, block: BlockId) -> bool {
+        let region = self.region(header);
+        self.all.get(region).is_some_and(|found| found.header == header)
+            && self.contains(region, self.region(block))
     }
 
     /// Whether an edge leaves the innermost loop around its origin.
     #[inline]
-    pub fn is_exit(&self, from: u32, to: u32) -> bool {
-        let (own, other) = (self.owner[from as usize], self.owner[to as usize]);
-        own != other
-            && own != NONE
-            && self.all.get(other as usize).is_none_or(|other| other.parent != own)
+    pub fn is_exit(&self, from: BlockId, to: BlockId) -> bool {
+        !self.contains(self.region(from), self.region(to))
     }
 
-    /// The number of loops around a block.
-    pub fn depth(&self, block: usize) -> u32 {
-        self.around(block).map_or(0, |found| found.depth)
-    }
-
-    /// The number of loops that hold both a block and the one before it.
-    pub fn depth_before(&self, block: usize) -> u32 {
-        let is_top = self.around(block).is_some_and(|found| found.top as usize == block);
-        self.depth(block - 1).min(self.depth(block) - u32::from(is_top))
-    }
-
-    /// Whether a block is reached, and is in no innermost loop. There must be loops.
-    pub fn is_between_inner_loops(&self, block: usize) -> bool {
-        self.around(block)
-            .map_or_else(|| self.dominance.is_reached(block as u32), |found| !found.is_innermost)
+    /// Whether the entry reaches a block. There must be loops.
+    pub fn is_reached(&self, block: BlockId) -> bool {
+        self.dominance.is_reached(block.0)
     }
 
     /// Walks back from each header's latches. An inner loop, found earlier, is crossed in
     /// one step, so each edge is walked once however deep the nest.
     fn collect_bodies(&mut self) {
         let Self { all, owner, dominance, worklist, .. } = self;
+        let predecessors = |block| {
+            dominance
+                .predecessors
+                .of(block)
+                .iter()
+                .copied()
+                .filter(|&from| dominance.is_reached(from))
+        };
         for header in dominance.preorder().rev() {
-            let predecessors = |block| {
-                dominance
-                    .predecessors
-                    .of(block)
-                    .iter()
-                    .copied()
-                    .filter(|&from| dominance.is_reached(from))
-            };
             worklist
                 .extend(predecessors(header).filter(|&latch| dominance.dominates(header, latch)));
             if worklist.is_empty() {
                 continue;
             }
             let own = all.len() as u32;
-            let mut found = Loop {
-                header,
-                top: header,
-                bottom: header,
+            let parent = usize::MAX;
+            all.push(Loop {
+                header: BlockId(header),
                 depth: 1,
                 is_innermost: true,
-                is_contiguous: false,
-                members: 1,
-                parent: NONE,
+                parent,
                 root: own,
-            };
-            all.push(found);
+                first: 0,
+                size: 1,
+            });
             owner[header as usize] = own;
-            while let Some(block) = worklist.pop() {
-                let (entry, top, bottom, members) = if owner[block as usize] == NONE {
+            while let Some(mut block) = worklist.pop() {
+                if owner[block as usize] == NONE {
                     owner[block as usize] = own;
-                    (block, block, block, 1)
                 } else {
                     let inner = outermost(all, owner[block as usize]);
                     if inner == own {
                         continue;
                     }
-                    let inner = &mut all[inner as usize];
-                    (inner.parent, inner.root) = (own, own);
-                    found.is_innermost = false;
-                    (inner.header, inner.top, inner.bottom, inner.members)
-                };
-                found.top = found.top.min(top);
-                found.bottom = found.bottom.max(bottom);
-                found.members += members;
-                worklist.extend(predecessors(entry));
+                    // Until `number`, `first` is relative to the parent's.
+                    let (inner, so_far) = (inner as usize, all[own as usize].size);
+                    all[inner] =
+                        Loop { parent: own as usize, root: own, first: so_far, ..all[inner] };
+                    all[own as usize].size += all[inner].size;
+                    all[own as usize].is_innermost = false;
+                    block = all[inner].header.0;
+                }
+                worklist.extend(predecessors(block));
             }
-            all[own as usize] = found;
         }
     }
 
-    fn measure(&mut self, blocks: usize) {
-        refill(&mut self.live_before, blocks + 1, 0);
-        for block in 0..blocks {
-            self.live_before[block + 1] =
-                self.live_before[block] + u32::from(self.dominance.is_reached(block as u32));
-        }
-        for index in (0..self.all.len()).rev() {
-            let depth =
-                self.all.get(self.all[index].parent as usize).map_or(1, |parent| parent.depth + 1);
+    fn number(&mut self) {
+        let (count, mut numbered) = (self.all.len(), 0);
+        for index in (0..count).rev() {
+            let parent = self.all.get(self.all[index].parent).copied();
             let found = &mut self.all[index];
-            found.depth = depth;
-            found.is_contiguous = self.live_before[found.bottom as usize + 1]
-                - self.live_before[found.top as usize]
-                == found.members;
+            if let Some(parent) = parent {
+                (found.depth, found.first) = (parent.depth + 1, parent.first + found.first);
+            } else {
+                (found.parent, found.first) = (count, numbered);
+                numbered += found.size;
+            }
         }
     }
 }

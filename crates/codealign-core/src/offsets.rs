@@ -1,38 +1,61 @@
 //! Where each source offset ended up.
 
-/// Which instruction an offset belongs to, where a pad has come between two.
+use crate::{Marks, OutputOffset, SourceOffset};
+use std::ops::Range;
+
+/// Which instruction an offset belongs to, where something has come between two.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Side {
-    /// The start of the instruction after it: a trap, a handler, a label.
+    /// The start of the instruction after it: a trap.
     Start,
+    /// Where control enters in order to run that instruction: a handler, a label.
+    Landing,
     /// The end of the instruction before it: a return address, a stack map.
     End,
-    /// Like `Start`, but it may lie inside an instruction: a relocation, a debug range.
+    /// Like `Start`, but it may lie inside an instruction: a relocation.
     Within,
 }
 
-/// A seam at which bytes were added or removed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Shift {
-    /// The end of what comes before and the start of what follows, in the source.
-    pub old: (u32, u32),
-    /// The same in the output.
-    pub new: (u32, u32),
+/// What became of a segment.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Fate {
+    /// Its bytes were copied, and the distances in them changed.
+    #[default]
+    Copied,
+    /// It is one branch or jump, and was written anew.
+    Rewritten,
+    /// It is padding or one jump, and is gone. Its output is empty, and lies where control goes on.
+    Dropped,
+}
+
+/// A run of source bytes, and where it went.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Segment {
+    /// The run.
+    pub source: Range<SourceOffset>,
+    /// Where it went.
+    pub output: Range<OutputOffset>,
+    /// How.
+    pub fate: Fate,
 }
 
 /// Maps source offsets to output offsets, both from the function's symbol. The default moves
 /// nothing.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct OffsetMap {
-    /// None, or the seams between one that moves nothing and one that no offset reaches.
-    shifts: Vec<Shift>,
-    /// For each source offset, the last of them at or before it. Metadata has an offset for
-    /// most instructions, and a search for each would mispredict.
-    passed: Vec<u32>,
+    /// The segments in source order, and last an empty one at the end. Empty if nothing moved.
+    segments: Vec<Segment>,
+    /// Where each of them starts. Metadata has an offset for most instructions, and finding each
+    /// one's segment by rank takes no branch, where a search would mispredict.
+    starts: Marks,
+    /// The blocks that a probe stands before, and where that starts.
+    landings: Vec<(SourceOffset, OutputOffset)>,
+    is_reordered: bool,
 }
 
 impl OffsetMap {
-    /// The new start of the instruction that started at `offset`.
+    /// The new start of the instruction that started at `offset`. For a jump that was dropped,
+    /// that is where it led.
     #[inline]
     pub fn start(&self, offset: u32) -> u32 {
         self.map(offset, Side::Start)
@@ -46,50 +69,119 @@ impl OffsetMap {
 
     /// Whether nothing moved.
     pub fn is_identity(&self) -> bool {
-        self.shifts.is_empty()
+        self.segments.is_empty()
+    }
+
+    /// Whether blocks may have changed places. If so, tables by offset must be sorted again, and
+    /// ranges split by [`ranges`](Self::ranges).
+    pub fn is_reordered(&self) -> bool {
+        self.is_reordered
     }
 
     /// The image of `offset`.
     #[inline]
     pub fn map(&self, offset: u32, side: Side) -> u32 {
-        let Some(&passed) = self.passed.get(offset as usize).or(self.passed.last()) else {
-            return offset;
-        };
-        let passed = passed as usize;
-        let (shift, next) = (self.shifts[passed], self.shifts[passed + 1]);
-        let stays_before = (side == Side::End) & (offset <= shift.old.1);
-        let image = if stays_before {
-            shift.new.0
-        } else {
-            shift.new.1.saturating_add(offset.saturating_sub(shift.old.1))
-        };
-        // An offset inside a branch that shrank must not pass the branch's end.
-        image.min(next.new.0)
+        self.image(SourceOffset(offset), side).0
     }
 
-    pub(crate) fn begin(&mut self) {
-        self.passed.clear();
-        self.shifts.clear();
-        self.shifts.push(Shift { old: (0, 0), new: (0, 0) });
-    }
-
-    /// Adds a seam at or after the last.
     #[inline]
-    pub(crate) fn push(&mut self, shift: Shift) {
-        if let [_, .., last] = &mut self.shifts[..]
-            && last.old.0 == shift.old.0
-        {
-            return *last = shift;
+    pub(crate) fn image(&self, offset: SourceOffset, side: Side) -> OutputOffset {
+        let Some(last) = self.segments.last() else { return OutputOffset(offset.0) };
+        let Some(byte) = offset.0.checked_sub(u32::from(side == Side::End)) else {
+            return OutputOffset(0);
+        };
+        if byte >= last.source.start.0 {
+            return OutputOffset(last.output.start.0.saturating_add(offset - last.source.start));
         }
-        self.shifts.push(shift);
+        if side == Side::Landing
+            && let Ok(found) = self.landings.binary_search_by_key(&offset, |&(at, _)| at)
+        {
+            return self.landings[found].1;
+        }
+        let index = self.starts.rank(byte);
+        let Segment { source, output, fate } = &self.segments[index];
+        match fate {
+            Fate::Dropped if side == Side::End => {
+                let kept = self.segments[..index].iter().rfind(|it| it.fate != Fate::Dropped);
+                kept.map_or(OutputOffset(0), |it| it.output.end)
+            }
+            // An offset inside a branch that shrank must not pass the branch's end.
+            _ if offset == source.end => output.end,
+            _ => (output.start + (offset - source.start)).min(output.end),
+        }
     }
 
-    pub(crate) fn finish(&mut self, source_len: u32) {
-        if self.shifts.len() == 1 {
-            return self.shifts.clear();
+    /// The output that holds what is left of `range`, in source order. Parts that are still
+    /// neighbours are joined.
+    pub fn ranges(&self, range: Range<u32>) -> impl Iterator<Item = Range<u32>> {
+        let size = self.segments.last().map_or(0, |last| last.source.start.0);
+        let first =
+            if range.start < size { self.starts.rank(range.start) } else { self.segments.len() };
+        let unmoved = Some(range.clone()).filter(|range| self.is_identity() && !range.is_empty());
+        let touched =
+            self.segments[first..].iter().take_while(move |it| it.source.start.0 < range.end);
+        let mut parts = touched
+            .map(move |it| it.clip(range.clone()))
+            .filter(|part| !part.is_empty())
+            .peekable();
+        unmoved.into_iter().chain(std::iter::from_fn(move || {
+            let mut part = parts.next()?;
+            while let Some(next) = parts.next_if(|next| next.start == part.end) {
+                part.end = next.end;
+            }
+            Some(part)
+        }))
+    }
+
+    /// Refills the map from `segments`, which cover the source once, in any order.
+    pub(crate) fn make(
+        &mut self,
+        segments: &[Segment],
+        sizes: (SourceOffset, OutputOffset),
+        is_reordered: bool,
+    ) {
+        self.segments.clear();
+        self.landings.clear();
+        let is_in_place = |Segment { source, output, .. }: &Segment| {
+            (source.start.0, source.end.0) == (output.start.0, output.end.0)
+        };
+        let is_identity = sizes.0.0 == sizes.1.0 && segments.iter().all(is_in_place);
+        self.is_reordered = is_reordered && !is_identity;
+        if is_identity {
+            return;
         }
-        let ends = self.shifts[1..].iter().map(|next| next.old.0).chain([source_len + 1]);
-        (0..).zip(ends).for_each(|(index, end)| self.passed.resize(end as usize, index));
-        self.shifts.push(Shift { old: (u32::MAX, u32::MAX), new: (u32::MAX, u32::MAX) });
+        self.starts.reset(sizes.0.0);
+        segments.iter().for_each(|segment| self.starts.insert(segment.source.start.0));
+        self.starts.index();
+        let end =
+            Segment { source: sizes.0..sizes.0, output: sizes.1..sizes.1, fate: Fate::Copied };
+        self.segments.resize(segments.len() + 1, end);
+        for segment in segments {
+            self.segments[self.starts.rank(segment.source.start.0)] = segment.clone();
+        }
+    }
+
+    /// Says that control enters the block at `source` by a probe at `output`, in source order.
+    pub(crate) fn add_landing(&mut self, source: SourceOffset, output: OutputOffset) {
+        self.landings.push((source, output));
+    }
+}
+
+impl Segment {
+    /// The output of the part of `range` that lies in it. A branch goes whole with its first byte.
+    #[inline]
+    pub fn clip(&self, range: Range<u32>) -> Range<u32> {
+        let (source, output) =
+            (self.source.start.0..self.source.end.0, self.output.start.0..self.output.end.0);
+        match self.fate {
+            Fate::Copied => {
+                let moved = |offset: u32| {
+                    output.start + offset.clamp(source.start, source.end) - source.start
+                };
+                moved(range.start)..moved(range.end)
+            }
+            Fate::Rewritten if range.contains(&source.start) => output,
+            _ => 0..0,
+        }
     }
 }

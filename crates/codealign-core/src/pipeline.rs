@@ -1,109 +1,163 @@
-//! The one path from code to aligned code: lift, find loops, plan, relax, emit, check.
+//! The one path from a machine CFG to aligned code. Each phase reads only those before it.
 
-use crate::fit::{Fitter, Fitting, Subject};
-use crate::function::{Function, Seam};
-use crate::lift::Lifter;
+use crate::fit::Fitter;
 use crate::loops::Loops;
-use crate::plan::Plan;
+use crate::order::Order;
+use crate::plan::{self, Plan, Subject};
+use crate::policy::{Fitting, Guards, Ordering};
+use crate::profile::Shape;
 use crate::relax::Layout;
+use crate::sequence::{Counting, LoopSpans, Parts, Sequence};
+use crate::target::CounterAt;
+use crate::weigh::{Basis, Weights};
 use crate::{
-    Aligned, BlockReport, Cause, Checker, Code, Detail, Error, FunctionReport, LoopDecision,
-    LoopReport, Pad, Reason, Rules, Setting, Span, SpanKind,
+    Aligned, Cfg, Checker, Error, FunctionKey, Mobility, Opening, Reason, Request, Rules, Setting,
+    Spacer, Start,
 };
 use std::time::{Duration, Instant};
 use tracing::debug_span;
 
-/// The largest function that the pass takes.
-pub const MAX_FUNCTION_BYTES: u32 = 32 << 20;
-/// The largest that padding may make one function.
-pub const MAX_OUTPUT_BYTES: u32 = 512 << 20;
+/// With a profile, code is worth a few bytes of padding if it has this share of all the counts.
+const UNIT_SHARE: f64 = 1e-5;
 
-/// What is known of where a function will start.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Start {
-    /// The first free offset in its section is this. The pass chooses the gap.
-    At(u64),
-    /// The host will put it on any boundary that the pass names.
-    Hidden,
+/// Chooses where some extra bytes go, if anywhere.
+pub type Spacing<'a> = &'a dyn Fn(&[Opening]) -> Option<Spacer>;
+
+/// What a host may add for one function.
+#[derive(Clone, Copy, Default)]
+pub struct Extras<'a> {
+    /// Its symbol, which `--for` matches.
+    pub name: &'a str,
+    /// What a profile calls it, to tell it from others of its shape. With none it is out of the
+    /// reach of profiles and counters, as a host's own glue should be.
+    pub profile_name: Option<&'a str>,
+    /// Whether the host's order follows hints of its own, which a guess must not undo.
+    pub is_hinted: bool,
+    /// Where it starts if the profile says that it never ran, for a host that sets those apart.
+    pub cold_start: Option<Start>,
+    /// If the rules make it count, this is given its key, and says where its first counter is.
+    pub counters: Option<&'a dyn Fn(FunctionKey) -> CounterAt>,
+    /// Asks for some bytes at a place of the host's choosing in the final order.
+    pub spacing: Option<Spacing<'a>>,
 }
 
 /// Aligns functions. Reuse one to reuse its memory.
 #[derive(Debug, Default)]
 pub struct Aligner {
-    lifter: Lifter,
-    function: Function,
-    loops: Loops,
+    pub(crate) loops: Loops,
     has_loops: bool,
-    /// Whether the last lift cut branches out for the JCC rule.
-    guards_branches: bool,
-    fitter: Fitter,
-    decisions: Vec<LoopDecision>,
+    shape: Shape,
+    /// The function's index in the profile, if that has it.
+    pub(crate) matched: Option<usize>,
+    pub(crate) weights: Weights,
+    order: Order,
+    pub(crate) sequence: Sequence,
+    pub(crate) spans: LoopSpans,
     plan: Plan,
-    layout: Layout,
-    aligned: Aligned,
+    pub(crate) layout: Layout,
+    pub(crate) fitter: Fitter,
+    pub(crate) aligned: Aligned,
     checker: Checker,
     check_time: Duration,
 }
 
 impl Aligner {
-    /// Aligns `code` by `rules` and, unless they turn it off, checks the result.
-    pub fn align(&mut self, code: &Code, rules: &Rules, start: Start) -> Result<&Aligned, Error> {
-        self.lift_guarding(code, rules.guards_branches())?;
-        self.lay_out(code, rules, start)
+    /// Aligns `cfg` by `rules` and, unless they turn it off, checks the result.
+    pub fn align(&mut self, cfg: &Cfg, rules: &Rules, start: Start) -> Result<&Aligned, Error> {
+        self.align_with(cfg, rules, start, Extras { profile_name: Some("#"), ..Extras::default() })
     }
 
-    /// The first half of [`align`](Self::align), which no policy affects.
-    pub fn lift(&mut self, code: &Code) -> Result<(), Error> {
-        self.lift_guarding(code, false)
-    }
-
-    fn lift_guarding(&mut self, code: &Code, guards_branches: bool) -> Result<(), Error> {
-        if code.bytes.len() > MAX_FUNCTION_BYTES as usize {
-            return Err(Error::TooLarge);
-        }
-        self.loops.clear();
-        (self.has_loops, self.guards_branches) = (false, guards_branches);
-        let _phase = debug_span!("lift").entered();
-        self.lifter.lift(code, guards_branches, &mut self.function)?;
-        tracing::debug!(bytes = code.bytes.len(), blocks = self.function.blocks.len(), "lifted");
-        Ok(())
-    }
-
-    /// The second half of [`align`](Self::align), on the code last lifted. One lift serves
-    /// any number of policies.
-    pub fn lay_out(&mut self, code: &Code, rules: &Rules, start: Start) -> Result<&Aligned, Error> {
-        if rules.arch() != code.arch {
+    /// The same, with `extras`.
+    pub fn align_with(
+        &mut self,
+        cfg: &Cfg,
+        rules: &Rules,
+        start: Start,
+        extras: Extras,
+    ) -> Result<&Aligned, Error> {
+        if rules.arch() != cfg.source.arch {
             return Err(Error::WrongArch);
         }
-        if rules.guards_branches() != self.guards_branches {
-            self.lift_guarding(code, rules.guards_branches())?;
-        }
-        if rules.aligns_blocks() || !code.requests.is_empty() || code.shift > 0 {
-            self.find_loops();
-        }
-        let Self { function, loops, plan, layout, fitter, aligned, checker, .. } = self;
-        let subject = Subject { code, function, loops, rules, start };
-        debug_span!("plan").in_scope(|| {
-            plan.make(code, function, loops, rules)?;
-            tracing::debug!(requests = plan.placements.len(), "planned");
-            Ok::<_, Error>(())
-        })?;
-        debug_span!("relax").in_scope(|| layout.relax(subject, plan, fitter))?;
-        fitter.decide(subject, layout, &mut self.decisions);
-        if rules.is_strict()
-            && let Some(Fitting::Lines(_)) = rules.fitting()
-            && let Some(unfitted) = self.decisions.iter().find(|it| it.reason == Reason::NoRoom)
+        let rules = &*rules.for_function(extras.name);
+        self.forget();
+        let first_counter = self.match_profile(cfg, rules, extras)?;
+        let start = extras.cold_start.filter(|_| self.never_ran()).unwrap_or(start);
+        let ordering =
+            rules.ordering().filter(|_| first_counter.is_none() && may_reorder(cfg, rules));
+        if ordering.is_some()
+            || rules.aligns_blocks()
+            || !cfg.source.requests.is_empty()
+            || extras.spacing.is_some()
         {
-            return Err(Error::NoRoom(unfitted.offset));
+            debug_span!("loops").in_scope(|| self.find_loops(cfg));
         }
-        debug_span!("emit").in_scope(|| aligned.emit(code, function, plan, layout, rules))?;
+        let ordering = ordering.filter(|&it| match it {
+            Ordering::Shuffled(_) => true,
+            _ if extras.is_hinted && self.matched.is_none() => false,
+            Ordering::AroundLoops => !self.loops.all.is_empty(),
+            Ordering::Everywhere => true,
+        });
+        if self.matched.is_none()
+            && (ordering.is_some() || (rules.fitting().is_some() && !self.loops.all.is_empty()))
+        {
+            self.weights.estimate(cfg, &self.loops);
+        }
+        match self.lay_out(cfg, rules, start, extras, ordering, first_counter) {
+            // What reached in the host's order may not reach in ours.
+            Err(Error::OutOfReach(_)) if ordering.is_some() => {
+                self.lay_out(cfg, rules, start, extras, None, None)
+            }
+            laid_out => laid_out,
+        }?;
         if rules.checks() {
             let began = Instant::now();
-            let verdict = debug_span!("check").in_scope(|| checker.check(code, aligned, start));
+            let verdict = debug_span!("check")
+                .in_scope(|| self.checker.check(&cfg.source, rules, &self.aligned, start));
             self.check_time += began.elapsed();
             verdict?;
         }
-        Ok(aligned)
+        Ok(&self.aligned)
+    }
+
+    fn lay_out(
+        &mut self,
+        cfg: &Cfg,
+        rules: &Rules,
+        start: Start,
+        extras: Extras,
+        ordering: Option<Ordering>,
+        first_counter: Option<CounterAt>,
+    ) -> Result<(), Error> {
+        let Self {
+            loops,
+            shape,
+            weights,
+            order,
+            sequence,
+            spans,
+            plan,
+            layout,
+            fitter,
+            aligned,
+            ..
+        } = self;
+        match ordering {
+            Some(ordering) => {
+                debug_span!("order").in_scope(|| order.choose(cfg, loops, weights, ordering))
+            }
+            None => order.keep(cfg),
+        }
+        let counting = first_counter.map(|first_counter| Counting { shape, first_counter });
+        sequence.make(Parts { cfg, order, weights, guards: rules.guards(), counting });
+        spans.find(sequence, loops);
+        let subject = Subject { cfg, sequence, spans, weights, rules };
+        let spacer = extras.spacing.and_then(|choose| choose(&plan::openings(sequence, spans)));
+        debug_span!("plan").in_scope(|| plan.make(subject, spacer.unwrap_or_default()))?;
+        debug_span!("relax")
+            .in_scope(|| layout.relax(sequence, plan, rules.branch_sizes(), start))?;
+        debug_span!("fit").in_scope(|| fitter.fit(subject, loops, plan, layout))?;
+        judge_fitting(fitter, subject, layout)?;
+        debug_span!("emit").in_scope(|| aligned.emit(subject, layout))
     }
 
     /// The last function aligned, and the checker, which can now judge moved metadata.
@@ -111,145 +165,124 @@ impl Aligner {
         (&self.aligned, &self.checker)
     }
 
+    /// Whether the profile says that the last function aligned was never called.
+    pub fn never_ran(&self) -> bool {
+        self.matched.is_some() && self.weights.calls == 0.0
+    }
+
     /// The time spent in the checker since the last call.
     pub fn take_check_time(&mut self) -> Duration {
         std::mem::take(&mut self.check_time)
     }
 
-    /// Describes the last function aligned. Its name and address are the caller's to fill in.
-    pub fn report(&mut self, detail: Detail) -> FunctionReport {
-        let aligned = &self.aligned;
-        let mut report = FunctionReport {
-            size: aligned.bytes.len() as u32,
-            gap: aligned.gap.len() as u32,
-            gap_setting: aligned.gap_setting,
-            alignment: aligned.alignment,
-            ..FunctionReport::default()
-        };
-        if detail >= Detail::Pads {
-            report.pads = aligned.pads.clone();
-            let moved = |span: &Span| Span {
-                range: aligned.offsets.start(span.range.start)..aligned.offsets.end(span.range.end),
-                kind: span.kind,
-            };
-            report.data = aligned
-                .spans
-                .iter()
-                .filter(|span| span.kind != SpanKind::Padding)
-                .map(moved)
-                .collect();
-            self.find_loops();
-            report.loops = self.report_loops();
-            report.loop_decisions = self.decisions.clone();
-        }
-        if detail >= Detail::Blocks {
-            report.blocks = self.report_blocks();
-        }
-        report
-    }
-
-    /// Describes the code last lifted as it stands, with the padding that it has.
-    pub fn survey(&mut self, code: &Code, detail: Detail) -> FunctionReport {
-        self.find_loops();
-        self.layout.keep(&self.function);
-        self.plan.classify(&self.function, &self.loops);
-        let function = &self.function;
-        let (padding, data): (Vec<_>, _) =
-            function.spans.iter().cloned().partition(|span| span.kind == SpanKind::Padding);
-        let describe = |Span { range, .. }| {
-            let next = function.block_from(range.end);
-            let cause = if next == function.blocks.len() {
-                Cause::Function
-            } else {
-                self.plan.cause(function, next, Setting::Found)
-            };
-            Pad {
-                offset: range.start,
-                len: range.len() as u32,
-                cause,
-                setting: Setting::Found,
-                executed: function.is_fallen_into(next),
-            }
-        };
-        FunctionReport {
-            size: code.len(),
-            pads: padding.into_iter().map(describe).collect(),
-            data,
-            loops: self.report_loops(),
-            blocks: if detail >= Detail::Blocks { self.report_blocks() } else { Vec::new() },
-            ..FunctionReport::default()
-        }
-    }
-
-    /// What `rules` ask of `code` as it stands, by source offset. Requests that depend on a size
+    /// What `rules` ask of `cfg` as it stands, by source offset. Requests that depend on a size
     /// are judged by the size that the code has now.
-    pub fn demands(
+    pub fn demands(&mut self, cfg: &Cfg, rules: &Rules) -> Result<Vec<(u32, Request)>, Error> {
+        self.take_as_it_is(cfg, rules.guards());
+        let Self { sequence, spans, weights, plan, layout, .. } = self;
+        plan.make(Subject { cfg, sequence, spans, weights, rules }, Spacer::default())?;
+        layout.size_requests(plan);
+        Ok(layout
+            .placements
+            .iter()
+            .map(|it| (sequence.pieces[it.position as usize].start.0, it.request))
+            .collect())
+    }
+
+    /// Runs the phases so that every piece stays where the source has it.
+    pub(crate) fn take_as_it_is(&mut self, cfg: &Cfg, guards: Guards) {
+        self.forget();
+        self.find_loops(cfg);
+        self.order.keep(cfg);
+        self.sequence.make(Parts {
+            cfg,
+            order: &self.order,
+            weights: &self.weights,
+            guards,
+            counting: None,
+        });
+        self.spans.find(&self.sequence, &self.loops);
+        self.layout.keep(&self.sequence);
+    }
+
+    fn forget(&mut self) {
+        self.loops.clear();
+        (self.has_loops, self.matched, self.weights.basis) = (false, None, Basis::None);
+    }
+
+    /// Weighs the function by the profile, or if it is to count, finds its first counter.
+    fn match_profile(
         &mut self,
-        code: &Code,
+        cfg: &Cfg,
         rules: &Rules,
-    ) -> Result<Vec<(u32, crate::Request)>, Error> {
-        self.lift_guarding(code, rules.guards_branches())?;
-        self.find_loops();
-        self.plan.make(code, &self.function, &self.loops, rules)?;
-        self.layout.keep(&self.function);
-        self.layout.size_requests(&self.function, &self.plan);
-        let start = |block: u32| self.function.blocks[block as usize].start;
-        Ok(self.layout.placements.iter().map(|it| (start(it.block), it.request)).collect())
+        extras: Extras,
+    ) -> Result<Option<CounterAt>, Error> {
+        let (profile, counters) = (rules.profile(), extras.counters.filter(|_| rules.counts()));
+        let is_wanted = !cfg.blocks.is_empty() && (profile.is_some() || counters.is_some());
+        let Some(name) = extras.profile_name.filter(|_| is_wanted) else { return Ok(None) };
+        self.shape.find(cfg);
+        let key = FunctionKey {
+            shape: self.shape.hash,
+            name: name.to_owned(),
+            counters: self.shape.counters.len(),
+        };
+        if let Some((profile, (index, counts))) =
+            profile.and_then(|profile| Some((profile, profile.find(&key)?)))
+        {
+            self.shape.weigh(cfg, counts, &mut self.weights);
+            (self.matched, self.weights.unit) =
+                (Some(index), (profile.total() * UNIT_SHARE).max(1.0));
+        }
+        let can_count = cfg.source.has_no_red_zone && cfg.source.arch.target().probing.is_some();
+        counters
+            .map(|place| if can_count { Ok(place(key)) } else { Err(Error::CannotCount) })
+            .transpose()
     }
 
-    /// Whether the binary code last lifted has blocks that nothing is seen to reach.
-    pub fn has_orphans(&self) -> bool {
-        self.function.orphans > 0
+    fn find_loops(&mut self, cfg: &Cfg) {
+        self.loops.find(cfg.blocks.len(), &cfg.edges);
+        self.has_loops = true;
+        tracing::debug!(loops = self.loops.all.len(), "found");
     }
 
-    fn find_loops(&mut self) {
+    /// Finds the loops for a report, if no phase needed them.
+    pub(crate) fn find_loops_late(&mut self) {
         if !std::mem::replace(&mut self.has_loops, true) {
-            let _phase = debug_span!("loops").entered();
-            self.loops.find(&self.function);
-            tracing::debug!(loops = self.loops.all.len(), "found");
+            self.loops.find(self.sequence.block_count, &self.sequence.edges);
+            self.spans.find(&self.sequence, &self.loops);
         }
     }
+}
 
-    fn report_loops(&self) -> Vec<LoopReport> {
-        let slots = &self.layout.slots;
-        let candidates =
-            self.loops.all.iter().filter(|found| found.is_innermost && found.is_contiguous);
-        let mut counted: Vec<_> = candidates
-            .filter(|found| self.function.blocks[found.top as usize].seam != Seam::Glued)
-            .map(|found| LoopReport {
-                offset: slots[found.top as usize].start - slots[0].start,
-                span: self.layout.span(found.blocks()),
-                size: self.layout.size(found.blocks()),
-                depth: found.depth,
-            })
-            .filter(|found| found.size <= LoopReport::MAX_SIZE)
-            .collect();
-        counted.sort_unstable_by_key(|found| found.offset);
-        counted
-    }
+fn may_reorder(cfg: &Cfg, rules: &Rules) -> bool {
+    let is_allowed = match cfg.source.mobility {
+        Mobility::Fixed => false,
+        Mobility::OnRequest => rules.is_explicit(Setting::Order),
+        Mobility::Free => true,
+    };
+    let measures_a_part = |&(at, request): &(u32, Request)| {
+        request.extent.end().is_some_and(|end| at > 0 || end < cfg.source.size())
+    };
+    is_allowed
+        && cfg.blocks.len() > 1
+        && !cfg.runs_off()
+        && !cfg.source.requests.iter().any(measures_a_part)
+}
 
-    fn report_blocks(&self) -> Vec<BlockReport> {
-        let slots = &self.layout.slots;
-        let offset = |block: usize| slots[block].start - slots[0].start;
-        let mut blocks: Vec<_> = (self.function.blocks.iter().enumerate())
-            .map(|(index, block)| BlockReport {
-                offset: offset(index),
-                len: if block.is_code() { slots[index].size } else { 0 },
-                falls_through: block.falls_through,
-                jumps_to: Vec::new(),
-                loop_depth: self.loops.depth(index),
-                is_loop_top: false,
-            })
-            .collect();
-        self.loops.all.iter().for_each(|found| blocks[found.top as usize].is_loop_top = true);
-        for edges in self.function.edges.chunk_by(|a, b| a.0 == b.0) {
-            let block = &mut blocks[edges[0].0 as usize];
-            // A block's fall-through edge is listed first.
-            let jumps =
-                edges.iter().skip(usize::from(block.falls_through && edges[0].1 == edges[0].0 + 1));
-            block.jumps_to = jumps.map(|&(_, to)| offset(to as usize)).collect();
+/// Logs what became of each loop, and under `--strict` refuses one that `-ffit-loops` left.
+fn judge_fitting(
+    fitter: &Fitter,
+    Subject { spans, rules, .. }: Subject,
+    layout: &Layout,
+) -> Result<(), Error> {
+    let insists = rules.is_strict() && matches!(rules.fitting(), Some(Fitting::Lines(_)));
+    if insists || tracing::enabled!(tracing::Level::DEBUG) {
+        for decision in fitter.decisions(spans, layout) {
+            tracing::debug!(offset = decision.offset, bytes = decision.span, reason = %decision.reason, "loop");
+            if insists && decision.reason == Reason::NoRoom {
+                return Err(Error::NoRoom(decision.offset));
+            }
         }
-        blocks.retain(|block| block.len > 0);
-        blocks
     }
+    Ok(())
 }

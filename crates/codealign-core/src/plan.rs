@@ -1,208 +1,253 @@
-//! Turns rules into requests on blocks.
+//! Turns rules into requests on pieces.
 
-use crate::dominance::refill;
-use crate::fit::Fitting;
-use crate::function::{Function, Seam};
-use crate::loops::Loops;
-use crate::{Boundary, Cause, Code, Error, Extent, Origin, Request, Rules, Setting, SpanKind};
+use crate::cfg::Joint;
+use crate::ids::refill;
+use crate::policy::{Fitting, Peer};
+use crate::sequence::{LoopSpans, Sequence};
+use crate::weigh::{Basis, Weights};
+use crate::{Boundary, Cause, Cfg, Error, Extent, Request, Rules, Setting, SourceOffset, SpanKind};
 use std::cmp::Reverse;
 
-/// A request on one block.
+/// A request on one piece.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Placement {
-    pub block: u32,
+    pub position: u32,
     pub request: Request,
-    /// The offset from the boundary to aim for. Constants may have one.
-    pub residue: u32,
+    /// The last piece of the code whose size the request depends on, if it does.
+    pub last: u32,
 }
 
-/// What a block is, as far as alignment flags tell blocks apart.
-#[derive(Clone, Copy, Debug, Default)]
-struct Kind {
-    is_loop_top: bool,
-    /// Whether the compiler's block before it has an edge to it.
-    succeeds_previous: bool,
+/// A request for a fixed number of bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Spacer {
+    /// The [`Opening`] to put them in, by its `position`.
+    pub position: usize,
+    /// How many. They are rounded down to whole instructions.
+    pub bytes: u32,
 }
 
-/// Every request on a function's blocks.
+/// A place within a function, in its final order, where bytes may be put.
+#[derive(Clone, Copy, Debug)]
+pub struct Opening {
+    /// What a [`Spacer`] calls it.
+    pub position: usize,
+    /// Whether bytes here would run.
+    pub runs: bool,
+    /// Whether a loop starts here.
+    pub is_loop_top: bool,
+}
+
+/// What the later phases read of a function.
+#[derive(Clone, Copy)]
+pub(crate) struct Subject<'a> {
+    pub cfg: &'a Cfg,
+    pub sequence: &'a Sequence,
+    pub spans: &'a LoopSpans,
+    pub weights: &'a Weights,
+    pub rules: &'a Rules,
+}
+
+/// Every request on a function's pieces.
 #[derive(Debug, Default)]
 pub(crate) struct Plan {
-    /// Sorted by block, then largest boundary first.
+    /// Sorted by position, then largest boundary first.
     pub placements: Vec<Placement>,
-    kinds: Vec<Kind>,
-    previous_leader: Vec<u32>,
+    pub spacer: Spacer,
+    /// Whether the compiler's block before each piece has an edge to it.
+    succeeds_previous: Vec<bool>,
+    previous_leader: Vec<usize>,
 }
 
 impl Plan {
-    pub fn make(
-        &mut self,
-        code: &Code,
-        function: &Function,
-        loops: &Loops,
-        rules: &Rules,
-    ) -> Result<(), Error> {
+    pub fn make(&mut self, subject: Subject, spacer: Spacer) -> Result<(), Error> {
+        let Subject { cfg, sequence, spans, rules, .. } = subject;
         self.placements.clear();
-        if function.blocks.is_empty() {
+        let unit = sequence.arch.instruction_boundary().bytes();
+        self.spacer = Spacer { bytes: spacer.bytes / unit * unit, ..spacer };
+        if sequence.pieces.is_empty() {
             return Ok(());
         }
-        self.classify(function, loops);
         if rules.asks_for(Setting::NoFallthroughBlocks) {
-            self.find_successions(function);
+            self.find_successions(sequence);
         }
-        self.place_entry(code, rules);
-        if rules.fitting() == Some(Fitting::Adaptive) && !loops.all.is_empty() && code.len() > 16 {
-            self.push(0, Request::new(Fitting::Adaptive.line()).by(Setting::Fit));
+        self.place_entry(subject);
+        if rules.fitting() == Some(Fitting::Adaptive) && !spans.is_empty() && cfg.source.size() > 16
+        {
+            self.push(0, Request::new(Fitting::Adaptive.line()).by(Setting::Fit), 0);
         }
-        self.place_blocks(code, function, rules);
-        self.place_found(code, function, rules);
-        self.place_host_requests(code, function)?;
+        self.place_blocks(subject);
+        self.place_host_requests(subject)?;
         self.placements
-            .sort_by_key(|placement| (placement.block, Reverse(placement.request.boundary)));
+            .sort_by_key(|placement| (placement.position, Reverse(placement.request.boundary)));
+        tracing::debug!(requests = self.placements.len(), "planned");
         Ok(())
     }
 
-    /// The heading that a pad before `block` is counted under.
-    pub fn cause(&self, function: &Function, block: usize, setting: Setting) -> Cause {
-        match setting {
-            _ if block == 0 => Cause::Function,
-            _ if !function.blocks[block].is_code() => Cause::Constant,
-            Setting::Jumps | Setting::NoFallthroughBlocks if !self.kinds[block].is_loop_top => {
-                Cause::JumpTarget
-            }
-            Setting::Fit => Cause::Loop,
-            Setting::Labels | Setting::AllBlocks | Setting::Branches | Setting::Shift => {
-                Cause::Block
-            }
-            _ if self.kinds[block].is_loop_top => Cause::Loop,
-            _ if !function.is_fallen_into(block) => Cause::JumpTarget,
-            _ => Cause::Block,
-        }
-    }
-
-    pub fn classify(&mut self, function: &Function, loops: &Loops) {
-        refill(&mut self.kinds, function.blocks.len(), Kind::default());
-        for found in &loops.all {
-            self.kinds[found.top as usize].is_loop_top = true;
-        }
-    }
-
-    fn find_successions(&mut self, function: &Function) {
+    fn find_successions(&mut self, sequence: &Sequence) {
         let mut leader = 0;
         self.previous_leader.clear();
-        self.previous_leader.extend((0..).zip(&function.blocks).map(|(index, block)| {
-            let previous = leader;
-            if block.seam == Seam::Leader {
-                leader = index;
-            }
-            previous
+        self.previous_leader.extend(sequence.pieces.iter().enumerate().map(|(position, piece)| {
+            let own = if piece.joint == Joint::Leader { position } else { leader };
+            std::mem::replace(&mut leader, own)
         }));
-        for &(from, to) in &function.edges {
-            self.kinds[to as usize].succeeds_previous |=
-                (self.previous_leader[to as usize]..to).contains(&from);
+        refill(&mut self.succeeds_previous, sequence.pieces.len(), false);
+        for edge in &sequence.edges {
+            let (from, to) = (sequence.entry_of(edge.from), sequence.entry_of(edge.to));
+            self.succeeds_previous[to] |= (self.previous_leader[to]..to).contains(&from);
         }
     }
 
-    fn push(&mut self, block: usize, request: Request) {
-        self.placements.push(Placement { block: block as u32, request, residue: 0 });
+    fn push(&mut self, position: usize, request: Request, last: usize) {
+        self.placements.push(Placement { position: position as u32, request, last: last as u32 });
     }
 
-    fn place_entry(&mut self, code: &Code, rules: &Rules) {
-        let required = code.alignment.max(code.arch.instruction_boundary());
+    fn place_entry(&mut self, Subject { cfg, sequence, weights, rules, .. }: Subject) {
+        let never_ran = weights.basis == Basis::Profile && weights.calls == 0.0;
         for &request in rules.requests().iter().filter(|request| request.setting.is_for_functions())
         {
-            let extent = match request.extent {
-                Extent::Any | Extent::Clear(_) => Extent::Any,
-                Extent::Proportional(_) => Extent::Proportional(code.len()),
-                Extent::Limited(_) => Extent::Limited(code.len()),
-            };
-            self.push(0, Request { extent, ..request });
+            if !never_ran || rules.peer_of(request.setting).is_none() {
+                self.push(0, request, sequence.pieces.len() - 1);
+            }
         }
-        self.push(0, Request::new(required).by(Setting::Required));
+        let required = cfg.source.alignment.max(sequence.arch.instruction_boundary());
+        self.push(0, Request::new(required).by(Setting::Required), 0);
     }
 
-    fn place_blocks(&mut self, code: &Code, function: &Function, rules: &Rules) {
+    fn place_blocks(&mut self, subject: Subject) {
+        let Subject { cfg, sequence, spans, weights, rules } = subject;
         let for_blocks =
             || rules.requests().iter().filter(|request| !request.setting.is_for_functions());
-        for (index, block) in function.blocks.iter().enumerate() {
-            if block.data == Some(SpanKind::Constants) && block.seam != Seam::Glued {
-                let boundary = code.constant_boundary();
+        let hottest = (weights.basis == Basis::Profile)
+            .then(|| weights.blocks.iter().copied().fold(0.0, f64::max));
+        for (position, piece) in sequence.pieces.iter().enumerate() {
+            if piece.data == Some(SpanKind::Constants) && piece.joint != Joint::Glued {
+                let boundary = cfg.source.constant_boundary();
                 let request = Request::new(boundary).by(Setting::Required);
-                self.placements.push(Placement {
-                    block: index as u32,
-                    request,
-                    residue: block.start % boundary.bytes(),
-                });
+                self.push(
+                    position,
+                    Request { residue: piece.start.0 % boundary.bytes(), ..request },
+                    0,
+                );
             }
-            if block.is_guarded && block.seam != Seam::Glued {
+            if piece.is_guarded && piece.joint != Joint::Glued {
                 let request = Request::new(Boundary::covering(32)).by(Setting::Branches);
-                self.push(index, Request { extent: Extent::Clear(block.end), ..request });
+                self.push(
+                    position,
+                    Request { extent: Extent::Clear(piece.source_end().0), ..request },
+                    position,
+                );
             }
-            if block.seam != Seam::Leader {
-                continue;
-            }
-            let Kind { is_loop_top, succeeds_previous } = self.kinds[index];
-            let only_jumped_to = index > 0 && block.is_target && !function.is_fallen_into(index);
-            for &request in for_blocks() {
+            for &request in for_blocks().filter(|_| piece.joint == Joint::Leader) {
+                let only_jumped_to =
+                    position > 0 && piece.is_target && !sequence.is_fallen_into(position);
                 let applies = match request.setting {
-                    Setting::Loops => is_loop_top,
+                    Setting::Loops => spans.is_top(position),
                     Setting::Jumps => only_jumped_to,
-                    Setting::Labels => block.is_target,
-                    Setting::NoFallthroughBlocks => only_jumped_to && !succeeds_previous,
+                    Setting::Labels => piece.is_target,
+                    Setting::NoFallthroughBlocks => {
+                        only_jumped_to && !self.succeeds_previous[position]
+                    }
                     // A block that nothing reaches is not worth a pad.
-                    _ => index == 0 || block.is_target || function.is_fallen_into(index),
+                    _ => position == 0 || piece.is_target || sequence.is_fallen_into(position),
                 };
-                if applies {
-                    self.push(index, request);
+                let judge = || hottest.zip(rules.peer_of(request.setting));
+                if applies
+                    && judge()
+                        .is_none_or(|(hottest, peer)| is_hot(subject, peer, position, hottest))
+                {
+                    self.push(position, request, 0);
                 }
             }
         }
     }
 
-    /// Asks again for the alignments that a binary's padding shows.
-    fn place_found(&mut self, code: &Code, function: &Function, rules: &Rules) {
-        let Origin::Binary { address, gap, limit } = code.origin else { return };
-        for (index, block) in
-            function.blocks.iter().enumerate().filter(|(_, block)| block.is_code())
-        {
-            // GCC gives a loop's alignment to any hot label that is also fallen into.
-            let (setting, padding) = match index {
-                0 => (Setting::Functions, gap),
-                _ if function.is_fallen_into(index) => {
-                    (Setting::Loops, function.padding_before(index))
-                }
-                _ => (Setting::Jumps, function.padding_before(index)),
-            };
-            if rules.keeps_found(setting) && (index == 0 || padding > 0) {
-                // A pad shows only a lower bound. Compilers mostly ask for 16 bytes.
-                let address = address + u64::from(block.start);
-                let likely = Boundary::of_address(address).min(limit).min(Boundary::covering(16));
-                let boundary = likely.max(Boundary::covering(padding + 1));
-                let (request, residue) =
-                    (Request::new(boundary).by(Setting::Found), address as u32 % boundary.bytes());
-                self.placements.push(Placement { block: index as u32, request, residue });
-            }
-        }
-    }
-
-    fn place_host_requests(&mut self, code: &Code, function: &Function) -> Result<(), Error> {
-        for &(offset, request) in &code.requests {
-            let index = function.block_from(offset);
-            match function
+    fn place_host_requests(&mut self, Subject { cfg, sequence, .. }: Subject) -> Result<(), Error> {
+        for &(offset, request) in &cfg.source.requests {
+            let id = cfg.block_at(SourceOffset(offset));
+            let block = cfg
                 .blocks
-                .get(index)
-                .filter(|block| block.start == offset && block.is_code())
-            {
-                None => return Err(Error::Misplaced(offset)),
-                Some(block) if block.seam == Seam::Glued => {
-                    return Err(Error::SplitsSequence(offset));
+                .get(id.index())
+                .filter(|block| block.start.0 == offset && block.is_code());
+            if block.ok_or(Error::Misplaced(offset))?.joint == Joint::Glued {
+                return Err(Error::SplitsSequence(offset));
+            } else if request.fill.is_some_and(|fill| !sequence.arch.accepts(fill)) {
+                return Err(Error::PartialFill(offset));
+            }
+            // Code whose size matters keeps the host's order, unless it is the whole function.
+            let after = match request.extent.end() {
+                Some(end) if end < cfg.source.size() => {
+                    sequence.pieces.partition_point(|piece| piece.start.0 < end)
                 }
-                Some(_) if request.fill.is_some_and(|fill| !code.arch.accepts(fill)) => {
-                    return Err(Error::PartialFill(offset));
-                }
-                Some(_) if request.boundary == Boundary::NONE => {}
-                Some(_) => self.push(index, request),
+                _ => sequence.pieces.len(),
+            };
+            if request.boundary > Boundary::NONE {
+                self.push(
+                    if offset == 0 { 0 } else { sequence.entry_of(id) },
+                    request,
+                    after.saturating_sub(1),
+                );
             }
         }
         Ok(())
     }
+}
+
+/// Whether a peer with these counts would align the piece at `position`.
+fn is_hot(
+    Subject { sequence, weights, .. }: Subject,
+    peer: Peer,
+    position: usize,
+    hottest: f64,
+) -> bool {
+    let runs = sequence.pieces[position].traffic.runs;
+    let previous = position
+        .checked_sub(1)
+        .map(|previous| sequence.pieces[previous].traffic)
+        .unwrap_or_default();
+    let (fallen, branched) = (previous.falls, runs - previous.falls);
+    match peer {
+        // `align-threshold` is 100, and `align-loop-iterations` is 4.
+        Peer::Gcc if sequence.is_fallen_into(position) => {
+            runs > hottest / 100.0 && branched > 4.0 * fallen
+        }
+        Peer::Gcc => {
+            branched > hottest / 100.0
+                || (runs > 10.0 * previous.runs && previous.runs <= weights.calls / 2.0)
+        }
+        // A block is cold at a fifth of the entry, and so is a fall-through at a fifth of its block.
+        Peer::Llvm => runs > 0.0 && runs >= weights.calls / 5.0 && fallen <= runs / 5.0,
+    }
+}
+
+/// The heading that a pad before `position` is counted under.
+pub(crate) fn cause(
+    sequence: &Sequence,
+    spans: &LoopSpans,
+    position: usize,
+    setting: Setting,
+) -> Cause {
+    match setting {
+        _ if position == 0 => Cause::Function,
+        _ if !sequence.pieces[position].is_code() => Cause::Constant,
+        Setting::Jumps | Setting::NoFallthroughBlocks if !spans.is_top(position) => {
+            Cause::JumpTarget
+        }
+        Setting::Fit => Cause::Loop,
+        Setting::Labels | Setting::AllBlocks | Setting::Branches | Setting::Spacer => Cause::Block,
+        _ if spans.is_top(position) => Cause::Loop,
+        _ if !sequence.is_fallen_into(position) => Cause::JumpTarget,
+        _ => Cause::Block,
+    }
+}
+
+/// The places where a spacer may go.
+pub(crate) fn openings(sequence: &Sequence, spans: &LoopSpans) -> Vec<Opening> {
+    let open = (1..sequence.pieces.len())
+        .filter(|&position| sequence.pieces[position].joint == Joint::Leader);
+    open.map(|position| Opening {
+        position,
+        runs: sequence.is_fallen_into(position),
+        is_loop_top: spans.is_top(position),
+    })
+    .collect()
 }

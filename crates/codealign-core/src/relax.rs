@@ -1,8 +1,7 @@
-//! Finds a size for each branch and a pad for each block, such that all of them agree.
+//! Finds a form for each branch and a pad for each piece, such that all of them agree.
 //!
-//! Pads depend on branch sizes and the reverse, so this is a fixed point: place the blocks,
-//! widen the branches that miss, and place again. Once that has settled, loops are fitted,
-//! and fitted anew whenever their pads make another branch miss.
+//! Pads depend on branch sizes and the reverse, so this is a fixed point: place the pieces,
+//! widen the branches that miss, and place again.
 //!
 //! Terminates: a branch only ever widens, and the size that a size-dependent request has
 //! seen only ever grows, so every round but the last uses up one of finitely many steps.
@@ -11,27 +10,35 @@
 //! After [`PATIENT_ROUNDS`], we widen at once every branch that could miss under any pads,
 //! after which none can.
 
-use crate::fit::{Fitter, Subject};
-use crate::function::{Block, Function};
-use crate::plan::{Placement, Plan};
+use crate::plan::{Placement, Plan, Spacer};
 use crate::policy::BranchSizes;
-use crate::{Boundary, Error, Extent, MAX_OUTPUT_BYTES, Request, Start, shift};
+use crate::sequence::{Branch, Piece, Sequence};
+use crate::{Boundary, Error, Extent, MAX_OUTPUT_BYTES, OutputOffset, Request};
 use std::ops::Range;
 
 /// Compiled programs settle in a handful of rounds; this leaves room to spare.
 const PATIENT_ROUNDS: u32 = 24;
 
-/// Where one block goes.
+/// What is known of where a function will start.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Start {
+    /// The first free offset in its section is this. The pass chooses the gap.
+    At(u64),
+    /// The host will put it on any boundary that the pass names.
+    Hidden,
+}
+
+/// Where one piece goes.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Slot {
-    /// [`Layout::base`] plus all that comes before it.
+    /// Its address: [`Layout::base`] plus all that comes before it.
     pub start: u32,
     pub size: u32,
     /// Bytes before it that fit a loop. They come ahead of the pad that its requests make.
     pub lead: u8,
-    /// Whether its branch is long because it must be.
-    pub is_long: bool,
-    /// Whether its branch is long only to fit a loop.
+    /// The form that its branch needs.
+    pub form: u8,
+    /// Whether its branch takes the next form, only to fit a loop.
     pub is_stretched: bool,
 }
 
@@ -39,81 +46,114 @@ impl Slot {
     pub fn end(&self) -> u32 {
         self.start + self.size
     }
+
+    pub fn written_form(&self) -> u8 {
+        self.form + u8::from(self.is_stretched)
+    }
 }
 
-/// The settled position of every block.
+/// The settled position of every piece.
 #[derive(Debug, Default)]
 pub(crate) struct Layout {
     /// The address of the first free byte, modulo the largest boundary.
     pub base: u32,
+    /// Whether the host hides the function's offset.
+    pub is_hidden: bool,
+    /// Whether something comes before the function in its section, so that it can have a gap.
+    pub has_gap: bool,
     pub slots: Vec<Slot>,
     /// The plan's placements, with size-dependent requests made definite.
     pub placements: Vec<Placement>,
     /// The boundary that the section, or with a hidden offset the function, must lie on.
     pub alignment: Boundary,
-    /// The block that a benchmark's shift comes before, and its size.
-    shift: (usize, u32),
-    /// The blocks that have a lead or a stretched branch.
+    spacer: Spacer,
+    /// The pieces that have a lead or a stretched branch.
     fitted: Vec<usize>,
 }
 
 impl Layout {
     pub fn relax(
         &mut self,
-        subject: Subject,
+        sequence: &Sequence,
         plan: &Plan,
-        fitter: &mut Fitter,
+        sizes: BranchSizes,
+        start: Start,
     ) -> Result<(), Error> {
-        self.begin(subject, plan);
-        self.settle(subject, plan, None)?;
-        if fitter.begin(subject, self) {
-            self.settle(subject, plan, Some(fitter))?;
-        }
-        Ok(())
+        (self.spacer, self.is_hidden) = (plan.spacer, start == Start::Hidden);
+        self.has_gap = matches!(start, Start::At(1..));
+        self.fitted.clear();
+        self.base = match start {
+            Start::At(offset) => (offset % u64::from(Boundary::MAX.bytes())) as u32,
+            Start::Hidden => 0,
+        };
+        self.slots.clear();
+        let mut address = 0;
+        self.slots.extend(sequence.pieces.iter().map(|piece| {
+            let form = piece.branch.map_or(0, |branch| first_form(sequence, piece, branch, sizes));
+            let slot = Slot { start: address, size: piece.size(form), form, ..Slot::default() };
+            address = slot.end();
+            slot
+        }));
+        self.size_requests(plan);
+        self.settle(sequence, plan, 0, |_| Boundary::NONE)
     }
 
-    fn settle(
+    /// Places and widens until nothing changes. Before each round, `adjust` may set leads of up to
+    /// `longest_lead` and stretch branches; it returns the boundary that those rely on.
+    pub fn settle(
         &mut self,
-        subject: Subject,
+        sequence: &Sequence,
         plan: &Plan,
-        mut fitter: Option<&mut Fitter>,
+        longest_lead: u8,
+        mut adjust: impl FnMut(&mut Self) -> Boundary,
     ) -> Result<(), Error> {
-        let function = subject.function;
         for round in 0.. {
             let boundaries = self.placements.iter().map(|placement| placement.request.boundary);
             self.alignment = boundaries.max().unwrap_or_default();
-            if let Some(fitter) = &mut fitter {
-                self.alignment = fitter.plan(subject, self).max(self.alignment);
-            }
+            self.alignment = adjust(self).max(self.alignment);
             self.place()?;
-            let grew = self.grow_extents(function, plan);
-            let widened = self.widen_misses(function);
-            if !grew && !widened {
+            let grew = self.grow_extents(plan);
+            if !self.widen_misses(sequence) && !grew {
                 tracing::debug!(rounds = round + 1, "relaxed");
                 break;
             }
             if round == PATIENT_ROUNDS {
-                self.widen_for_worst_case(
-                    function,
-                    plan,
-                    if fitter.is_some() { u8::MAX } else { 0 },
-                );
+                self.widen_for_worst_case(sequence, plan, longest_lead);
             }
         }
         Ok(())
     }
 
-    /// Leaves every block where the source has it.
-    pub fn keep(&mut self, function: &Function) {
+    /// Leaves every piece where the source has it.
+    pub fn keep(&mut self, sequence: &Sequence) {
         self.slots.clear();
-        self.slots.extend(function.blocks.iter().map(|block| Slot {
-            start: block.start,
-            size: block.end - block.start,
+        self.slots.extend(sequence.pieces.iter().map(|piece| Slot {
+            start: piece.start.0,
+            size: piece.source_end() - piece.start,
             ..Slot::default()
         }));
     }
 
-    /// The size of the pad that `group` asks for before its block, when the first free byte
+    /// Takes the plan's requests, made definite for the present sizes.
+    pub fn size_requests(&mut self, plan: &Plan) {
+        self.placements.clone_from(&plan.placements);
+        for Placement { request, .. } in &mut self.placements {
+            match request.extent {
+                Extent::Any => {}
+                Extent::Proportional(_) => request.boundary = Boundary::NONE,
+                Extent::Limited(_) | Extent::Clear(_) => request.max_skip = Some(0),
+            }
+        }
+        self.grow_extents(plan);
+    }
+
+    /// Where a piece starts, from the function's symbol.
+    #[inline]
+    pub fn offset(&self, position: usize) -> OutputOffset {
+        OutputOffset(self.slots[position].start - self.slots[0].start)
+    }
+
+    /// The size of the pad that `group` asks for before its piece, when the first free byte
     /// is at `address`.
     #[inline]
     pub fn gap(group: &[Placement], address: u32) -> u32 {
@@ -125,8 +165,8 @@ impl Layout {
     #[inline]
     pub fn deciding(group: &[Placement], address: u32) -> Option<(&Placement, u32)> {
         let gap = |placement: &Placement, address: u32| {
-            let Request { boundary, max_skip, .. } = placement.request;
-            let gap = boundary.gap(address.wrapping_sub(placement.residue));
+            let Request { boundary, max_skip, residue, .. } = placement.request;
+            let gap = boundary.gap(address.wrapping_sub(residue));
             if max_skip.is_none_or(|most| gap <= most) { gap } else { 0 }
         };
         let (mut decided, mut guard) = (None, None);
@@ -142,117 +182,81 @@ impl Layout {
         guarded.filter(|&(_, gap)| gap > so_far).or(decided)
     }
 
-    /// The size of `blocks`, without their pads.
-    pub fn size(&self, blocks: Range<usize>) -> u32 {
-        self.slots[blocks].iter().map(|slot| slot.size).sum()
+    /// The size of `pieces`, without their pads.
+    pub fn size(&self, pieces: Range<usize>) -> u32 {
+        self.slots[pieces].iter().map(|slot| slot.size).sum()
+    }
+
+    /// The same, unless it is over `most`. The time that this takes is bounded by `most`.
+    pub fn size_within(&self, pieces: Range<usize>, most: u32) -> Option<u32> {
+        self.slots[pieces]
+            .iter()
+            .try_fold(0, |sum, slot| Some(sum + slot.size).filter(|&sum| sum <= most))
     }
 
     /// Their size with the pads between them.
-    pub fn span(&self, blocks: Range<usize>) -> u32 {
-        self.slots[blocks.end - 1].end() - self.slots[blocks.start].start
+    pub fn span(&self, pieces: Range<usize>) -> u32 {
+        self.slots[pieces.end - 1].end() - self.slots[pieces.start].start
     }
 
     /// What their span would be if they began at `start`.
-    pub fn span_from(&self, blocks: Range<usize>, start: u32) -> u32 {
-        let (mut address, mut next) = (start, blocks.start);
-        for group in self.placements_within(blocks.clone()).chunk_by(|a, b| a.block == b.block) {
-            address += self.size(next..group[0].block as usize);
+    pub fn span_from(&self, pieces: Range<usize>, start: u32) -> u32 {
+        let (mut address, mut next) = (start, pieces.start);
+        for group in
+            self.placements_within(pieces.clone()).chunk_by(|a, b| a.position == b.position)
+        {
+            address += self.size(next..group[0].position as usize);
             address += Self::gap(group, address);
-            next = group[0].block as usize;
+            next = group[0].position as usize;
         }
-        address + self.size(next..blocks.end) - start
+        address + self.size(next..pieces.end) - start
     }
 
-    /// The placements on all but the first of `blocks`.
-    pub fn placements_within(&self, blocks: Range<usize>) -> &[Placement] {
-        let from = |block| self.placements.partition_point(|it| (it.block as usize) < block);
-        &self.placements[from(blocks.start + 1)..from(blocks.end)]
+    /// The placements on all but the first of `pieces`.
+    pub fn placements_within(&self, pieces: Range<usize>) -> &[Placement] {
+        let from =
+            |position| self.placements.partition_point(|it| (it.position as usize) < position);
+        &self.placements[from(pieces.start + 1)..from(pieces.end)]
     }
 
-    /// The size of a benchmark's shift, if that comes before one of `blocks`.
-    pub fn shift_among(&self, blocks: Range<usize>) -> u32 {
-        if blocks.contains(&self.shift.0) { self.shift.1 } else { 0 }
+    /// The size of the spacer, if that comes before one of `pieces`.
+    pub fn spacer_among(&self, pieces: Range<usize>) -> u32 {
+        if pieces.contains(&self.spacer.position) { self.spacer.bytes } else { 0 }
     }
 
-    /// Puts a pad of less than a line before `block`.
-    pub fn lead(&mut self, block: usize, bytes: u32) {
-        self.slots[block].lead = bytes as u8;
-        self.fitted.push(block);
+    /// Puts a pad of less than a line before a piece.
+    pub fn lead(&mut self, position: usize, bytes: u32) {
+        self.slots[position].lead = bytes as u8;
+        self.fitted.push(position);
     }
 
-    /// Leaves a branch long although it would reach.
-    pub fn stretch(&mut self, index: usize, block: &Block) {
-        self.slots[index] =
-            Slot { size: block.size(true), is_stretched: true, ..self.slots[index] };
-        self.fitted.push(index);
+    /// Gives a branch its next form although it would reach.
+    pub fn stretch(&mut self, position: usize, piece: &Piece) {
+        let slot = &mut self.slots[position];
+        (slot.size, slot.is_stretched) = (piece.size(slot.form + 1), true);
+        self.fitted.push(position);
     }
 
     /// Takes back every lead and stretch.
-    pub fn unfit(&mut self, function: &Function) {
-        for index in self.fitted.drain(..) {
-            let slot = &mut self.slots[index];
-            *slot = Slot {
-                size: function.blocks[index].size(slot.is_long),
-                lead: 0,
-                is_stretched: false,
-                ..*slot
-            };
+    pub fn unfit(&mut self, sequence: &Sequence) {
+        for position in self.fitted.drain(..) {
+            let slot = &mut self.slots[position];
+            (slot.size, slot.lead, slot.is_stretched) =
+                (sequence.pieces[position].size(slot.form), 0, false);
         }
-    }
-
-    fn begin(&mut self, Subject { code, function, loops, rules, start }: Subject, plan: &Plan) {
-        let unit = code.arch.instruction_boundary().bytes();
-        let site = (code.shift > 0).then(|| shift::site(function, loops)).flatten();
-        self.shift = site.map_or((0, 0), |block| (block, u32::from(code.shift) / unit * unit));
-        self.fitted.clear();
-        self.base = match start {
-            Start::At(offset) => (offset % u64::from(Boundary::MAX.bytes())) as u32,
-            Start::Hidden => 0,
-        };
-        self.slots.clear();
-        let mut address = 0;
-        self.slots.extend(function.blocks.iter().map(|block| {
-            let is_long = block.branch.is_some_and(|branch| match rules.branch_sizes() {
-                BranchSizes::Keep => branch.len == branch.sizes[1],
-                BranchSizes::Short => false,
-                BranchSizes::ShortInPlace => {
-                    let distance = i64::from(function.blocks[branch.target as usize].start)
-                        - i64::from(block.end);
-                    !branch.short_field.reaches(0, distance)
-                }
-                BranchSizes::Long => true,
-            });
-            let slot =
-                Slot { start: address, size: block.size(is_long), is_long, ..Slot::default() };
-            address = slot.end();
-            slot
-        }));
-        self.size_requests(function, plan);
-    }
-
-    /// Takes the plan's requests, made definite for the present sizes.
-    pub fn size_requests(&mut self, function: &Function, plan: &Plan) {
-        self.placements.clone_from(&plan.placements);
-        for Placement { request, .. } in &mut self.placements {
-            match request.extent {
-                Extent::Any => {}
-                Extent::Proportional(_) => request.boundary = Boundary::NONE,
-                Extent::Limited(_) | Extent::Clear(_) => request.max_skip = Some(0),
-            }
-        }
-        self.grow_extents(function, plan);
     }
 
     fn place(&mut self) -> Result<(), Error> {
-        let (mut address, (shifted, shift)) = (self.base, self.shift);
-        let mut groups = self.placements.chunk_by(|a, b| a.block == b.block).peekable();
-        for (index, slot) in (0..).zip(&mut self.slots) {
-            address += u32::from(slot.lead) + if index == shifted as u32 { shift } else { 0 };
-            if let Some(group) = groups.next_if(|group| group[0].block == index) {
+        let (mut address, spacer) = (self.base, self.spacer);
+        let mut groups = self.placements.chunk_by(|a, b| a.position == b.position).peekable();
+        for (position, slot) in self.slots.iter_mut().enumerate() {
+            address +=
+                u32::from(slot.lead) + if position == spacer.position { spacer.bytes } else { 0 };
+            if let Some(group) = groups.next_if(|group| group[0].position as usize == position) {
                 address += Self::gap(group, address);
-                if address > MAX_OUTPUT_BYTES {
-                    return Err(Error::OutputTooLarge);
-                }
+            }
+            if address > MAX_OUTPUT_BYTES {
+                return Err(Error::OutputTooLarge);
             }
             slot.start = address;
             address += slot.size;
@@ -261,19 +265,17 @@ impl Layout {
     }
 
     /// Lets each size-dependent request see its body's current size.
-    fn grow_extents(&mut self, function: &Function, plan: &Plan) -> bool {
+    fn grow_extents(&mut self, plan: &Plan) -> bool {
         let mut grew = false;
-        for (now, wanted) in self.placements.iter_mut().zip(&plan.placements) {
-            let last = match wanted.request.extent {
-                Extent::Any => continue,
-                Extent::Clear(end) if function.blocks[now.block as usize].end == end => {
-                    now.block as usize
-                }
-                Extent::Proportional(end) | Extent::Limited(end) | Extent::Clear(end) => {
-                    function.block_from(end).saturating_sub(1)
-                }
-            };
-            let size = self.slots[last].end().saturating_sub(self.slots[now.block as usize].start);
+        let sized = self
+            .placements
+            .iter_mut()
+            .zip(&plan.placements)
+            .filter(|(now, _)| now.request.extent != Extent::Any);
+        for (now, wanted) in sized {
+            let size = self.slots[now.last as usize]
+                .end()
+                .saturating_sub(self.slots[now.position as usize].start);
             let before = now.request;
             if let Extent::Proportional(_) = before.extent {
                 now.request.boundary =
@@ -289,61 +291,91 @@ impl Layout {
         grew
     }
 
-    fn widen_misses(&mut self, function: &Function) -> bool {
+    fn widen_misses(&mut self, sequence: &Sequence) -> bool {
         let mut widened = false;
-        for (index, block) in function.blocks.iter().enumerate() {
-            let slot = self.slots[index];
-            if let Some(branch) = block.branch.filter(|_| !slot.is_long && !slot.is_stretched) {
-                let target = self.slots[branch.target as usize].start;
-                widened |= self.widen_unless_reaching(
-                    index,
-                    block,
-                    i64::from(target) - i64::from(slot.end()),
-                );
+        for (position, piece) in sequence.pieces.iter().enumerate() {
+            if let Some(branch) = &piece.branch {
+                let from = self.slots[position].start + piece.body_len;
+                let distance =
+                    i64::from(self.slots[branch.target as usize].start) - i64::from(from);
+                widened |= self.widen_unless_reaching(position, piece, branch, distance);
             }
         }
         widened
     }
 
-    /// `distance` is from the end of the short branch.
+    /// A branch that no form takes that far is left for emission to refuse.
     #[inline]
-    fn widen_unless_reaching(&mut self, index: usize, block: &Block, distance: i64) -> bool {
-        let Some(branch) = block.branch else { return false };
-        let short = branch.sizes[0];
-        if branch.short_field.reaches(short.into(), distance + i64::from(short)) {
-            return false;
+    fn widen_unless_reaching(
+        &mut self,
+        position: usize,
+        piece: &Piece,
+        branch: &Branch,
+        distance: i64,
+    ) -> bool {
+        let slot = &mut self.slots[position];
+        let mut form = slot.written_form();
+        while usize::from(form) + 1 < branch.forms.len()
+            && !branch.forms[usize::from(form)].reaches(distance)
+        {
+            form += 1;
         }
-        self.slots[index] = Slot { size: block.size(true), is_long: true, ..self.slots[index] };
-        true
+        let widens = form > slot.written_form();
+        if widens {
+            (slot.size, slot.form, slot.is_stretched) = (piece.size(form), form, false);
+        }
+        widens
     }
 
-    fn widen_for_worst_case(&mut self, function: &Function, plan: &Plan, longest_lead: u8) {
-        let unit = i64::from(function.arch.instruction_boundary().bytes());
-        let mut starts = vec![i64::from(longest_lead); function.blocks.len()];
-        starts[self.shift.0] += i64::from(self.shift.1);
+    fn widen_for_worst_case(&mut self, sequence: &Sequence, plan: &Plan, longest_lead: u8) {
+        self.unfit(sequence);
+        let unit = i64::from(sequence.arch.instruction_boundary().bytes());
+        let mut starts = vec![i64::from(longest_lead); sequence.pieces.len()];
+        starts[self.spacer.position] += i64::from(self.spacer.bytes);
         for placement in &plan.placements {
-            starts[placement.block as usize] +=
+            starts[placement.position as usize] +=
                 i64::from(placement.request.boundary.bytes()) - unit;
         }
+        let longest = |piece: &Piece| {
+            i64::from(piece.size(piece.branch.map_or(0, |it| it.forms.len() as u8 - 1)))
+        };
         let mut address = 0;
-        for (start, block) in starts.iter_mut().zip(&function.blocks) {
+        for (start, piece) in starts.iter_mut().zip(&sequence.pieces) {
             *start += address;
-            address = *start + i64::from(block.size(true));
+            address = *start + longest(piece);
         }
-        for (index, block) in function.blocks.iter().enumerate() {
-            if let Some(branch) = block.branch {
-                let end = starts[index] + i64::from(block.size(false));
-                let slack = if branch.target as usize > index {
-                    i64::from(branch.sizes[1] - branch.sizes[0])
-                } else {
-                    0
-                };
-                self.widen_unless_reaching(
-                    index,
-                    block,
-                    starts[branch.target as usize] - end - slack,
-                );
+        for (position, piece) in sequence.pieces.iter().enumerate() {
+            if let Some(branch) = &piece.branch {
+                // If it keeps its form, it does not grow across its own path.
+                let own_growth = longest(piece) - i64::from(self.slots[position].size);
+                let slack = if branch.target as usize > position { own_growth } else { 0 };
+                let distance =
+                    starts[branch.target as usize] - starts[position] - i64::from(piece.body_len);
+                self.widen_unless_reaching(position, piece, branch, distance - slack);
             }
         }
     }
+}
+
+/// The form that a branch starts from.
+#[inline]
+fn first_form(sequence: &Sequence, piece: &Piece, branch: Branch, sizes: BranchSizes) -> u8 {
+    let longest = branch.forms.len() - 1;
+    let form = match sizes {
+        BranchSizes::Short => 0,
+        BranchSizes::Long => longest,
+        BranchSizes::Keep => {
+            branch.forms.iter().position(|form| form.len == branch.source_len).unwrap_or(longest)
+        }
+        BranchSizes::ShortInPlace => {
+            let target = sequence.pieces[branch.target as usize].start;
+            let distance = i64::from(target.0) - i64::from(piece.source_end().0);
+            branch
+                .forms
+                .iter()
+                .position(|form| form.reaches(distance + i64::from(form.len)))
+                .unwrap_or(longest)
+        }
+    };
+    form as u8
 }

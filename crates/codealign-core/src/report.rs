@@ -1,6 +1,6 @@
 //! What the pass did: each pad and why, each loop and where it lies, and the totals.
 
-use crate::{Arch, Boundary, Note, Setting, Span};
+use crate::{Arch, Boundary, Coverage, Note, PolicyError, Rules, Setting, Span};
 use serde::Serialize;
 use std::fmt;
 use std::time::Duration;
@@ -57,9 +57,66 @@ pub struct Pad {
     pub setting: Setting,
     /// Whether control can fall into it.
     pub executed: bool,
+    /// How often it runs, by the profile.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub runs: Option<u64>,
 }
 
-/// A contiguous innermost loop of at most [`LoopReport::MAX_SIZE`] bytes.
+/// What ordering or counting did at one place.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub struct Edit {
+    /// Its offset from the function's symbol.
+    pub offset: u32,
+    /// What was done.
+    #[serde(flatten)]
+    pub change: Change,
+}
+
+/// The kinds of [`Edit`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case", tag = "change")]
+#[non_exhaustive]
+pub enum Change {
+    /// The blocks that start here lay elsewhere in the host's order.
+    Moved {
+        /// Their source offset.
+        from: u32,
+    },
+    /// The branch here tests the opposite of what it did.
+    Inverted,
+    /// The jump here is new.
+    AddedJump,
+    /// The code here counts.
+    Probe,
+}
+
+impl fmt::Display for Change {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Moved { from } => write!(f, "block moved here from +{from:#x}"),
+            Self::Inverted => f.write_str("branch inverted"),
+            Self::AddedJump => f.write_str("jump added"),
+            Self::Probe => f.write_str("probe"),
+        }
+    }
+}
+
+/// What a profile says of one function, as it is laid out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub struct Counts {
+    /// Its index in the profile.
+    #[serde(skip)]
+    pub record: usize,
+    /// How often it was entered.
+    pub calls: u64,
+    /// The direct branches and jumps that the profile's run would take in it.
+    pub taken_branches: u64,
+    /// The bytes of its source that the run went through, which stands for its share of the time.
+    pub bytes_run: u64,
+}
+
+/// An innermost loop of at most [`LoopReport::MAX_SIZE`] bytes from its first block to its last.
+/// Other blocks that lie among its own count towards its size.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub struct LoopReport {
     /// Its offset from the function's symbol.
@@ -70,6 +127,9 @@ pub struct LoopReport {
     pub size: u32,
     /// 1 for a loop with none around it.
     pub depth: u32,
+    /// Its iterations, by the profile.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub runs: Option<u64>,
 }
 
 impl LoopReport {
@@ -111,11 +171,11 @@ pub enum Reason {
     NoRoom,
     /// It holds another loop.
     Outer,
-    /// Other blocks lie among its own.
+    /// Other blocks lie among its own, and RyuJIT's rule passes over such loops.
     Scattered,
     /// It is so large that one more line hardly matters.
     TooLarge,
-    /// The host gave it a weight of 0.
+    /// It never ran, or is marked cold.
     Cold,
     /// It makes a call, and RyuJIT's rule passes over such loops.
     Calls,
@@ -134,7 +194,7 @@ impl fmt::Display for Reason {
             Self::Outer => "not moved: it holds another loop",
             Self::Scattered => "not moved: other blocks lie among its own",
             Self::TooLarge => "not moved: it is too large to gain",
-            Self::Cold => "not moved: its weight is 0",
+            Self::Cold => "not moved: it is cold",
             Self::Calls => "not moved: it makes a call",
             Self::Whole => "not moved: it is inside a sequence that stays whole",
         })
@@ -150,12 +210,23 @@ pub struct BlockReport {
     pub len: u32,
     /// Whether control can run off its end.
     pub falls_through: bool,
-    /// The offsets of the blocks that it can jump to.
-    pub jumps_to: Vec<u32>,
+    /// How often it does, by the profile.
+    pub falls: Option<u64>,
+    /// Where it can jump to.
+    pub jumps: Vec<Jump>,
     /// The number of loops around it.
     pub loop_depth: u32,
     /// Whether it is the first block of a loop.
     pub is_loop_top: bool,
+}
+
+/// An edge that does not fall through.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Jump {
+    /// The offset of the block that it goes to.
+    pub to: u32,
+    /// How often it is taken, by the profile.
+    pub count: Option<u64>,
 }
 
 /// How much a [`FunctionReport`] holds.
@@ -194,6 +265,14 @@ pub struct FunctionReport {
     pub data: Vec<Span>,
     /// Its counted loops.
     pub loops: Vec<LoopReport>,
+    /// Its innermost loops that span too much to be counted.
+    pub uncounted_loops: u32,
+    /// What ordering and counting did to it.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub edits: Vec<Edit>,
+    /// What the profile says of it, if that has it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub counts: Option<Counts>,
     /// Under loop fitting, what became of each of its loops.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub loop_decisions: Vec<LoopDecision>,
@@ -217,6 +296,9 @@ pub struct Totals {
     pub executed_padding_bytes: u64,
     /// The counted loops.
     pub loops: u64,
+    /// The innermost loops that span too much to be counted.
+    #[serde(default)]
+    pub uncounted_loops: u64,
     /// The loops that touch more lines than their size needs.
     pub needless_crossings: u64,
     /// Those of them that would fit in one line.
@@ -234,6 +316,7 @@ impl std::ops::Add for Totals {
             padding_bytes: self.padding_bytes + other.padding_bytes,
             executed_padding_bytes: self.executed_padding_bytes + other.executed_padding_bytes,
             loops: self.loops + other.loops,
+            uncounted_loops: self.uncounted_loops + other.uncounted_loops,
             needless_crossings: self.needless_crossings + other.needless_crossings,
             small_needless_crossings: self.small_needless_crossings
                 + other.small_needless_crossings,
@@ -253,6 +336,7 @@ impl Totals {
             self.executed_padding_bytes += if pad.executed { pad.len.into() } else { 0 };
         }
         self.loops += function.loops.len() as u64;
+        self.uncounted_loops += u64::from(function.uncounted_loops);
         for crossing in
             function.loops.iter().filter(|found| found.crosses_needlessly(function.address))
         {
@@ -271,6 +355,8 @@ pub struct Report {
     pub functions: Vec<FunctionReport>,
     /// Exceptions that applied, and requests that the host cannot honour.
     pub notes: Vec<Note>,
+    /// What the profile and the `--for` flags reached.
+    pub coverage: Coverage,
     /// Time in the code generator, summed over threads.
     pub codegen_time: Duration,
     /// Time in the pass, with serialisation.
@@ -280,6 +366,34 @@ pub struct Report {
 }
 
 impl Report {
+    /// A report with no functions yet.
+    pub fn new(rules: &Rules) -> Self {
+        Self {
+            arch: rules.arch(),
+            notes: rules.notes().to_vec(),
+            coverage: Coverage::new(rules),
+            ..Self::default()
+        }
+    }
+
+    /// Counts `function`, and lists it if `detail` asks for that or it was skipped. Returns whether
+    /// it was listed.
+    pub fn add(&mut self, function: FunctionReport, detail: Detail) -> bool {
+        self.coverage.count(&function);
+        let is_listed = detail > Detail::Sizes || function.skipped.is_some();
+        self.functions.extend(is_listed.then_some(function));
+        is_listed
+    }
+
+    /// Under `--strict`, refuses a profile or a `--for` that has reached no function. Call it once
+    /// every function is in.
+    pub fn judge(&self, rules: &Rules) -> Result<(), PolicyError> {
+        self.coverage
+            .misses()
+            .find(|_| rules.is_strict())
+            .map_or(Ok(()), |miss| Err(PolicyError::Unmet(miss)))
+    }
+
     /// The sums over all functions.
     pub fn totals(&self) -> Totals {
         let mut totals = Totals::default();
@@ -295,6 +409,44 @@ impl Report {
         let skipped = |function: &FunctionReport| {
             Some(format!("{} was left unaligned: {}", function.name, function.skipped.as_ref()?))
         };
-        unmet.chain(self.functions.iter().filter_map(skipped))
+        unmet.chain(self.coverage.misses()).chain(self.functions.iter().filter_map(skipped))
+    }
+}
+
+/// A few lines for a host's log: the totals if functions are listed, the profile, and the warnings.
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "codealign for {}: {:.1?} in the pass, {:.1?} in the checker",
+            self.arch, self.pass_time, self.check_time
+        )?;
+        let Totals {
+            functions,
+            skipped_functions,
+            text_bytes,
+            padding_bytes,
+            loops,
+            needless_crossings,
+            ..
+        } = self.totals();
+        if functions > skipped_functions {
+            write!(
+                f,
+                "\nfunctions: {functions}, in {text_bytes} bytes of which {padding_bytes} are padding"
+            )?;
+            write!(
+                f,
+                "\ninner loops: {loops}, of which {needless_crossings} cross a line needlessly"
+            )?;
+        }
+        if let Some(totals) = self.coverage.profile() {
+            write!(
+                f,
+                "\nprofile: {} functions matched, {} stale",
+                totals.profiled_functions, totals.stale_functions
+            )?;
+        }
+        self.warnings().try_for_each(|warning| write!(f, "\nwarning: {warning}"))
     }
 }

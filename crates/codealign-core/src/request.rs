@@ -70,6 +70,16 @@ pub enum Extent {
     Clear(u32),
 }
 
+impl Extent {
+    /// The source offset at which the code that matters ends.
+    pub(crate) fn end(self) -> Option<u32> {
+        match self {
+            Self::Any => None,
+            Self::Proportional(end) | Self::Limited(end) | Self::Clear(end) => Some(end),
+        }
+    }
+}
+
 /// A wish that some place start on a boundary, like one `.p2align` directive.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Request {
@@ -81,6 +91,8 @@ pub struct Request {
     pub fill: Option<Fill>,
     /// How the request depends on the size of what follows.
     pub extent: Extent,
+    /// The offset from the boundary to aim for. Constants and code found in a binary may have one.
+    pub residue: u32,
     /// Who asked.
     pub setting: Setting,
 }
@@ -88,7 +100,14 @@ pub struct Request {
 impl Request {
     /// An unconditional request for `boundary`.
     pub const fn new(boundary: Boundary) -> Self {
-        Self { boundary, max_skip: None, fill: None, extent: Extent::Any, setting: Setting::Host }
+        Self {
+            boundary,
+            max_skip: None,
+            fill: None,
+            extent: Extent::Any,
+            residue: 0,
+            setting: Setting::Host,
+        }
     }
 
     /// The same request, given up where it would take more than `bytes`.

@@ -26,7 +26,7 @@ enum Part {
 }
 use Part::*;
 
-fn build(parts: &[Part]) -> codealign_core::Code {
+fn build(parts: &[Part]) -> Cfg {
     let mut function = Builder::new(X86_64);
     for &part in parts {
         let label = function.label();
@@ -48,8 +48,9 @@ fn build(parts: &[Part]) -> codealign_core::Code {
     function.finish().unwrap()
 }
 
-fn lay_out(code: &codealign_core::Code, flags: &str, start: Start) -> FunctionReport {
-    let rules = flags.parse::<Policy>().unwrap().resolve(code.arch, OptLevel::Speed).unwrap();
+fn lay_out(code: &Cfg, flags: &str, start: Start) -> FunctionReport {
+    let rules =
+        flags.parse::<Policy>().unwrap().resolve(code.source.arch, OptLevel::Speed).unwrap();
     let mut aligner = Aligner::default();
     aligner.align(code, &rules, start).unwrap();
     aligner.report(Detail::Pads)
@@ -209,6 +210,6 @@ fn ryujit_pads_less_for_larger_loops() {
     );
 
     let mut calling = build(&[Code(20), Loop(20)]);
-    calling.bytes[20..22].copy_from_slice(CALL_RAX);
+    calling.source.bytes[20..22].copy_from_slice(CALL_RAX);
     assert_eq!(reasons(&lay_out(&calling, "--preset=ryujit", Start::At(0))), [Reason::Calls]);
 }

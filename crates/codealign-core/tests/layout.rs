@@ -12,12 +12,12 @@ fn rules(arch: Arch, flags: &str) -> Rules {
     flags.parse::<Policy>().unwrap().resolve(arch, OptLevel::Speed).unwrap()
 }
 
-fn align(code: &Code, flags: &str, start: u64) -> Result<Aligned, Error> {
-    Aligner::default().align(code, &rules(code.arch, flags), Start::At(start)).cloned()
+fn align(code: &Cfg, flags: &str, start: u64) -> Result<Aligned, Error> {
+    Aligner::default().align(code, &rules(code.source.arch, flags), Start::At(start)).cloned()
 }
 
 /// x86-64 blocks of three bytes, each with an optional branch to a block.
-fn graph(blocks: &[Option<(&[u8], usize)>]) -> (Code, Vec<u32>) {
+fn graph(blocks: &[Option<(&[u8], usize)>]) -> (Cfg, Vec<u32>) {
     let mut function = Builder::new(X86_64);
     let labels: Vec<_> = blocks.iter().map(|_| function.label()).collect();
     let mut starts = Vec::new();
@@ -100,7 +100,7 @@ fn a_chain_of_forced_widenings_settles() {
     }
     function.code(RET);
     let code = function.finish().unwrap();
-    assert!(align(&code, "-mshort-branches", 0).unwrap().bytes == code.bytes);
+    assert!(align(&code, "-mshort-branches", 0).unwrap().bytes == code.source.bytes);
 }
 
 #[test]
@@ -156,7 +156,7 @@ fn an_exclusive_loop_stays_whole() {
         0xb5ff_ff83,
         0xd65f_03c0,
     ]);
-    let code = Code { arch: Aarch64, bytes, ..Code::default() };
+    let code = Cfg::of(Code { arch: Aarch64, bytes, ..Code::default() }).unwrap();
     let aligned = align(&code, "-align-all-blocks=6", 0).unwrap();
     assert_eq!(aligned.offsets.end(24) - aligned.offsets.start(4), 20);
     assert!(align(&code, "-malign-loops=6", 0).unwrap().pads.is_empty());
@@ -187,13 +187,13 @@ fn the_checker_refuses_corrupted_output() {
     let mut judge = |corrupt: fn(&mut Aligned)| {
         let mut aligned = good.clone();
         corrupt(&mut aligned);
-        checker.check(&code, &aligned, Start::At(0))
+        checker.check(&code.source, &rules(X86_64, "-align-all-blocks=4"), &aligned, Start::At(0))
     };
-    assert_eq!(judge(|aligned| aligned.bytes[5] -= 1), Err(CheckError::WrongTarget(3)));
-    assert_eq!(judge(|aligned| aligned.bytes[4] ^= 1), Err(CheckError::Changed(3)));
-    assert_eq!(judge(|aligned| aligned.bytes[17] = 0xf9), Err(CheckError::Changed(10)));
-    assert_eq!(judge(|aligned| aligned.bytes[9..16].fill(0xcc)), Err(CheckError::RunsIntoData(9)));
-    assert_eq!(judge(|aligned| aligned.bytes.push(0x90)), Err(CheckError::Changed(21)));
+    assert_eq!(judge(|aligned| aligned.bytes[5] += 1), Err(CheckError::WrongTarget(3)));
+    assert_eq!(judge(|aligned| aligned.bytes[4] ^= 2), Err(CheckError::Changed(3)));
+    assert_eq!(judge(|aligned| aligned.bytes[17] = 0xf9), Err(CheckError::Changed(9)));
+    assert_eq!(judge(|aligned| aligned.bytes[9..16].fill(0xcc)), Err(CheckError::RunsIntoData(4)));
+    assert_eq!(judge(|aligned| _ = aligned.bytes.pop()), Err(CheckError::Changed(17)));
     assert_eq!(
         judge(|aligned| aligned.alignment = Boundary::NONE),
         Err(CheckError::MissedBoundary(0))
@@ -201,7 +201,8 @@ fn the_checker_refuses_corrupted_output() {
     assert_eq!(judge(|aligned| aligned.gap.push(0)), Err(CheckError::MissedBoundary(0)));
     assert_eq!(judge(|_| {}), Ok(()));
 
-    let anchor = |new, side| checker.check_anchor(Anchor { old: starts[1], new, side });
+    let anchor =
+        |new, side| checker.check_anchor(&code.source, &good, Anchor { old: starts[1], new, side });
     assert_eq!((anchor(16, Side::Start), anchor(9, Side::End)), (Ok(()), Ok(())));
     for (new, side) in [(9, Side::Start), (17, Side::Start), (16, Side::End)] {
         assert_eq!(anchor(new, side), Err(CheckError::MovedMetadata(starts[1])));
@@ -211,13 +212,18 @@ fn the_checker_refuses_corrupted_output() {
 #[test]
 fn no_single_bit_of_live_code_can_change_unnoticed() {
     let (code, _) = graph(&[Some((JNE, 2)), Some((JNE, 1)), Some((JMP, 3)), None]);
-    let good = align(&code, "-mshort-branches -malign-jumps=4", 0).unwrap();
+    let good = align(&code, "-mshort-branches -malign-jumps=4 --fill=trap", 0).unwrap();
     let in_pad =
         |at: u32| good.pads.iter().any(|pad| (pad.offset..pad.offset + pad.len).contains(&at));
     for bit in (0..good.bytes.len() * 8).filter(|bit| !in_pad(*bit as u32 / 8)) {
         let mut aligned = good.clone();
         aligned.bytes[bit / 8] ^= 1 << (bit % 8);
-        assert!(Checker::default().check(&code, &aligned, Start::At(0)).is_err(), "bit {bit}");
+        assert!(
+            Checker::default()
+                .check(&code.source, &rules(X86_64, ""), &aligned, Start::At(0))
+                .is_err(),
+            "bit {bit}"
+        );
     }
 }
 
@@ -237,6 +243,9 @@ fn zeros_that_are_loaded_are_not_dropped_as_padding() {
     let mut code = function.finish().unwrap();
     assert!(align(&code, "--preset=size", 0).is_ok());
     // As one pool, its first bytes look like the fill before the vector.
-    code.spans = vec![Span { range: 24..48, kind: SpanKind::Constants }];
-    assert_eq!(align(&code, "--preset=size", 0).unwrap_err(), CheckError::WrongTarget(48).into());
+    code.source.spans = vec![Span { range: 24..48, kind: SpanKind::Constants }];
+    assert_eq!(
+        align(&Cfg::of(code.source).unwrap(), "--preset=size", 0).unwrap_err(),
+        CheckError::WrongTarget(48).into()
+    );
 }

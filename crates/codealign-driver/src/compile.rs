@@ -78,5 +78,7 @@ fn compile_for_alpha(
             })
         })?;
     }
-    Ok(compiler.finish()?)
+    let (file, report) = compiler.finish()?;
+    report.judge(rules)?;
+    Ok((file, report))
 }

@@ -21,7 +21,7 @@ pub struct Input {
 pub enum Source {
     /// Cranelift IR, as text. It is parsed for a target, whose C convention is the default.
     Clif(String),
-    /// A Wasm module, in binary.
+    /// A Wasm module or component, in binary.
     Wasm(Vec<u8>),
 }
 

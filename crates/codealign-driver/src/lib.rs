@@ -4,8 +4,8 @@
 pub mod clif;
 mod compile;
 mod input;
-pub mod listing;
 pub mod run;
+mod saving;
 mod target;
 pub mod wasm;
 

@@ -2,6 +2,7 @@
 
 use anyhow::{Result, anyhow, ensure};
 use codealign_core::Arch;
+use cranelift_codegen::settings::SettingKind;
 use std::str::FromStr;
 use target_lexicon::{Triple, Vendor};
 
@@ -14,13 +15,51 @@ pub struct Target {
     pub triple: Triple,
     /// Whether it was left to default, which lets Wasmtime use the host's CPU features.
     pub is_default: bool,
+    /// `-march`: one of Cranelift's CPU presets, or `native`.
+    pub cpu: Option<String>,
+    /// `--wasmtime`: Wasmtime's own options.
+    pub wasmtime_flags: String,
 }
 
 impl Target {
     /// The machine that we run on.
     pub fn host() -> Result<Self> {
         let triple = Triple::host();
-        Ok(Self { arch: codealign::arch_of(&triple)?, triple, is_default: true })
+        Ok(Self { is_default: true, ..Self::new(codealign::arch_of(&triple)?, triple) })
+    }
+
+    fn new(arch: Arch, triple: Triple) -> Self {
+        Self { arch, triple, is_default: false, cpu: None, wasmtime_flags: String::new() }
+    }
+
+    pub(crate) fn wants_native_cpu(&self) -> bool {
+        self.cpu.as_deref() == Some("native")
+    }
+
+    /// The preset that `-march` names, if it names one. Fails if the target has no such CPU.
+    pub fn cpu_preset(&self) -> Result<Option<&'static str>> {
+        let Some(cpu) = &self.cpu else { return Ok(None) };
+        if self.wants_native_cpu() {
+            ensure!(
+                self.is_host(),
+                "-march=native is this machine, and {} is another target",
+                self.arch
+            );
+            return Ok(None);
+        }
+        let settings =
+            cranelift_codegen::isa::lookup(self.triple.clone())?.iter().collect::<Vec<_>>();
+        let presets =
+            settings.iter().filter(|it| it.kind == SettingKind::Preset && self.arch != Arch::Alpha);
+        let names: Vec<_> = presets.map(|preset| preset.name).collect();
+        let found = names.iter().find(|name| *name == cpu).copied();
+        ensure!(
+            found.is_some(),
+            "-march={cpu} is not a CPU that Cranelift knows for {}: it has {}",
+            self.arch,
+            [&["native"], &names[..]].concat().join(", ")
+        );
+        Ok(found)
     }
 
     /// Whether its code runs in this process.
@@ -42,7 +81,7 @@ impl FromStr for Target {
             format!("{architecture}-unknown-linux-gnu").parse::<Triple>().map_err(|_| unknown())
         };
         if is_alpha(name) {
-            return Ok(Self { arch: Arch::Alpha, triple: linux("x86_64")?, is_default: false });
+            return Ok(Self::new(Arch::Alpha, linux("x86_64")?));
         }
         let triple = match name {
             _ if name == Triple::host().architecture.into_str() => Triple::host(),
@@ -56,11 +95,7 @@ impl FromStr for Target {
             "`{}` is no vendor, system or ABI that is known: a triple is like x86_64-unknown-linux-gnu",
             triple.vendor
         );
-        Ok(Self {
-            arch: codealign::arch_of(&triple).map_err(|_| unknown())?,
-            triple,
-            is_default: false,
-        })
+        Ok(Self::new(codealign::arch_of(&triple).map_err(|_| unknown())?, triple))
     }
 }
 

@@ -1,6 +1,7 @@
 //! What can go wrong around the pass.
 
-use crate::PolicyError;
+use crate::{PolicyError, ProfileError};
+use std::path::PathBuf;
 
 /// An error from the pass or from the host that it drives.
 #[derive(Debug, thiserror::Error)]
@@ -28,6 +29,17 @@ pub enum Error {
     /// The host asked for `.eh_frame`, which Cranelift cannot make for this code.
     #[error("{0}")]
     UnwindInfoImpossible(&'static str),
+    /// Counts cannot be added to this file, which is left as it was.
+    #[error("cannot add counts to {}: {cause}", path.display())]
+    ProfileOutput {
+        /// The file.
+        path: PathBuf,
+        /// Why not.
+        cause: ProfileError,
+    },
+    /// Counters were asked of a host that cannot have them this way.
+    #[error("-fprofile-generate {0}")]
+    CannotCount(&'static str),
     /// Cranelift's serialised code is not laid out as this version of the pass expects.
     #[error("cannot exchange compiled code with Cranelift: {0}")]
     Serialisation(String),
@@ -38,6 +50,10 @@ pub enum Error {
     #[cfg(feature = "wasmtime")]
     #[error("{0:#}")]
     Wasmtime(::wasmtime::Error),
+    /// A setting of the host's `Config` cannot work as it does in stock Wasmtime.
+    #[cfg(feature = "wasmtime")]
+    #[error("{0}")]
+    Config(&'static str),
     /// Wasmtime's second compilation did not ask for the functions of its first.
     #[cfg(feature = "wasmtime")]
     #[error("Wasmtime did not take the aligned code: {0}")]

@@ -1,7 +1,7 @@
 //! [`AlignedModule`] over a `JITModule`.
 
 use crate::module::sealed::{Definition, Placing};
-use crate::{AlignedModule, Backend};
+use crate::{AlignedModule, Backend, Counters};
 use cranelift_codegen::CompiledCode;
 use cranelift_jit::JITModule;
 use cranelift_module::{DataId, FuncId, Module, ModuleResult};
@@ -17,6 +17,7 @@ impl Backend for JITModule {}
 impl Placing for JITModule {
     type Tables = JitTables;
     const NAME: &str = "the JIT";
+    const RUNS_HERE: bool = true;
 
     fn tables(&self) -> JitTables {
         JitTables::default()
@@ -57,6 +58,11 @@ impl Placing for JITModule {
 }
 
 impl AlignedModule<JITModule> {
+    /// The counters of the functions that were defined under a counting policy.
+    pub fn counters(&self) -> Counters {
+        self.pass.counters()
+    }
+
     /// As `JITModule::finalize_definitions`.
     pub fn finalize_definitions(&mut self) -> ModuleResult<()> {
         self.inner.finalize_definitions()
@@ -79,7 +85,10 @@ impl AlignedModule<JITModule> {
     /// No code or data of this module may be in use, now or later.
     pub unsafe fn free_memory(self) {
         // SAFETY: the caller makes the promise that the wrapped module asks for.
-        unsafe { self.inner.free_memory() }
+        unsafe {
+            self.counters().release();
+            self.inner.free_memory()
+        }
     }
 
     /// As `JITModule::lookup_wasmtime_exception_data`. Call this one: the wrapped module has

@@ -26,29 +26,35 @@
     expect(dead_code, reason = "some of the pass's outcome is only for `AlignedModule`")
 )]
 
+mod counters;
 mod error;
-mod facts;
+mod isa;
 #[cfg(feature = "jit")]
 mod jit;
+mod lift;
+mod marks;
+mod metadata;
 mod mirror;
 #[cfg(any(feature = "jit", feature = "object"))]
 mod module;
 #[cfg(feature = "object")]
 pub mod object;
 mod pass;
-mod scatter;
 #[cfg(feature = "wasmtime")]
 pub mod wasmtime;
 
 pub use codealign_core::{
-    Arch, Boundary, Cause, Detail, FunctionReport, LoopDecision, LoopReport, Note, OptLevel, Pad,
-    Policy, PolicyError, Reason, Report, Rules, Setting, Totals,
+    Arch, Boundary, Cause, Detail, FunctionReport, HostFlags, LoopDecision, LoopReport, Note,
+    Opening, OptLevel, Pad, Policy, PolicyError, Profile, ProfileError, ProfileTotals, Reason,
+    Report, Rules, Setting, Spacer, Totals,
 };
+pub use counters::{Counters, check_profile_output};
 pub use error::Error;
+pub use isa::{arch_of, opt_level_of, with_block_info};
+pub use marks::BlockMarks;
 #[cfg(any(feature = "jit", feature = "object"))]
 pub use module::{AlignedModule, Backend};
-pub use pass::{Pass, arch_of, opt_level_of, with_block_info};
-pub use scatter::Scatter;
+pub use pass::{Pass, Spacing};
 
 #[cfg(all(doctest, feature = "jit"))]
 #[doc = include_str!(concat!("../", env!("CARGO_PKG_README")))]

@@ -6,14 +6,17 @@
 
 use crate::Error;
 use codealign_core::Side;
+use cranelift_codegen::binemit::Reloc;
 use cranelift_codegen::ir::{DebugTag, Function, SourceLoc, UserStackMap, ValueLabel};
 use cranelift_codegen::isa::unwind::UnwindInst;
 use cranelift_codegen::{
     CompiledCode, FinalizedMachExceptionHandler as Handler, FinalizedMachReloc,
     FinalizedRelocTarget, MachBufferFrameLayout, MachDebugTagPos, ValueLocRange,
 };
+use cranelift_codegen::{LabelValueLoc, incremental_cache};
 use serde::{Deserialize, Serialize};
 use std::ops::Range;
+use std::sync::LazyLock;
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Mirror<'a> {
@@ -29,16 +32,16 @@ pub(crate) struct Mirror<'a> {
     pub handlers: Vec<Handler>,
     /// Start, end and location.
     pub source_ranges: Vec<(u32, u32, u32)>,
-    debug_tags: Vec<DebugTags>,
+    pub debug_tags: Vec<DebugTags>,
     debug_tag_pool: Vec<DebugTag>,
-    stack_maps: Vec<(u32, u32, UserStackMap)>,
+    pub stack_maps: Vec<(u32, u32, UserStackMap)>,
     frame_layout: Option<MachBufferFrameLayout>,
     pub unwind: Vec<(u32, UnwindInst)>,
     pub alignment: u32,
     #[serde(borrow)]
     nop_units: Vec<&'a serde_bytes::Bytes>,
     vcode: Option<&'a str>,
-    value_labels: Vec<(ValueLabel, Vec<ValueLocRange>)>,
+    pub value_labels: Vec<(ValueLabel, Vec<ValueLocRange>)>,
     pub block_starts: Vec<u32>,
     block_edges: Vec<(u32, u32)>,
 }
@@ -57,10 +60,23 @@ pub(crate) struct PatchableCall {
 }
 
 #[derive(Serialize, Deserialize)]
-struct DebugTags {
+pub(crate) struct DebugTags {
     offset: u32,
     position: MachDebugTagPos,
     tags: Range<u32>,
+}
+
+/// The first fields of a [`Mirror`], which are quick to read.
+#[cfg(feature = "wasmtime")]
+#[derive(Deserialize)]
+pub(crate) struct Head<'a> {
+    _version: &'a str,
+    #[serde(with = "serde_bytes")]
+    pub data: &'a [u8],
+    pub relocs: Vec<FinalizedMachReloc>,
+    _traps: Vec<(u32, u8)>,
+    _call_sites: Vec<CallSite>,
+    pub patchable_calls: Vec<PatchableCall>,
 }
 
 impl<'a> Mirror<'a> {
@@ -77,7 +93,7 @@ impl<'a> Mirror<'a> {
         Ok(postcard::serialize_with_flavor(self, Sink(Vec::with_capacity(size_hint)))?)
     }
 
-    /// Visits every code offset, with the instruction that it belongs to.
+    /// Visits every code offset that is no end of a range, with the instruction that it belongs to.
     pub fn for_each_offset(&mut self, mut visit: impl FnMut(&mut u32, Side)) {
         // No `..`: a new field must be thought about here.
         let Self {
@@ -86,13 +102,13 @@ impl<'a> Mirror<'a> {
             call_sites,
             patchable_calls,
             handlers,
-            source_ranges,
             debug_tags,
             stack_maps,
             unwind,
-            value_labels,
             block_starts,
             block_edges,
+            source_ranges: _,
+            value_labels: _,
             version: _,
             data: _,
             debug_tag_pool: _,
@@ -104,7 +120,7 @@ impl<'a> Mirror<'a> {
         for reloc in relocs {
             visit(&mut reloc.offset, Side::Within);
             if let FinalizedRelocTarget::Func(target) = &mut reloc.target {
-                visit(target, Side::Start);
+                visit(target, Side::Landing);
             }
         }
         traps.iter_mut().for_each(|(offset, _)| visit(offset, Side::Start));
@@ -112,12 +128,8 @@ impl<'a> Mirror<'a> {
         patchable_calls.iter_mut().for_each(|call| visit(&mut call.return_address, Side::End));
         for handler in handlers {
             if let Handler::Tag(_, offset) | Handler::Default(offset) = handler {
-                visit(offset, Side::Start);
+                visit(offset, Side::Landing);
             }
-        }
-        for (start, end, _) in source_ranges {
-            visit(start, Side::Start);
-            visit(end, Side::End);
         }
         for tags in debug_tags {
             visit(
@@ -127,14 +139,87 @@ impl<'a> Mirror<'a> {
         }
         stack_maps.iter_mut().for_each(|(return_address, ..)| visit(return_address, Side::End));
         unwind.iter_mut().for_each(|(offset, _)| visit(offset, Side::End));
-        // Both bounds follow the next instruction, so that a live value stays live in a pad.
-        for range in value_labels.iter_mut().flat_map(|(_, ranges)| ranges) {
-            visit(&mut range.start, Side::Within);
-            visit(&mut range.end, Side::Within);
-        }
         let edges = block_edges.iter_mut().flat_map(|(from, to)| [from, to]);
         block_starts.iter_mut().chain(edges).for_each(|offset| visit(offset, Side::Within));
     }
+
+    /// Puts the tables back in the order of their offsets, which hosts rely on.
+    pub fn sort(&mut self, keeps_relocation_order: bool) {
+        if !keeps_relocation_order {
+            self.relocs.sort_by_key(|reloc| reloc.offset);
+        }
+        self.traps.sort_by_key(|&(offset, _)| offset);
+        self.call_sites.sort_by_key(|call| call.return_address);
+        self.patchable_calls.sort_by_key(|call| call.return_address);
+        self.stack_maps.sort_by_key(|&(return_address, ..)| return_address);
+        self.block_starts.sort();
+        self.block_starts.dedup();
+    }
+}
+
+/// Fails if this patch release of Cranelift lays its compiled code out in another way.
+pub(crate) fn verify_layout() -> Result<(), Error> {
+    static IS_AS_EXPECTED: LazyLock<bool> = LazyLock::new(|| survives_round_trip() == Some(true));
+    let refusal = || {
+        let version = cranelift_codegen::VERSION;
+        Error::Serialisation(format!(
+            "cranelift-codegen {version} stores it in a layout that this codealign does not know"
+        ))
+    };
+    IS_AS_EXPECTED.then_some(()).ok_or_else(refusal)
+}
+
+/// Has Cranelift read a function in which each offset is a different number, and say what it read.
+fn survives_round_trip() -> Option<bool> {
+    let target = FinalizedRelocTarget::Func(2);
+    let range = ValueLocRange { loc: LabelValueLoc::CFAOffset(0), start: 17, end: 18 };
+    let sample = Mirror {
+        version: cranelift_codegen::VERSION,
+        data: &[0xc3; 32],
+        relocs: vec![FinalizedMachReloc { offset: 1, kind: Reloc::Abs8, target, addend: 0 }],
+        traps: vec![(3, 4)],
+        call_sites: vec![CallSite { return_address: 5, frame_offset: Some(6), handlers: 0..1 }],
+        patchable_calls: vec![PatchableCall { return_address: 8, len: 7 }],
+        handlers: vec![Handler::Default(9)],
+        source_ranges: vec![(10, 11, 12)],
+        debug_tags: vec![DebugTags { offset: 13, position: MachDebugTagPos::Pre, tags: 0..1 }],
+        debug_tag_pool: vec![DebugTag::User(0)],
+        stack_maps: vec![(14, 15, postcard::from_bytes(&[0, 0]).ok()?)],
+        frame_layout: None,
+        unwind: vec![(16, UnwindInst::StackAlloc { size: 0 })],
+        alignment: 64,
+        nop_units: vec![serde_bytes::Bytes::new(&[0x90])],
+        vcode: None,
+        value_labels: vec![(ValueLabel::from_u32(0), vec![range])],
+        block_starts: vec![19],
+        block_edges: vec![(20, 21)],
+    };
+    let blob = sample.write(0).ok()?;
+    let code = incremental_cache::try_finish_recompile(&carrier(), &blob).ok()?;
+    let buffer = &code.buffer;
+    let (call, patchable) = (buffer.call_sites().next()?, buffer.patchable_call_sites().next()?);
+    let (source, map) = (buffer.get_srclocs_sorted().first()?, buffer.user_stack_maps().first()?);
+    let read = [
+        buffer.relocs().first()?.offset,
+        buffer.traps().first()?.offset,
+        call.ret_addr,
+        call.frame_offset?,
+        patchable.len,
+        patchable.ret_addr,
+        source.start,
+        source.end,
+        source.loc.bits(),
+        buffer.debug_tags().next()?.offset,
+        map.0,
+        map.1,
+        buffer.unwind_info.first()?.0,
+        *code.bb_starts.first()?,
+        code.bb_edges.first()?.0,
+        buffer.alignment,
+    ];
+    let is_read_right = read == [1, 3, 5, 6, 7, 8, 10, 11, 12, 13, 14, 15, 16, 19, 20, 64]
+        && (buffer.data(), call.exception_handlers) == (sample.data, &sample.handlers[..]);
+    Some(is_read_right && serialise(&code, Vec::new()).ok()? == blob)
 }
 
 /// Serialises `code` as the cache would, with its source locations left absolute.

@@ -1,8 +1,13 @@
 //! A `Module` that aligns each function before the wrapped module gets it.
 
-use crate::pass::{Outcome, first_report, rules_for};
-use crate::{Boundary, Detail, Error, Pass, Policy, Report, with_block_info};
-use codealign_core::{Host, Start};
+use crate::isa::rules_for;
+use crate::pass::{Outcome, Task, first_report};
+use crate::{
+    BlockMarks, Boundary, Counters, Detail, Error, Pass, Policy, Report, Rules, mirror,
+    with_block_info,
+};
+use codealign_core::target::CounterField;
+use codealign_core::{FunctionKey, Host, Start};
 use cranelift_codegen::control::ControlPlane;
 use cranelift_codegen::incremental_cache::CacheKvStore;
 use cranelift_codegen::isa::{OwnedTargetIsa, TargetIsa};
@@ -12,6 +17,7 @@ use cranelift_module::{
     ModuleResult,
 };
 use std::borrow::Cow;
+use std::collections::HashMap;
 use std::time::Instant;
 
 /// A module that [`AlignedModule`] can wrap: `JITModule` or `ObjectModule`.
@@ -21,25 +27,48 @@ pub(crate) mod sealed {
     use super::*;
 
     /// A function on its way into the wrapped module.
+    #[derive(Clone, Copy)]
     pub struct Definition<'a> {
         pub id: FuncId,
         pub gap: &'a [u8],
         pub alignment: u64,
         pub bytes: &'a [u8],
         pub relocs: &'a [ModuleReloc],
+        /// Whether it was laid out among the functions that never ran.
+        pub is_cold: bool,
     }
+
+    /// A function's key, and the fields that must name its counters.
+    pub type Probes = (FunctionKey, Vec<(u32, CounterField, u32)>);
 
     /// How a backend places code, and what it must keep since it did not compile that code.
     pub trait Placing: Sized {
         type Tables;
         /// Its name in notes.
         const NAME: &str;
+        /// Whether its code runs in this process, and so can count here.
+        const RUNS_HERE: bool;
 
         fn tables(&self) -> Self::Tables;
 
-        /// The offset of the next function's gap, unless the backend hides it.
-        fn next_offset(_: &Self::Tables) -> Option<u64> {
+        /// The offset of the next function's gap if it may run, and if it never ran; unless the
+        /// backend hides them.
+        fn next_offsets(_: &Self::Tables) -> Option<[u64; 2]> {
             None
+        }
+
+        /// Fails if it cannot have the counters that `policy` asks for.
+        fn prepare_to_count(&self, _: &mut Self::Tables, _: &Policy) -> Result<(), Error> {
+            Ok(())
+        }
+
+        /// Finds room for counters that are not in this process.
+        fn relocate_probes(
+            &mut self,
+            _: &mut Self::Tables,
+            _: &Probes,
+        ) -> ModuleResult<Vec<ModuleReloc>> {
+            Ok(Vec::new())
         }
 
         /// Returns the function's address or offset, and the size of the gap before it.
@@ -62,6 +91,14 @@ pub(crate) mod sealed {
 
 use sealed::Definition;
 
+/// What the host has said of one function that it is yet to define.
+#[derive(Default)]
+struct Wishes {
+    rules: Option<Rules>,
+    weights: Vec<(ir::Block, u32)>,
+    is_unprofiled: bool,
+}
+
 /// Wraps a `JITModule` or an `ObjectModule`, and aligns every function defined through it.
 ///
 /// After `define_function`, `Context::compiled_code` holds the aligned code.
@@ -70,7 +107,8 @@ pub struct AlignedModule<M: Backend> {
     pub(crate) tables: M::Tables,
     /// The wrapped module's ISA, with block starts on.
     isa: OwnedTargetIsa,
-    pass: Pass,
+    pub(crate) pass: Pass,
+    wishes: HashMap<FuncId, Wishes>,
     pub(crate) report: Report,
     /// The id of each function in the report.
     pub(crate) reported: Vec<FuncId>,
@@ -86,20 +124,62 @@ impl<M: Backend> AlignedModule<M> {
         Self::with_tables(module, tables, &policy)
     }
 
-    pub(crate) fn with_tables(inner: M, tables: M::Tables, policy: &Policy) -> Result<Self, Error> {
-        let mut rules = rules_for(policy, inner.isa())?;
-        if M::next_offset(&tables).is_none() {
-            rules = rules.hosted_by(Host { name: M::NAME, floor: Boundary::NONE })?;
-        }
-        let report = first_report(&rules);
+    pub(crate) fn with_tables(
+        inner: M,
+        mut tables: M::Tables,
+        policy: &Policy,
+    ) -> Result<Self, Error> {
+        mirror::verify_layout()?;
+        let rules = Self::resolve(&inner, &mut tables, policy)?;
+        let counters = M::RUNS_HERE.then(|| Counters::for_file(policy.profile_output()));
         Ok(Self {
             isa: with_block_info(inner.isa())?,
             inner,
             tables,
-            pass: Pass::with_rules(rules),
-            report,
+            report: first_report(&rules),
+            pass: Pass::with_rules(rules.into(), counters),
+            wishes: HashMap::new(),
             reported: Vec::new(),
         })
+    }
+
+    fn resolve(inner: &M, tables: &mut M::Tables, policy: &Policy) -> Result<Rules, Error> {
+        let rules = rules_for(policy, inner.isa())?;
+        if rules.counts_any() {
+            inner.prepare_to_count(tables, policy)?;
+        }
+        match M::next_offsets(tables) {
+            Some(_) => Ok(rules),
+            None => Ok(rules.hosted_by(Host { name: M::NAME, floor: Boundary::NONE })?),
+        }
+    }
+
+    /// Gives function `id`, which is yet to be defined, a policy in place of the module's.
+    pub fn set_policy(&mut self, id: FuncId, policy: &Policy) -> Result<(), Error> {
+        let rules = Self::resolve(&self.inner, &mut self.tables, policy)?;
+        for note in first_report(&rules).notes {
+            if !self.report.notes.contains(&note) {
+                self.report.notes.push(note);
+            }
+        }
+        self.wishes.entry(id).or_default().rules = Some(rules);
+        Ok(())
+    }
+
+    /// Says how often each block of function `id`, which is yet to be defined, will run. Order
+    /// and fitting go by these in place of a guess. Give every block a weight.
+    pub fn set_weights(&mut self, id: FuncId, weights: impl IntoIterator<Item = (ir::Block, u32)>) {
+        self.wishes.entry(id).or_default().weights = weights.into_iter().collect();
+    }
+
+    /// Keeps function `id`, which is yet to be defined, out of the reach of counters and profiles.
+    pub fn leave_unprofiled(&mut self, id: FuncId) {
+        self.wishes.entry(id).or_default().is_unprofiled = true;
+    }
+
+    /// The module's policy, resolved.
+    pub fn rules(&self) -> &Rules {
+        self.pass.rules()
     }
 
     /// Asks for a report on each function defined from now on.
@@ -119,8 +199,10 @@ impl<M: Backend> AlignedModule<M> {
         &self.inner
     }
 
-    fn start(&self) -> Start {
-        M::next_offset(&self.tables).map_or(Start::Hidden, Start::At)
+    /// Where the next function starts if it may run, and if it never ran.
+    fn starts(&self) -> (Start, Option<Start>) {
+        M::next_offsets(&self.tables)
+            .map_or((Start::Hidden, None), |[warm, cold]| (Start::At(warm), Some(Start::At(cold))))
     }
 
     /// Makes `blob` the context's compiled code. The cache is the only way to set it.
@@ -164,33 +246,64 @@ impl<M: Backend> Module for AlignedModule<M> {
         context: &mut Context,
         control: &mut ControlPlane,
     ) -> ModuleResult<()> {
+        let Wishes { rules, weights, is_unprofiled } = self.wishes.remove(&id).unwrap_or_default();
+        let is_idle = self.pass.is_idle(rules.as_ref());
+        let marks = if is_idle {
+            BlockMarks::default()
+        } else {
+            BlockMarks::place(&mut context.func, &weights)
+        };
         let began = Instant::now();
-        let code = context
-            .compile(if self.pass.is_idle() { self.inner.isa() } else { &*self.isa }, control)?;
+        let compiled = context
+            .compile(if is_idle { self.inner.isa() } else { &*self.isa }, control)
+            .map(drop)
+            .map_err(|error| error.inner);
         self.report.codegen_time += began.elapsed();
+        marks.remove_from(&mut context.func);
+        compiled?;
 
-        let start = self.start();
         let name = self.inner.declarations().get_function_decl(id).linkage_name(id);
-        let Outcome { blob, gap, mut report } = self.pass.align_compiled(&name, code, start)?;
+        let mut task = Task { rules: rules.as_ref(), ..Task::named(&name) };
+        (task.start, task.extras.cold_start) = self.starts();
+        task.extras.profile_name.take_if(|_| is_unprofiled);
+        self.pass.set_marks(marks);
+        let code = context.compiled_code().expect("just compiled");
+        let Outcome { blob, gap, probes, is_cold, mut report } =
+            self.pass.align_compiled(code, task)?;
+        name.as_ref().clone_into(&mut report.name);
         if let Some(blob) = blob {
             self.install(context, &blob)?;
         }
         self.pass.add_times_to(&mut self.report);
 
         let code = context.compiled_code().expect("just compiled");
-        let relocs: Vec<_> = code
+        let mut relocs: Vec<_> = code
             .buffer
             .relocs()
             .iter()
             .map(|reloc| ModuleReloc::from_mach_reloc(reloc, &context.func, id))
             .collect();
+        if let Some(probes) = &probes {
+            relocs.extend(self.inner.relocate_probes(&mut self.tables, probes)?);
+        }
         let alignment = code.buffer.alignment.max(report.alignment.bytes()).into();
-        let definition =
-            Definition { id, gap: &gap, alignment, bytes: code.code_buffer(), relocs: &relocs };
+        let definition = Definition {
+            id,
+            gap: &gap,
+            alignment,
+            bytes: code.code_buffer(),
+            relocs: &relocs,
+            is_cold,
+        };
         (report.address, report.gap) = self.inner.place(&mut self.tables, definition)?;
         self.inner.keep(&mut self.tables, id, report.address, code)?;
-        if self.pass.detail() > Detail::Sizes || report.skipped.is_some() {
-            self.report.functions.push(report);
+        // A function's own profile is not the module's, and numbers its records apart.
+        report
+            .counts
+            .iter_mut()
+            .filter(|_| rules.is_some())
+            .for_each(|counts| counts.record = usize::MAX);
+        if self.report.add(report, self.pass.detail()) {
             self.reported.push(id);
         }
         Ok(())
@@ -204,9 +317,12 @@ impl<M: Backend> Module for AlignedModule<M> {
         bytes: &[u8],
         relocs: &[ModuleReloc],
     ) -> ModuleResult<()> {
-        let gap = Outcome::unchanged(bytes, alignment as u32, self.start()).gap;
+        let gap = Outcome::unchanged(bytes, alignment as u32, self.starts().0).gap;
         self.inner
-            .place(&mut self.tables, Definition { id, gap: &gap, alignment, bytes, relocs })
+            .place(
+                &mut self.tables,
+                Definition { id, gap: &gap, alignment, bytes, relocs, is_cold: false },
+            )
             .map(drop)
     }
 

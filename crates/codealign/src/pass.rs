@@ -1,18 +1,31 @@
 //! The pass on one compiled function.
 
+use crate::isa::rules_for;
+use crate::lift::Lifter;
+use crate::metadata::Mover;
 use crate::mirror::{self, Mirror};
 use crate::{
-    Arch, Boundary, Detail, Error, FunctionReport, OptLevel, Policy, Report, Rules, Scatter, facts,
+    BlockMarks, Boundary, Counters, Detail, Error, FunctionReport, Opening, Policy, Report, Rules,
+    Spacer,
 };
-use codealign_core::{Aligner, Anchor, Code, Host, Start};
-use cranelift_codegen::isa::{self, OwnedTargetIsa, TargetIsa};
-use cranelift_codegen::settings::{self, Configurable};
+use codealign_core::target::{CounterAt, CounterField};
+use codealign_core::{Aligner, Cfg, Extras, FunctionKey, Host, Start};
+use cranelift_codegen::isa::TargetIsa;
 use cranelift_codegen::{CompiledCode, incremental_cache, ir};
+use std::cell::Cell;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
-use target_lexicon::{Aarch64Architecture, Architecture, Triple};
 
 /// A host that takes each function's alignment and decides its address.
 const ANY_HOST: Host = Host { name: "the host", floor: Boundary::NONE };
+
+/// Adds bytes to functions, for a purpose of the host's own. `code` is as Cranelift made it.
+pub trait Spacing: std::fmt::Debug + Send + Sync {
+    /// The bytes to put within the function, in one of its `openings`.
+    fn within(&self, code: &[u8], openings: &[Opening]) -> Option<Spacer>;
+    /// The number of dead bytes to put after it.
+    fn after(&self, code: &[u8]) -> u32;
+}
 
 /// Aligns functions that Cranelift has compiled, for a host that places them itself.
 ///
@@ -36,46 +49,90 @@ const ANY_HOST: Host = Host { name: "the host", floor: Boundary::NONE };
 /// ```
 #[derive(Debug)]
 pub struct Pass {
-    rules: Rules,
+    rules: Arc<Rules>,
     detail: Detail,
-    scatter: Scatter,
+    spacing: Option<Arc<dyn Spacing>>,
+    /// `None` where the host keeps the counters in an object.
+    counters: Option<Counters>,
     weights: Vec<(u32, u32)>,
+    marks: BlockMarks,
+    lifter: Lifter,
+    cfg: Cfg,
     aligner: Aligner,
-    code: Code,
-    /// The offsets in the metadata, before they were moved.
-    anchors: Vec<u32>,
+    mover: Mover,
     blob: Vec<u8>,
     pub(crate) carrier: ir::Function,
     pass_time: Duration,
     check_time: Duration,
 }
 
+/// One function, as its host sees it.
+#[derive(Clone, Copy)]
+pub(crate) struct Task<'a> {
+    pub extras: Extras<'a>,
+    pub start: Start,
+    /// Its own rules, in place of the pass's.
+    pub rules: Option<&'a Rules>,
+    /// Whether its relocations stay listed as they were, wherever their instructions go.
+    pub keeps_relocation_order: bool,
+}
+
 /// What became of one function.
+#[derive(Default)]
 pub(crate) struct Outcome {
     /// The aligned function, serialised; `None` if the input stands as it is.
     pub blob: Option<Vec<u8>>,
     /// The fill to write before it, where its offset was known.
     pub gap: Vec<u8>,
+    /// If it counts in an object: its key, and the fields that must name its counters.
+    pub probes: Option<(FunctionKey, Vec<(u32, CounterField, u32)>)>,
+    /// Whether it was laid out at its cold start.
+    pub is_cold: bool,
     pub report: FunctionReport,
+}
+
+impl<'a> Task<'a> {
+    /// The function with the symbol `name`, whose offset is hidden.
+    pub fn named(name: &'a str) -> Self {
+        // CLIF text writes a `%` before a name, and a module numbers those that have none.
+        let profile_name =
+            if name.starts_with(".Lfn") { "#" } else { name.trim_start_matches('%') };
+        Self {
+            extras: Extras {
+                name: name.trim_start_matches('%'),
+                profile_name: Some(profile_name),
+                ..Extras::default()
+            },
+            start: Start::Hidden,
+            rules: None,
+            keeps_relocation_order: false,
+        }
+    }
 }
 
 impl Pass {
     /// A pass for code from `isa`, whose `opt_level` applies if the policy has no `-O` flag.
     pub fn new(policy: &Policy, isa: &dyn TargetIsa) -> Result<Self, Error> {
+        mirror::verify_layout()?;
         let rules = rules_for(policy, isa)?.hosted_by(ANY_HOST)?;
         first_report(&rules);
-        Ok(Self::with_rules(rules))
+        Ok(Self::with_rules(rules.into(), Some(Counters::for_file(policy.profile_output()))))
     }
 
-    pub(crate) fn with_rules(rules: Rules) -> Self {
+    pub(crate) fn with_rules(rules: Arc<Rules>, counters: Option<Counters>) -> Self {
+        let mut cfg = Cfg::default();
+        cfg.source.arch = rules.arch();
         Self {
-            code: Code { arch: rules.arch(), ..Code::default() },
             rules,
             detail: Detail::Sizes,
-            scatter: Scatter::None,
+            spacing: None,
+            counters,
             weights: Vec::new(),
+            marks: BlockMarks::default(),
+            lifter: Lifter::default(),
+            cfg,
             aligner: Aligner::default(),
-            anchors: Vec::new(),
+            mover: Mover::default(),
             blob: Vec::new(),
             carrier: mirror::carrier(),
             pass_time: Duration::ZERO,
@@ -89,12 +146,12 @@ impl Pass {
         self.detail = detail;
     }
 
-    /// For benchmarks: disturbs the position of each function from now on.
-    pub fn set_scatter(&mut self, scatter: Scatter) {
-        self.scatter = scatter;
+    /// Adds bytes to each function from now on.
+    pub fn set_spacing(&mut self, spacing: Option<Arc<dyn Spacing>>) {
+        self.spacing = spacing;
     }
 
-    /// Tells loop fitting how often the next function's code runs: from each offset, such as
+    /// Tells order and fitting how often the next function's code runs: from each offset, such as
     /// those in `bb_starts`, up to the next. Offset 0 counts its calls. A loop of weight 0 is
     /// left alone.
     pub fn set_weights(&mut self, weights: impl IntoIterator<Item = (u32, u32)>) {
@@ -103,23 +160,39 @@ impl Pass {
         self.weights.sort_unstable();
     }
 
+    /// Gives it the marks that the next function was compiled with.
+    pub fn set_marks(&mut self, marks: BlockMarks) {
+        self.marks = marks;
+    }
+
     /// The resolved policy.
     pub fn rules(&self) -> &Rules {
         &self.rules
     }
 
-    /// Aligns `code` in place. `name` is for the report and for messages.
+    /// The counters of the functions that it has made count. Such code holds their addresses, so
+    /// it may run only in this process.
+    pub fn counters(&self) -> Counters {
+        self.counters.clone().unwrap_or_default()
+    }
+
+    /// Aligns `code` in place. `name` is for the report, for profiles and for `--for`.
     ///
     /// A function that cannot be aligned is left as it is, and its report says why. Under
     /// `--strict` that is an error.
     pub fn run(&mut self, name: &str, code: &mut CompiledCode) -> Result<FunctionReport, Error> {
-        let outcome = self.align_compiled(name, code, Start::Hidden)?;
+        let outcome = self.align_compiled(code, Task::named(name))?;
         if let Some(blob) = outcome.blob {
             let read =
                 self.timed(|pass| incremental_cache::try_finish_recompile(&pass.carrier, &blob));
             *code = read.map_err(|error| Error::Serialisation(error.to_string()))?;
         }
         Ok(outcome.report)
+    }
+
+    /// The last function that it aligned, before and after, for a host that checks it again.
+    pub fn last(&self) -> (&codealign_core::Code, &codealign_core::Aligned) {
+        (&self.cfg.source, self.aligner.last().0)
     }
 
     /// Adds the time spent in the pass and in the checker since the last call to `report`.
@@ -133,10 +206,12 @@ impl Pass {
         self.detail
     }
 
-    pub(crate) fn is_idle(&self) -> bool {
-        self.rules.changes_nothing()
+    /// Whether it would leave a function with these `rules` of its own as it is.
+    pub(crate) fn is_idle(&self, rules: Option<&Rules>) -> bool {
+        rules.unwrap_or(&self.rules).changes_nothing()
             && self.detail == Detail::Sizes
-            && self.scatter == Scatter::None
+            && self.spacing.is_none()
+            && self.marks.is_empty()
     }
 
     pub(crate) fn timed<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
@@ -148,93 +223,44 @@ impl Pass {
 
     pub(crate) fn align_compiled(
         &mut self,
-        name: &str,
         code: &CompiledCode,
-        start: Start,
+        task: Task,
     ) -> Result<Outcome, Error> {
-        let mut outcome = if self.is_idle() {
-            Outcome::unchanged(code.code_buffer(), code.buffer.alignment, start)
+        let outcome = if self.is_idle(task.rules) {
+            let mut outcome =
+                Outcome::unchanged(code.code_buffer(), code.buffer.alignment, task.start);
+            task.extras.name.clone_into(&mut outcome.report.name);
+            outcome
         } else {
             let blob =
                 self.timed(|pass| mirror::serialise(code, std::mem::take(&mut pass.blob)))?;
-            let outcome = self.align_blob(name, &blob, start);
+            let outcome = self.align_blob(&blob, task);
             self.blob = blob;
             outcome?
         };
-        name.clone_into(&mut outcome.report.name);
-        self.judge(&outcome.report)?;
+        judge(task.rules.unwrap_or(&self.rules), &outcome.report)?;
         Ok(outcome)
     }
 
-    /// Warns of a skipped function, or under `--strict` refuses it.
-    pub(crate) fn judge(&self, report: &FunctionReport) -> Result<(), Error> {
-        let Some(reason) = &report.skipped else { return Ok(()) };
-        if self.rules.is_strict() {
-            return Err(Error::Skipped { name: report.name.clone(), reason: reason.clone() });
-        }
-        tracing::warn!(function = report.name, reason, "left unaligned");
-        Ok(())
-    }
-
-    pub(crate) fn align_blob(
-        &mut self,
-        name: &str,
-        blob: &[u8],
-        start: Start,
-    ) -> Result<Outcome, Error> {
-        let _function = tracing::debug_span!("function", name).entered();
+    pub(crate) fn align_blob(&mut self, blob: &[u8], task: Task) -> Result<Outcome, Error> {
+        let _function = tracing::debug_span!("function", name = task.extras.name).entered();
+        let (own, marks) = (self.rules.clone(), std::mem::take(&mut self.marks));
+        let rules = task.rules.unwrap_or(&own);
         let mut outcome = self.timed(|pass| {
             let mut mirror = Mirror::read(blob)?;
-            let (source, alignment) = (mirror.data, mirror.alignment);
-            if let Err(reason) = pass.align_mirror(&mut mirror, start) {
-                return pass.skip(blob, start, &reason);
-            }
-            let (aligned, _) = pass.aligner.last();
-            let mut mirror = mirror;
-            let with_tail;
-            mirror.data = match pass.scatter.of(source) {
-                (_, 0) => &aligned.bytes,
-                (_, tail) => {
-                    let tail = u32::from(tail)
-                        .next_multiple_of(pass.rules.arch().instruction_boundary().bytes());
-                    with_tail = [&aligned.bytes[..], &vec![0; tail as usize]].concat();
-                    &with_tail
+            match pass.align_mirror(&mut mirror, rules, &marks, task) {
+                Ok(outcome) => {
+                    Ok(Outcome { blob: pass.write(mirror, blob.len(), &marks, task)?, ..outcome })
                 }
-            };
-            if let Start::Hidden = start {
-                mirror.alignment = alignment.max(aligned.alignment.bytes());
+                Err(reason) => {
+                    skip(blob, &rules.for_function(task.extras.name), &marks, task.start, &reason)
+                }
             }
-            let is_changed = mirror.alignment != alignment
-                || mirror.data != source
-                || !aligned.offsets.is_identity();
-            let blob = is_changed
-                .then(|| {
-                    mirror.write(blob.len() + mirror.data.len().saturating_sub(source.len()) + 64)
-                })
-                .transpose()?;
-            Ok(Outcome { blob, gap: aligned.gap.clone(), report: FunctionReport::default() })
         })?;
         if outcome.report.skipped.is_none() {
             outcome.report = self.aligner.report(self.detail);
         }
-        Ok(outcome)
-    }
-
-    /// Leaves a function's bytes alone. Its entry can still be aligned.
-    fn skip(
-        &self,
-        blob: &[u8],
-        start: Start,
-        reason: &codealign_core::Error,
-    ) -> Result<Outcome, Error> {
-        let mut mirror = Mirror::read(blob)?;
-        let floor = self.rules.function_floor().bytes();
-        let mut outcome = Outcome::unchanged(mirror.data, mirror.alignment.max(floor), start);
-        if floor > mirror.alignment {
-            mirror.alignment = floor;
-            outcome.blob = Some(mirror.write(blob.len() + 2)?);
-        }
-        outcome.report.skipped = Some(reason.to_string());
+        task.extras.name.clone_into(&mut outcome.report.name);
         Ok(outcome)
     }
 
@@ -242,40 +268,125 @@ impl Pass {
     fn align_mirror(
         &mut self,
         mirror: &mut Mirror,
-        start: Start,
-    ) -> Result<(), codealign_core::Error> {
-        if start != Start::Hidden && mirror.alignment > Boundary::MAX.bytes() {
+        rules: &Rules,
+        marks: &BlockMarks,
+        task: Task,
+    ) -> Result<Outcome, codealign_core::Error> {
+        let weights = std::mem::take(&mut self.weights);
+        if task.start != Start::Hidden && mirror.alignment > Boundary::MAX.bytes() {
             return Err(codealign_core::Error::OverAligned);
         }
-        facts::describe(mirror, &mut self.code);
-        self.code.weights.append(&mut self.weights);
-        (self.code.shift, _) = self.scatter.of(mirror.data);
-        let aligned = self.aligner.align(&self.code, &self.rules, start)?;
-        if aligned.offsets.is_identity() {
-            return Ok(());
+        self.lifter.lift(mirror, &mut self.cfg)?;
+        marks.describe(mirror, &mut self.cfg.source);
+        marks.remove_from_ranges(mirror);
+        if !weights.is_empty() {
+            self.cfg.source.weights = weights;
         }
-        let began = Instant::now();
-        self.anchors.clear();
-        if self.rules.checks() {
-            mirror.for_each_offset(|&mut old, _| self.anchors.push(old));
+
+        let counted = Cell::new(None);
+        let place_counters = |key: FunctionKey| {
+            let slots = self.counters.as_ref().map(|counters| counters.allocate(key.counters));
+            let at = slots.as_ref().map_or(CounterAt::Relocated, |slots| {
+                CounterAt::Address(slots.get().as_ptr().expose_provenance() as u64)
+            });
+            counted.set(Some((key, slots)));
+            at
+        };
+        let source = mirror.data;
+        let space = self
+            .spacing
+            .as_deref()
+            .map(|spacing| move |openings: &[Opening]| spacing.within(source, openings));
+        let extras = Extras {
+            counters: Some(&place_counters),
+            spacing: space.as_ref().map(|space| space as _),
+            ..task.extras
+        };
+        self.aligner.align_with(&self.cfg, rules, task.start, extras)?;
+
+        let (aligned, checker) = self.aligner.last();
+        if !aligned.offsets.is_identity() {
+            self.mover.follow(mirror, aligned);
+            if rules.checks() {
+                let began = Instant::now();
+                let verdict = self.mover.check(mirror, &self.cfg.source, aligned, checker);
+                self.check_time += began.elapsed();
+                verdict?;
+            }
         }
-        self.check_time += began.elapsed();
-        mirror.for_each_offset(|offset, side| *offset = aligned.offsets.map(*offset, side));
-        if self.rules.checks() { self.check_anchors(mirror) } else { Ok(()) }
+        let is_cold = task.extras.cold_start.is_some() && self.aligner.never_ran();
+        let mut outcome = Outcome { gap: aligned.gap.clone(), is_cold, ..Outcome::default() };
+        match (counted.take(), &self.counters) {
+            (Some((key, Some(slots))), Some(counters)) => counters.add(key, slots),
+            (counted, _) => {
+                outcome.probes = counted.map(|(key, _)| (key, aligned.counter_fields.clone()))
+            }
+        }
+        Ok(outcome)
     }
 
-    fn check_anchors(&mut self, mirror: &mut Mirror) -> Result<(), codealign_core::Error> {
-        let (began, (_, checker)) = (Instant::now(), self.aligner.last());
-        let (mut olds, mut verdict) = (self.anchors.iter(), Ok(()));
-        mirror.for_each_offset(|&mut new, side| {
-            let &old = olds.next().expect("the same offsets were visited before");
-            if let Err(error) = checker.check_anchor(Anchor { old, new, side }) {
-                verdict = Err(error);
-            }
-        });
-        self.check_time += began.elapsed();
-        Ok(verdict?)
+    /// The function last aligned, with the metadata in `mirror`; `None` if nothing changed.
+    fn write(
+        &self,
+        mirror: Mirror,
+        old_len: usize,
+        marks: &BlockMarks,
+        task: Task,
+    ) -> Result<Option<Vec<u8>>, Error> {
+        let ((aligned, _), source, alignment) =
+            (self.aligner.last(), mirror.data, mirror.alignment);
+        let tail = self.spacing.as_ref().map_or(0, |spacing| spacing.after(source));
+        let tail = tail.next_multiple_of(self.rules.arch().instruction_boundary().bytes());
+        let with_tail = (tail > 0).then(|| [&aligned.bytes[..], &vec![0; tail as usize]].concat());
+        let mut mirror = mirror;
+        mirror.data = with_tail.as_ref().unwrap_or(&aligned.bytes);
+        if task.start == Start::Hidden {
+            mirror.alignment = alignment.max(aligned.alignment.bytes());
+        }
+        if aligned.offsets.is_reordered() {
+            mirror.sort(task.keeps_relocation_order);
+        }
+        let is_changed = mirror.alignment != alignment
+            || mirror.data != source
+            || !aligned.offsets.is_identity()
+            || !marks.is_empty();
+        is_changed
+            .then(|| {
+                mirror.write(
+                    old_len + mirror.data.len().saturating_sub(source.len()) + old_len / 32 + 16,
+                )
+            })
+            .transpose()
     }
+}
+
+/// Leaves a function's bytes alone. Its entry can still be aligned.
+fn skip(
+    blob: &[u8],
+    rules: &Rules,
+    marks: &BlockMarks,
+    start: Start,
+    reason: &codealign_core::Error,
+) -> Result<Outcome, Error> {
+    let mut mirror = Mirror::read(blob)?;
+    let alignment = mirror.alignment.max(rules.function_floor().bytes());
+    let mut outcome = Outcome::unchanged(mirror.data, alignment, start);
+    if std::mem::replace(&mut mirror.alignment, alignment) != alignment || !marks.is_empty() {
+        marks.remove_from_ranges(&mut mirror);
+        outcome.blob = Some(mirror.write(blob.len() + 2)?);
+    }
+    outcome.report.skipped = Some(reason.to_string());
+    Ok(outcome)
+}
+
+/// Warns of a skipped function, or under `--strict` refuses it.
+pub(crate) fn judge(rules: &Rules, report: &FunctionReport) -> Result<(), Error> {
+    let Some(reason) = &report.skipped else { return Ok(()) };
+    if rules.is_strict() {
+        return Err(Error::Skipped { name: report.name.clone(), reason: reason.clone() });
+    }
+    tracing::warn!(function = report.name, reason, "left unaligned");
+    Ok(())
 }
 
 impl Outcome {
@@ -291,51 +402,16 @@ impl Outcome {
             alignment: Boundary::covering(alignment),
             ..FunctionReport::default()
         };
-        Self { blob: None, gap: vec![0; gap as usize], report }
+        Self { gap: vec![0; gap as usize], report, ..Self::default() }
     }
 }
 
-/// A report with no functions yet. Its warnings are logged.
+/// A report with no functions yet. Its unmet flags are logged.
 pub(crate) fn first_report(rules: &Rules) -> Report {
-    let report = Report { arch: rules.arch(), notes: rules.notes().to_vec(), ..Report::default() };
-    report.warnings().for_each(|warning| tracing::warn!("{warning}"));
-    report
-}
-
-pub(crate) fn rules_for(policy: &Policy, isa: &dyn TargetIsa) -> Result<Rules, Error> {
-    Ok(policy.resolve(arch_of(isa.triple())?, opt_level_of(isa.flags()))?)
-}
-
-/// The instruction set of `triple`; an error if the pass does not support it.
-pub fn arch_of(triple: &Triple) -> Result<Arch, Error> {
-    match triple.architecture {
-        Architecture::X86_64 | Architecture::X86_64h => Ok(Arch::X86_64),
-        Architecture::Aarch64(Aarch64Architecture::Aarch64) => Ok(Arch::Aarch64),
-        other => Err(Error::Unsupported(other.to_string())),
-    }
-}
-
-/// The `-O` level that matches Cranelift's `opt_level`.
-pub fn opt_level_of(flags: &settings::Flags) -> OptLevel {
-    match flags.opt_level() {
-        settings::OptLevel::None => OptLevel::None,
-        settings::OptLevel::Speed => OptLevel::Speed,
-        settings::OptLevel::SpeedAndSize => OptLevel::Size,
-    }
-}
-
-/// The same ISA, but recording block starts, which the pass needs to bound jump tables.
-/// The code that it generates is the same.
-pub fn with_block_info(isa: &dyn TargetIsa) -> Result<OwnedTargetIsa, Error> {
-    let mut flags = settings::builder();
-    let same = isa.flags().iter().map(|flag| (flag.name, flag.value_string()));
-    // Cache checks would compare the aligned code with a fresh compilation, and panic.
-    let changed = [
-        ("machine_code_cfg_info", "true"),
-        ("enable_incremental_compilation_cache_checks", "false"),
-    ];
-    for (name, value) in same.chain(changed.map(|(name, value)| (name, value.to_owned()))) {
-        flags.set(name, &value).expect("a setting accepts its own value");
-    }
-    Ok(isa::Builder::from_target_isa(isa).finish(settings::Flags::new(flags))?)
+    rules
+        .notes()
+        .iter()
+        .filter(|note| note.is_unmet_request)
+        .for_each(|note| tracing::warn!("{}", note.text));
+    Report::new(rules)
 }

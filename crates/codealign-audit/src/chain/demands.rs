@@ -2,10 +2,12 @@
 
 use super::sections::placed_symbols;
 use crate::Section;
+use crate::lift::Lifter;
 use crate::subject::arch_of;
 use anyhow::Result;
 use codealign_core::{
-    Aligner, Arch, Boundary, Code, Detail, Extent, Policy, Request, Rules, Setting,
+    Aligner, Arch, Boundary, Cfg, Coverage, Detail, Extent, FunctionReport, Policy, Request, Rules,
+    Setting,
 };
 use std::collections::{HashMap, HashSet};
 
@@ -36,6 +38,8 @@ pub(super) struct Demands {
     pub demands: Vec<Demand>,
     /// The symbols of which they may ask more than could be seen.
     pub unread: Vec<String>,
+    /// Whether each `--for` has met a function.
+    pub coverage: Coverage,
 }
 
 impl Demand {
@@ -75,17 +79,22 @@ pub(super) fn of_policy(file: &object::File, policy: &Policy) -> Result<Demands>
     let mut policy = policy.clone();
     policy.default_to_no_preset();
     let rules = policy.resolve_for_binary(arch_of(file).unwrap_or(Arch::X86_64))?.unchecked();
+    let mut coverage = Coverage::new(&rules);
+    for symbol in placed_symbols(file).filter(|symbol| rules.is_aimed() && symbol.is_function) {
+        coverage.count(&FunctionReport { name: symbol.name, ..FunctionReport::default() });
+    }
     if arch_of(file).is_none() {
         let functions =
             placed_symbols(file).filter(|it| it.is_function && rules.looks_inside_functions());
         return Ok(Demands {
             demands: of_symbols(file, &rules),
             unread: functions.map(|it| it.name).collect(),
+            coverage,
         });
     }
-    let (mut aligner, mut code, mut all) =
-        (Aligner::default(), Code::default(), Demands::default());
-    let asks = rules.looks_inside_functions() || !rules.requests().is_empty();
+    let (mut aligner, mut lifter, mut all) =
+        (Aligner::default(), Lifter::default(), Demands { coverage, ..Demands::default() });
+    let asks = rules.is_aimed() || rules.looks_inside_functions() || !rules.requests().is_empty();
     let is_stubs = |section: &Section| {
         section.name.starts_with(".plt")
             || [".iplt", ".init", ".fini", "__stubs", "__stub_helper"].contains(&&*section.name)
@@ -95,17 +104,17 @@ pub(super) fn of_policy(file: &object::File, policy: &Policy) -> Result<Demands>
     {
         // The cold part that GCC splits off is no function, and has no entry to align.
         for piece in section.pieces.iter().filter(|piece| !piece.extent.name.contains(".cold")) {
-            section.describe(piece, &mut code);
+            let rules = &*rules.for_function(&piece.extent.name);
             let (symbol, address) =
                 (section.name_of(piece), section.address + piece.extent.range.start as u64);
-            let found = piece
-                .is_function
-                .then(|| of_function(&mut aligner, &code, &rules, address, piece.gap))
+            let is_lifted = piece.is_function && section.lift(piece, &mut lifter).is_ok();
+            let found = is_lifted
+                .then(|| of_function(&mut aligner, &lifter.cfg, rules, address, piece.gap))
                 .flatten();
             if found.is_none() && (rules.looks_inside_functions() || !piece.is_function) {
                 all.unread.push(symbol.clone());
             }
-            let entry = entry_request(&rules).filter(|_| piece.is_function);
+            let entry = entry_request(rules).filter(|_| piece.is_function);
             let entry = || {
                 Vec::from_iter(
                     entry.map(|it| ("the function".into(), 0, it.boundary, Condition::On)),
@@ -130,13 +139,13 @@ pub(super) fn of_policy(file: &object::File, policy: &Policy) -> Result<Demands>
 /// decode.
 fn of_function(
     aligner: &mut Aligner,
-    code: &Code,
+    cfg: &Cfg,
     rules: &Rules,
     address: u64,
     gap: u32,
 ) -> Option<Vec<(String, u32, Boundary, Condition)>> {
-    let requests = aligner.demands(code, rules).ok()?;
-    let report = aligner.survey(code, Detail::Pads);
+    let requests = aligner.demands(cfg, rules).ok()?;
+    let report = aligner.survey(cfg, Detail::Pads);
     let of_request = |(offset, request): (u32, Request)| {
         let pad = report.pads.binary_search_by_key(&offset, |pad| pad.offset + pad.len);
         let padding = if offset == 0 { gap } else { pad.map_or(0, |index| report.pads[index].len) };
@@ -175,15 +184,14 @@ fn entry_request(rules: &Rules) -> Option<Request> {
 }
 
 fn of_symbols(file: &object::File, rules: &Rules) -> Vec<Demand> {
-    let boundary = entry_request(rules).map(|request| u64::from(request.boundary.bytes()));
     let functions = placed_symbols(file).filter(|symbol| symbol.is_function);
     functions
         .filter_map(|symbol| {
             Some(Demand {
+                boundary: entry_request(&rules.for_function(&symbol.name))?.boundary.bytes().into(),
                 symbol: symbol.name,
                 what: "the function".into(),
                 address: symbol.address,
-                boundary: boundary?,
                 condition: Condition::On,
                 section_alignment: symbol.section_alignment,
             })

@@ -105,8 +105,13 @@ pub fn follow(
     pid: Option<u32>,
     filter: &dyn Fn(&str) -> bool,
 ) -> Result<Chain> {
-    let mut follower =
-        Follower { required, filter, chain: Chain::default(), promises: Promises::default() };
+    let mut follower = Follower {
+        required,
+        filter,
+        chain: Chain::default(),
+        promises: Promises::default(),
+        misses: None,
+    };
     let mut linked = Vec::new();
     for subject in subjects {
         for Member { name, file } in subject.members()? {
@@ -135,6 +140,7 @@ pub fn follow(
         "process {} has none of these files loaded",
         pid.unwrap_or_default()
     );
+    follower.chain.unexamined.extend(follower.misses.into_iter().flatten());
     let has_checked = follower.chain.checked.iter().any(|(_, count)| *count > 0);
     if !has_checked {
         let reason = "nothing was checked: no symbol here matches, and has an alignment to keep";
@@ -149,6 +155,8 @@ struct Follower<'a> {
     filter: &'a dyn Fn(&str) -> bool,
     chain: Chain,
     promises: Promises,
+    /// The `--for` flags that no file so far has a function for.
+    misses: Option<Vec<String>>,
 }
 
 impl Follower<'_> {
@@ -159,7 +167,9 @@ impl Follower<'_> {
         file: &object::File,
         wanted: impl Fn(&Promises, &str) -> bool,
     ) -> Result<Vec<Demand>> {
-        let Demands { mut demands, unread } = demands::of_policy(file, self.required)?;
+        let Demands { mut demands, unread, coverage } = demands::of_policy(file, self.required)?;
+        let misses: Vec<_> = coverage.misses().collect();
+        self.misses.get_or_insert_with(|| misses.clone()).retain(|miss| misses.contains(miss));
         let counts =
             |symbol: &str| wanted(&self.promises, symbol) && (self.filter)(&demangle(symbol));
         let unread: Vec<_> = unread.iter().filter(|symbol| counts(symbol)).collect();

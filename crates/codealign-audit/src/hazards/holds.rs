@@ -48,7 +48,8 @@ impl Search {
                 hold(piece.range(), "no function covers it");
                 continue;
             }
-            if let Some(reason) = self.doubt(&body, &mut targets) {
+            let is_exact = body.arithmetic().any(|it| matches!(it, Arithmetic::Between(..)));
+            if let Some(reason) = self.doubt(&body, Some(own).filter(|_| !is_exact), &mut targets) {
                 hold(piece.range(), reason);
             }
             let mut is_unbounded = false;
@@ -66,6 +67,10 @@ impl Search {
                     names.fields_within(piece.range()).iter().filter_map(|it| it.names_text);
                 taken.chain([own]).for_each(|text| self.adrift[text] = true);
             }
+        }
+        // The linker marks the ends of such a section with symbols, and a program may stride between them.
+        if text.name.chars().all(|letter| letter.is_ascii_alphanumeric() || letter == '_') {
+            hold(0..size, "its section may be walked from its __start_ symbol");
         }
         targets.sort_unstable();
         for next in 0..=text.pieces.len() {
@@ -92,7 +97,14 @@ impl Search {
     }
 
     /// Why a function must move whole, if it must. Adds the targets of its branches to `targets`.
-    fn doubt(&mut self, body: &Body, targets: &mut Vec<u32>) -> Option<&'static str> {
+    ///
+    /// `base` is its text, unless the sums that it jumps to are known exactly.
+    fn doubt(
+        &mut self,
+        body: &Body,
+        base: Option<usize>,
+        targets: &mut Vec<u32>,
+    ) -> Option<&'static str> {
         let Body { names, range, bytes } = body;
         let interior = names.within(range.start + 1..range.end);
         let has = |wanted: &[Naming]| interior.iter().any(|(_, naming)| wanted.contains(naming));
@@ -123,8 +135,14 @@ impl Search {
                     }
                     Source::Computed => {
                         // C's computed `goto` stays among the labels of its own function.
-                        self.has_computed_target |=
-                            !(takes_own_labels && inst.flow == Flow::IndirectJump);
+                        if !(takes_own_labels && inst.flow == Flow::IndirectJump) {
+                            self.has_computed_target = true;
+                            // Its own address may have gone through memory, and a return may skip into any caller.
+                            base.into_iter().for_each(|text| self.adrift[text] = true);
+                            self.adrift
+                                .iter_mut()
+                                .for_each(|it| *it |= base.is_some() && inst.flow == Flow::Return);
+                        }
                         Some("it has a computed jump")
                     }
                     _ => (inst.flow == Flow::IndirectJump).then_some("it has a computed jump"),
@@ -186,6 +204,10 @@ fn tie(
         || !within(targets, gap.clone(), |&at| at).is_empty()
     {
         return Some("the fill next to it is in use");
+    }
+    // Fill is NOPs. Zeros are data, such as a word ahead of a function's entry.
+    if gap.clone().step_by(4).any(|at| word_at(text.bytes, at) == Some(0)) {
+        return Some("there is data next to it");
     }
     // Only a callee's gp load starts from `$27`. Any other counts from a return address.
     let first = word_at(text.bytes, gap.end).map(Operation::of);

@@ -1,11 +1,11 @@
 //! The core API by itself, as another compiler would call it.
 
 use anyhow::Result;
-use codealign_core::{Aligner, Arch, Builder, Code, OptLevel, Policy, Start};
+use codealign_core::{Aligner, Arch, Builder, Cfg, OptLevel, Policy, Start};
 use std::time::{Duration, Instant};
 
 /// An x86-64 function of `count` loops of mixed sizes, with straight code between them.
-fn function(count: usize) -> Result<Code> {
+fn function(count: usize) -> Result<Cfg> {
     const ADD: &[u8] = &[0x48, 0x01, 0xf7];
     let mut function = Builder::new(Arch::X86_64);
     for index in 0..count {
@@ -24,9 +24,9 @@ pub fn time(policies: &[Policy]) -> Result<()> {
     let mut aligner = Aligner::default();
     for count in [1, 50_000] {
         let code = function(count)?;
-        print!("core API, {} bytes with {count} loops:", code.bytes.len());
+        print!("core API, {} bytes with {count} loops:", code.source.size());
         for policy in policies {
-            let rules = policy.resolve(code.arch, OptLevel::Speed)?;
+            let rules = policy.resolve(code.source.arch, OptLevel::Speed)?;
             let (mut least, began) = (Duration::MAX, Instant::now());
             while began.elapsed() < Duration::from_secs(1) {
                 let began = Instant::now();

@@ -54,7 +54,6 @@ fn percentage(text: &str) -> Result<f64, &'static str> {
 }
 
 pub fn run(options: &Options, policy: &Policy) -> Result<ExitCode> {
-    options.what_if.iter().try_for_each(|flags| flags.parse::<Policy>().map(drop))?;
     let subjects = open(options, policy)?;
     let (filter, bar) = (options.filter.get(), output::progress_bar("auditing"));
     let audit = Audit::new(
@@ -99,15 +98,19 @@ fn gate(total: &Account, most: f64) -> Result<ExitCode> {
 
 fn open(options: &Options, policy: &Policy) -> Result<Vec<Subject>> {
     let target = options.target.get()?;
-    output::check_outputs(&options.files, [output::or_standard(&options.output)])?;
-    let open = |path: &PathBuf| Subject::open(path, &target, policy, Detail::Pads);
+    let what_ifs =
+        options.what_if.iter().map(|flags| flags.parse()).collect::<Result<Vec<Policy>, _>>()?;
+    let profiles = what_ifs.iter().chain([policy]).flat_map(Policy::profile_inputs);
+    output::check_outputs(
+        options.files.iter().map(AsRef::as_ref).chain(profiles),
+        [output::or_standard(&options.output)],
+    )?;
+    let open = |path: &PathBuf| super::subjects::open(path, &target, policy, Detail::Pads);
     let subjects = options.files.iter().map(open).collect::<Result<Vec<_>>>()?;
-    let compiled: Vec<_> = subjects.iter().filter_map(Subject::compiled).collect();
     ensure!(
-        !compiled.is_empty() || *policy == Policy::default(),
+        subjects.iter().any(|subject| subject.report().is_some()) || *policy == Policy::default(),
         "policy flags apply to CLIF and Wasm; for a binary, give them as --what-if 'FLAGS'"
     );
-    compiled.iter().flat_map(|(.., compiled)| compiled.report.warnings()).for_each(output::warning);
     Ok(subjects)
 }
 
@@ -133,5 +136,6 @@ fn find(audit: &Audit, options: &Options) -> Result<Findings> {
         crossings: audit.crossings(top),
         tiny_function_count,
         tiny_functions,
+        heat: audit.heat(top),
     })
 }

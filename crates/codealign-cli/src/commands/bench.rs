@@ -4,6 +4,7 @@ use super::kernels::{KernelOptions, seconds};
 use crate::arguments::{TableFormat, TargetOption};
 use crate::{output, pages, status, tables};
 use anyhow::{Context, Result, ensure};
+use codealign::Policy;
 use codealign_bench::{Analysis, Experiment, Samples};
 use codealign_driver::Input;
 use std::path::PathBuf;
@@ -52,8 +53,14 @@ pub struct Options {
 
 pub fn run(options: &Options) -> Result<ExitCode> {
     let report = output::or_standard(&options.output);
+    let policies =
+        options.policies.iter().map(|flags| flags.parse()).collect::<Result<Vec<Policy>, _>>()?;
+    let began = std::time::Instant::now();
     output::check_outputs(
-        options.kernels.files(),
+        options
+            .kernels
+            .files()
+            .chain(policies.iter().flat_map(Policy::profile_inputs).map(PathBuf::from)),
         options.save.as_deref().into_iter().chain([report]),
     )?;
     // Merged samples may replace one of their parts, but a report may not.
@@ -73,11 +80,12 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     }
     let analysis =
         Analysis::new(&samples, !options.time_identical && samples.setup.handicap == 0.0);
+    let budget = options.load.is_empty().then(|| began.elapsed());
     let text = match options.format {
-        TableFormat::Text => tables::bench::text(&analysis),
+        TableFormat::Text => tables::bench::text(&analysis, budget),
         TableFormat::Json => output::json(&analysis)?,
         TableFormat::Csv => tables::bench::csv(&analysis)?,
-        TableFormat::Html => pages::bench(&analysis),
+        TableFormat::Html => pages::bench(&analysis, budget),
     };
     output::write_or_print(options.output.as_deref(), &text)?;
     ensure!(

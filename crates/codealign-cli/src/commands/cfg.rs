@@ -4,7 +4,7 @@ use crate::arguments::TargetOption;
 use crate::{output, pages};
 use anyhow::{Context, Result, ensure};
 use codealign::{Detail, Policy};
-use codealign_audit::{Audit, Subject, demangle};
+use codealign_audit::{Audit, demangle};
 use std::path::PathBuf;
 
 #[derive(clap::Args)]
@@ -13,7 +13,7 @@ pub struct Options {
     input: PathBuf,
     #[command(flatten)]
     target: TargetOption,
-    /// The function to draw [default: the first that has a loop]
+    /// The function to draw [default: the hottest by the profile, or the first that has a loop]
     #[arg(long, value_name = "NAME")]
     function: Option<String>,
     /// Where to write the drawing: SVG, or Graphviz source if the name ends in .dot
@@ -22,11 +22,15 @@ pub struct Options {
 }
 
 pub fn run(options: &Options, policy: &Policy) -> Result<()> {
-    output::check_outputs([&options.input], [output::or_standard(&options.output)])?;
-    let subject = [Subject::open(&options.input, &options.target.get()?, policy, Detail::Blocks)?];
+    output::check_outputs(
+        policy.profile_inputs().chain([&*options.input]),
+        [output::or_standard(&options.output)],
+    )?;
+    let subject =
+        [super::subjects::open(&options.input, &options.target.get()?, policy, Detail::Blocks)?];
     let path = options.input.display();
     ensure!(
-        subject[0].compiled().is_some() || *policy == Policy::default(),
+        subject[0].report().is_some() || *policy == Policy::default(),
         "{path}: policy flags apply to CLIF and Wasm, not to a binary"
     );
     let audit = Audit::new(&subject, Detail::Blocks, None, |_, _| {})?;
@@ -53,9 +57,15 @@ pub fn run(options: &Options, policy: &Policy) -> Result<()> {
                     .with_context(|| format!("{path}: has no function {wanted}"))?
             }
             None => {
-                let with_loop = drawable()
-                    .find(|(_, function)| function.blocks.iter().any(|block| block.is_loop_top));
-                with_loop
+                let hottest = drawable()
+                    .filter(|(_, function)| function.counts.is_some_and(|it| it.bytes_run > 0))
+                    .max_by_key(|(_, function)| function.counts.map(|it| it.bytes_run));
+                let with_loop = || {
+                    drawable()
+                        .find(|(_, function)| function.blocks.iter().any(|block| block.is_loop_top))
+                };
+                hottest
+                    .or_else(with_loop)
                     .or_else(|| drawable().next())
                     .with_context(|| format!("{path}: has no function to draw"))?
             }

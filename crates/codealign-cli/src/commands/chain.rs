@@ -4,7 +4,6 @@ use crate::arguments::{FilterOption, Format, TopOption};
 use crate::{output, status};
 use anyhow::Result;
 use codealign::Policy;
-use codealign_audit::Subject;
 use codealign_audit::chain::{self, Chain, power};
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -36,7 +35,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     };
     output::check_outputs(&paths, [output::STANDARD])?;
     let subjects =
-        paths.iter().map(|path| Subject::open_binary(path)).collect::<Result<Vec<_>>>()?;
+        paths.iter().map(|path| super::subjects::open_binary(path)).collect::<Result<Vec<_>>>()?;
     let filter = options.filter.get();
     let chain = chain::follow(&subjects, &options.require, options.pid, &|name| {
         filter.as_ref().is_none_or(|passes| passes(name))

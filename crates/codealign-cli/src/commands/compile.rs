@@ -4,8 +4,8 @@ use crate::arguments::TargetOption;
 use crate::output::{self, printable};
 use anyhow::Result;
 use codealign::{Detail, FunctionReport, Policy, Report, Rules};
+use codealign_audit::listing::{Item, Text};
 use codealign_core::CACHE_LINE;
-use codealign_driver::listing::{Item, Text};
 use codealign_driver::{Compiled, Input, compile};
 use serde::Serialize;
 use std::fmt::Write;
@@ -31,8 +31,10 @@ pub struct Options {
 pub fn run(options: &Options, policy: &Policy) -> Result<()> {
     let code_path =
         options.output.as_deref().or(options.listing.then_some(output::STANDARD.as_ref()));
+    let counts_to = policy.profile_output().filter(|_| code_path.is_some_and(output::is_replaced));
+    output::check_outputs(counts_to, code_path)?;
     output::check_outputs(
-        [&options.input],
+        policy.profile_inputs().chain([&*options.input]),
         code_path.into_iter().chain(options.report.as_deref()),
     )?;
     let detail =
@@ -56,6 +58,8 @@ fn report_json(report: &Report, rules: &Rules) -> Result<String> {
         target: String,
         #[serde(flatten)]
         totals: codealign::Totals,
+        #[serde(flatten)]
+        profile: Option<codealign::ProfileTotals>,
         codegen_seconds: f64,
         pass_seconds: f64,
         check_seconds: f64,
@@ -66,6 +70,7 @@ fn report_json(report: &Report, rules: &Rules) -> Result<String> {
     output::json(Json {
         target: report.arch.to_string(),
         totals: report.totals(),
+        profile: report.coverage.profile(),
         codegen_seconds: report.codegen_time.as_secs_f64(),
         pass_seconds: report.pass_time.as_secs_f64(),
         check_seconds: report.check_time.as_secs_f64(),
@@ -124,7 +129,9 @@ fn list_function(
         let (address, item) = (function.address + u64::from(line.range.start), &line.item);
         match item {
             Item::Label(_) => writeln!(out, "        {item}")?,
-            Item::Loop(..) | Item::Decision(_) => writeln!(out, "          {item}")?,
+            Item::Loop(..) | Item::Decision(_) | Item::Change(_) => {
+                writeln!(out, "          {item}")?
+            }
             Item::Text(text) => writeln!(out, "{address:6x}    {}", printable(text))?,
             Item::Pad(pad) => {
                 writeln!(out, "{address:6x}    {item} ({})", rules.source_of(pad.setting))?

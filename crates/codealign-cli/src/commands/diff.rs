@@ -1,12 +1,13 @@
 //! `codealign diff`.
 
+use super::subjects;
 use crate::arguments::{FilterOption, Format, TargetOption};
 use crate::output::{self, printable};
 use anstyle::{AnsiColor, Style};
 use anyhow::{Result, ensure};
 use codealign::{Detail, Policy, Totals};
+use codealign_audit::Audit;
 use codealign_audit::diff::{FunctionDiff, diff};
-use codealign_audit::{Audit, Subject};
 use serde_json::json;
 use std::fmt::Write;
 use std::path::PathBuf;
@@ -44,18 +45,18 @@ pub fn run(options: &Options) -> Result<()> {
     let target = options.target.get()?;
     let policy = |flags: &Option<String>| flags.as_deref().unwrap_or_default().parse::<Policy>();
     let (a, b) = (policy(&options.a)?, policy(&options.b)?);
-    let old = Subject::open(&options.old, &target, &a, Detail::Pads)?;
-    let new = options
-        .new
-        .as_ref()
-        .map_or_else(|| old.recompile(&b), |path| Subject::open(path, &target, &b, Detail::Pads))?;
+    let old = subjects::open(&options.old, &target, &a, Detail::Pads)?;
+    let new = options.new.as_ref().map_or_else(
+        || old.recompile(&b),
+        |path| subjects::open(path, &target, &b, Detail::Pads),
+    )?;
     let sides = [([old], &options.a), ([new], &options.b)];
 
     let filter = options.filter.get();
     let [old, new] = sides.each_ref().map(|(subject, flags)| {
         let path = subject[0].path().display();
         ensure!(
-            flags.is_none() || subject[0].compiled().is_some(),
+            flags.is_none() || subject[0].report().is_some(),
             "{path}: -a and -b apply to CLIF and Wasm, not to a binary"
         );
         let audit = Audit::new(

@@ -1,9 +1,11 @@
 //! The options that `bench` and `tune` share: what to run, and the lab that runs it.
 
+use crate::arguments::SandboxOptions;
 use crate::output;
 use anyhow::{Result, ensure};
 use codealign::Arch;
 use codealign_bench::{Kernel, Lab, Progress};
+use codealign_driver::wasm::Sandbox;
 use codealign_driver::{Source, Target};
 use std::path::PathBuf;
 use std::process::Command;
@@ -16,9 +18,6 @@ pub struct KernelOptions {
     /// .clif, .wasm or .wat files [default: the built-in suite]. CLIF runs as native code with
     /// your rights; Wasm can read its own folder
     pub inputs: Vec<PathBuf>,
-    /// Wasm: the folder that the programs see as `.`, and may write to, in place of their own
-    #[arg(long, value_name = "D")]
-    dir: Option<PathBuf>,
     /// Run this kernel of the built-in suite
     #[arg(long = "kernel", value_name = "NAME")]
     kernels: Vec<String>,
@@ -31,9 +30,8 @@ pub struct KernelOptions {
     /// Fail a kernel that runs for longer than this; 0 for no limit
     #[arg(long, value_name = "SECONDS", default_value_t = 60)]
     timeout: u32,
-    /// Wasm: the programs' arguments
-    #[arg(last = true)]
-    args: Vec<String>,
+    #[command(flatten)]
+    sandbox: SandboxOptions,
 }
 
 impl KernelOptions {
@@ -44,7 +42,10 @@ impl KernelOptions {
 
     /// The files that are read.
     pub fn files(&self) -> impl Iterator<Item = PathBuf> {
-        self.inputs.iter().flat_map(|path| [path.clone(), Kernel::expected_output_of(path)])
+        self.inputs
+            .iter()
+            .flat_map(|path| [path.clone(), Kernel::expected_output_of(path)])
+            .chain(self.sandbox.stdin.clone())
     }
 
     /// Runs `work` on the kernels, under a progress bar.
@@ -59,22 +60,22 @@ impl KernelOptions {
             command.arg(WORKER);
             command
         };
-        let mut lab = Lab::new(&kernels, target, &worker, self.timeout);
         let bar = output::progress_bar("timing");
+        let warn = |text: &str| bar.suspend(|| output::warning(text));
+        let mut lab = Lab::new(&kernels, target, &worker, self.timeout, &warn);
         bar.set_length(1000);
         let result = work(&mut lab, &|done| bar.set_position((done * 1000.0) as u64));
         bar.finish_and_clear();
-        lab.warnings.iter().for_each(output::warning);
         result
     }
 
     fn kernels(&self, target: &Target) -> Result<Vec<Kernel>> {
         let mut kernels = Kernel::load(&self.inputs)?;
+        let sandbox = self.sandbox.get("")?;
         for kernel in &mut kernels {
-            (kernel.entry, kernel.args) = (self.entry.clone(), self.args.clone());
-            if self.dir.is_some() {
-                (kernel.folder, kernel.may_write) = (self.dir.clone(), true);
-            }
+            let folder = sandbox.folder.clone().or(kernel.sandbox.folder.take());
+            kernel.sandbox = Sandbox { name: kernel.name.clone(), folder, ..sandbox.clone() };
+            kernel.entry = self.entry.clone();
         }
         if self.inputs.is_empty() || !self.kernels.is_empty() {
             let suits = |kernel: &Kernel| {

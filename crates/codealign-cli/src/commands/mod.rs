@@ -10,47 +10,63 @@ mod explain;
 mod kernels;
 mod realign;
 mod run;
+mod subjects;
 mod tune;
 
-use crate::arguments::{Cli, POLICY_HELP};
+use crate::arguments::Cli;
 use crate::output;
 use anyhow::Result;
 use clap::CommandFactory;
 use codealign::Policy;
 use std::process::ExitCode;
 
+/// The end of a command's help: an example that runs from the root of the repository.
+fn example(line: &str) -> String {
+    format!("Example:\n  codealign {line}")
+}
+
+/// The same, for a command that takes policy flags.
+fn with_policy(line: &str) -> String {
+    format!("{}\n{}", Policy::HELP, example(line))
+}
+
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Compile CLIF to an object file, or Wasm to a .cwasm, under a policy
-    #[command(after_help = POLICY_HELP)]
+    #[command(after_help = with_policy("compile tests/filetests/while.clif --preset=fit -S"))]
     Compile(compile::Options),
-    /// Run a CLIF file's `; run:` lines, or a WASI command, under a policy
-    #[command(after_help = POLICY_HELP)]
+    /// Run a CLIF file's `; run:` lines, or a Wasm module or component, under a policy
+    #[command(after_help = with_policy("run crates/codealign-bench/kernels/sieve.wat --preset=fit"))]
     Run(run::Options),
-    /// Show what a set of flags resolves to, and which flag gave each value
-    #[command(after_help = POLICY_HELP)]
+    /// Show what a set of flags resolves to, which flag gave each value, and what a profile matches
+    #[command(after_help = with_policy("explain --preset=gcc -malign-loops=5"))]
     Explain(explain::Options),
     /// Show how much of a binary is padding, why, and what another policy would cost
-    #[command(after_help = POLICY_HELP)]
+    #[command(after_help = with_policy("audit /bin/sh --what-if '--preset=none'"))]
     Audit(audit::Options),
     /// Check that alignments survive the compiler, the object, the linker and the loader
+    #[command(after_help = example("chain /bin/sh --require '-malign-functions=0'"))]
     Chain(Box<chain::Options>),
-    /// Compare the listings of one input under two policies, or of two binaries
+    /// Say why one build is larger than another, or compare one input under two policies
+    #[command(after_help = example("diff tests/filetests/while.clif -b '--preset=fit'"))]
     Diff(diff::Options),
     /// Draw a function's blocks, edges, loops and padding
-    #[command(after_help = POLICY_HELP)]
+    #[command(after_help = with_policy("cfg tests/filetests/while.clif --preset=fit"))]
     Cfg(cfg::Options),
     /// Time policies against the first, over many placements and processes
+    #[command(after_help = example("bench --kernel store-loop -p '--preset=fit' --time 2"))]
     Bench(bench::Options),
     /// Search for the flags that make your programs fastest, and confirm them
+    #[command(after_help = example("tune --kernel store-loop --time 5"))]
     Tune(tune::Options),
     /// The process that `bench` starts for each set of timings
     #[command(hide = true, name = kernels::WORKER)]
     BenchWorker,
     /// Re-pad an existing Alpha object or archive
-    #[command(after_help = POLICY_HELP)]
+    #[command(after_help = with_policy("realign /usr/alpha-linux-gnu/lib/libm.a --preset=none -o /dev/null"))]
     Realign(realign::Options),
     /// Print a shell's completion script
+    #[command(after_help = example("completions bash"))]
     Completions { shell: clap_complete::Shell },
 }
 

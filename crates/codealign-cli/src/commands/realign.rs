@@ -3,8 +3,7 @@
 use crate::arguments::{Format, TopOption};
 use crate::output;
 use anyhow::{Context, Result};
-use codealign::{Arch, Policy};
-use codealign_audit::Subject;
+use codealign::{Arch, Policy, Report};
 use codealign_audit::realign::{Exception, Realigned, realign};
 use std::path::PathBuf;
 
@@ -23,13 +22,18 @@ pub struct Options {
 }
 
 pub fn run(options: &Options, policy: &Policy) -> Result<()> {
-    policy.resolve_for_binary(Arch::Alpha)?;
+    Report {
+        coverage: Default::default(),
+        ..Report::new(&policy.resolve_for_binary(Arch::Alpha)?)
+    }
+    .warnings()
+    .for_each(output::warning);
     // The report has no place on a stream that carries the object.
     let report = Some(output::STANDARD).filter(|_| !output::is_standard_output(&options.output));
     output::check_outputs([&options.input], report)?;
     let spoilt = Some(&options.input).filter(|_| !output::is_replaced(&options.output));
     output::check_outputs(spoilt, [&options.output])?;
-    let subject = Subject::open_binary(&options.input)?;
+    let subject = super::subjects::open_binary(&options.input)?;
     let realigned =
         realign(subject.bytes(), policy).with_context(|| options.input.display().to_string())?;
     output::write_file(&options.output, &realigned.bytes)?;

@@ -1,13 +1,12 @@
 //! `codealign run`.
 
-use crate::arguments::TargetOption;
+use crate::arguments::{SandboxOptions, TargetOption};
 use crate::{output, status};
 use anyhow::{Result, ensure};
 use codealign::{OptLevel, Policy};
 use codealign_driver::clif::Program;
 use codealign_driver::run::{Verdict, run_lines};
-use codealign_driver::wasm::{self, Sandbox};
-use codealign_driver::{Input, Source, Target};
+use codealign_driver::{Input, Source, Target, wasm};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -17,21 +16,22 @@ pub struct Options {
     input: PathBuf,
     #[command(flatten)]
     target: TargetOption,
-    /// Wasm: the one folder that the program sees, as `.`
-    #[arg(long, value_name = "D")]
-    dir: Option<PathBuf>,
     /// CLIF: fail a line that runs for longer than this; 0 for no limit
     #[arg(long, value_name = "SECONDS", default_value_t = 30)]
     timeout: u32,
-    /// Wasm: the program's arguments
-    #[arg(last = true)]
-    args: Vec<String>,
+    #[command(flatten)]
+    sandbox: SandboxOptions,
 }
 
 pub fn run(options: &Options, policy: &Policy) -> Result<ExitCode> {
     let target = options.target.get()?;
     policy.resolve(target.arch, OptLevel::Speed)?;
-    output::check_outputs([&options.input], [output::STANDARD])?;
+    let inputs = options.sandbox.stdin.iter().chain([&options.input]);
+    output::check_outputs(
+        inputs.clone(),
+        policy.profile_output().into_iter().chain([output::STANDARD.as_ref()]),
+    )?;
+    output::check_outputs(policy.profile_inputs(), [output::STANDARD])?;
     let input = Input::load(&options.input)?;
     input.in_context(|| match &input.source {
         Source::Clif(text) => run_clif(text, &target, policy, options),
@@ -41,8 +41,8 @@ pub fn run(options: &Options, policy: &Policy) -> Result<ExitCode> {
 
 fn run_clif(text: &str, target: &Target, policy: &Policy, options: &Options) -> Result<ExitCode> {
     ensure!(
-        options.args.is_empty() && options.dir.is_none(),
-        "--dir and arguments are for Wasm; CLIF takes its own from `; run:` lines"
+        options.sandbox == SandboxOptions::default(),
+        "--dir, --env, --stdin, --invoke and arguments are for Wasm; CLIF takes its own from `; run:` lines"
     );
     let outcome = run_lines(&Program::parse(text, target)?, target, policy, options.timeout)?;
     outcome.warnings.iter().for_each(output::warning);
@@ -68,10 +68,11 @@ fn run_wasm(
     policy: &Policy,
     options: &Options,
 ) -> Result<ExitCode> {
-    let name = options.input.file_name().unwrap_or_default().to_string_lossy().into_owned();
-    let args: Vec<_> = [name].into_iter().chain(options.args.iter().cloned()).collect();
-    let sandbox = Sandbox { args: &args, folder: options.dir.as_deref(), may_write: true };
-    match wasm::compile_and_run(module, target, policy, sandbox, output::warning)?.status {
+    let sandbox =
+        options.sandbox.get(&options.input.file_name().unwrap_or_default().to_string_lossy())?;
+    let exit = wasm::compile_and_run(module, target, policy, &sandbox, output::warning)?;
+    output::print(&exit.results.iter().map(|result| format!("{result}\n")).collect::<String>())?;
+    match exit.status {
         Ok(code) => Ok((code as u8).into()),
         Err(trap) => {
             output::error(&format!("{}: {}", options.input.display(), trap.root_cause()));

@@ -1,7 +1,7 @@
 //! `codealign tune`.
 
 use super::kernels::{KernelOptions, seconds};
-use crate::arguments::Format;
+use crate::arguments::{Format, HostOptions};
 use crate::{output, tables};
 use anyhow::Result;
 use codealign_bench::Tuning;
@@ -12,6 +12,11 @@ use std::time::Duration;
 pub struct Options {
     #[command(flatten)]
     kernels: KernelOptions,
+    #[command(flatten)]
+    host: HostOptions,
+    /// Also try policies that use this profile; may be repeated. `-fprofile-use=FILE` is the same
+    #[arg(long = "fprofile-use", value_name = "FILE")]
+    profiles: Vec<String>,
     /// The time budget
     #[arg(long, value_name = "SECONDS", default_value = "120", value_parser = seconds)]
     time: Duration,
@@ -26,9 +31,27 @@ pub struct Options {
 pub fn run(options: &Options) -> Result<()> {
     output::check_outputs(options.kernels.files(), [output::STANDARD])?;
     let max_text_ratio = options.max_growth.map_or(f64::INFINITY, |percent| 1.0 + percent / 100.0);
-    let tuning = options.kernels.in_lab(&Target::host()?, |lab, progress| {
-        Tuning::search(lab, options.time, options.kernels.seed(), max_text_ratio, progress)
-    })?;
+    let flags: Vec<_> =
+        options.profiles.iter().map(|file| format!("-fprofile-use={file}")).collect();
+    let quote = |flag: &String| {
+        if flag.contains(|it: char| it.is_whitespace() || "'\"\\".contains(it)) {
+            Ok(shlex::try_quote(flag)?.into())
+        } else {
+            Ok(flag.clone())
+        }
+    };
+    let profile_flags = flags.iter().map(quote).collect::<Result<Vec<String>>>()?.join(" ");
+    let tuning =
+        options.kernels.in_lab(&options.host.apply(Target::host()?)?, |lab, progress| {
+            Tuning::search(
+                lab,
+                options.time,
+                options.kernels.seed(),
+                max_text_ratio,
+                &profile_flags,
+                progress,
+            )
+        })?;
     output::print(&match options.format {
         Format::Text => text(&tuning),
         Format::Json => output::json(&tuning)?,
@@ -49,6 +72,6 @@ fn text(tuning: &Tuning) -> String {
     format!(
         "The search, whose best times are flattered by luck:\n{}\nThe winner, on fresh placements:\n{}\n{outcome}\n",
         output::table(&["policy", ">time", ">text"], rows),
-        tables::bench::text(confirmation)
+        tables::bench::text(confirmation, None)
     )
 }

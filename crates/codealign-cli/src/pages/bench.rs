@@ -13,11 +13,11 @@ const ROW: usize = 22;
 /// More dots than this add size and no information.
 const MOST_DOTS: usize = 300;
 
-pub fn bench(analysis: &Analysis) -> String {
+pub fn bench(analysis: &Analysis, budget: Option<std::time::Duration>) -> String {
     let (summary, results) = (summary(analysis), results(analysis));
     let body = html! {
         (table(&summary))
-        @for note in notes(analysis) { p { (printable(&note)) } }
+        @for note in notes(analysis, budget) { p { (printable(&note)) } }
         @if is_timed(analysis) {
             (legend(&[("faster", "faster"), ("slower", "slower"), ("equivalent", "equivalent"), ("inconclusive", "inconclusive"), ("placement", "one placement")]))
             @for (arm, summary) in analysis.summary.iter().enumerate() {

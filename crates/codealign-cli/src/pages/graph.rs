@@ -6,11 +6,11 @@
 use super::drawing;
 use crate::output::printable;
 use codealign::{FunctionReport, Pad};
+use codealign_audit::listing::{Item, Line};
 use codealign_core::{BlockReport, CACHE_LINE};
-use codealign_driver::listing::{Item, Line};
 use maud::{Markup, html};
 use std::cmp::Reverse;
-use std::collections::{BinaryHeap, HashMap};
+use std::collections::{BTreeMap, BinaryHeap, HashMap};
 use std::fmt::Write;
 
 const LINE_HEIGHT: f64 = 15.0;
@@ -36,6 +36,8 @@ pub struct Graph<'a> {
     nodes: Vec<Node<'a>>,
     /// Indices of nodes.
     jumps: Vec<(usize, usize)>,
+    /// How often each jump is taken, by the profile.
+    counts: HashMap<(usize, usize), u64>,
 }
 
 impl Node<'_> {
@@ -45,6 +47,16 @@ impl Node<'_> {
             Kind::Pad(pad) => pad.executed,
             Kind::Data => false,
         }
+    }
+
+    /// How often control runs off its end, by the profile.
+    fn falls(&self) -> Option<u64> {
+        match self.kind {
+            Kind::Block(block) => block.falls,
+            Kind::Pad(pad) => pad.runs,
+            Kind::Data => None,
+        }
+        .filter(|_| self.falls_through())
     }
 
     fn height(&self) -> f64 {
@@ -82,17 +94,22 @@ impl<'a> Graph<'a> {
             nodes.extend(kind.map(|kind| Node { kind, lines: Vec::new() }));
             nodes.last_mut().expect("the first line starts a node").lines.push(line);
         }
-        let edges = function
+        let (mut jumps, mut counts) = (Vec::new(), HashMap::new());
+        for (block, jump) in function
             .blocks
             .iter()
-            .flat_map(|block| block.jumps_to.iter().map(move |target| (&block.offset, target)));
-        Self {
-            function,
-            nodes,
-            jumps: edges
-                .filter_map(|(from, to)| Some((*by_offset.get(from)?, *by_offset.get(to)?)))
-                .collect(),
+            .flat_map(|block| block.jumps.iter().map(move |jump| (block, jump)))
+        {
+            let Some((&from, &to)) = by_offset.get(&block.offset).zip(by_offset.get(&jump.to))
+            else {
+                continue;
+            };
+            jumps.push((from, to));
+            jump.count
+                .into_iter()
+                .for_each(|count| *counts.entry((from, to)).or_default() += count);
         }
+        Self { function, nodes, jumps, counts }
     }
 
     fn title(&self) -> String {
@@ -111,6 +128,9 @@ impl<'a> Graph<'a> {
     pub fn dot(&self) -> String {
         let quote =
             |text: &str| text.replace('\\', "\\\\").replace('"', "\\\"").replace('&', "&amp;");
+        let label_of = |count: Option<u64>| {
+            count.map(|count| format!(", label=\"{count}\"")).unwrap_or_default()
+        };
         let mut dot = format!(
             "digraph {{\n  label=\"{}\"; labelloc=t;\n  node [shape=box, style=filled, fontname=monospace];\n",
             quote(&self.title())
@@ -129,18 +149,29 @@ impl<'a> Graph<'a> {
             if index + 1 < self.nodes.len() {
                 let _ = writeln!(
                     dot,
-                    "  n{index} -> n{} [weight=100{}];",
+                    "  n{index} -> n{} [weight=100{}{}];",
                     index + 1,
+                    label_of(node.falls()),
                     if node.falls_through() { "" } else { ", style=invis" }
                 );
             }
         }
-        dot.extend(
-            self.jumps.iter().map(|(from, to)| {
-                format!("  n{from} -> n{to} [style=dashed, constraint=false];\n")
-            }),
-        );
+        dot.extend(self.jumps.iter().map(|(from, to)| {
+            format!(
+                "  n{from} -> n{to} [style=dashed, constraint=false{}];\n",
+                label_of(self.counts.get(&(*from, *to)).copied())
+            )
+        }));
         dot + "}\n"
+    }
+
+    /// How often each node that can jump does so, by the profile.
+    fn taken(&self) -> BTreeMap<usize, u64> {
+        let mut taken = BTreeMap::new();
+        self.counts
+            .iter()
+            .for_each(|(&(from, _), &count)| *taken.entry(from).or_default() += count);
+        taken
     }
 
     /// A lane for each jump, such that jumps that overlap on one side get different lanes.
@@ -202,16 +233,19 @@ impl<'a> Graph<'a> {
             )
         };
         let body = html! {
-            defs { marker #arrow viewBox="0 0 8 8" refX="7" refY="4" markerWidth="6" markerHeight="6" orient="auto" { path d="M0 0L8 4L0 8z" fill="#1c2530" {} } }
-            text x="12" y="20" font-weight="bold" { (self.title()) }
-            text.faint x="12" y="40" { "solid arrow: falls through; dashed: jumps; blue: in a loop" }
-            text.faint x="12" y="56" { "red pad: executed; yellow: dead; purple tick: a 64-byte line starts" }
-            @for (node, top) in self.nodes.iter().zip(&tops) {
-                g transform={ "translate(" (left) " " (top) ")" } { (self.node(node, width)) }
-            }
-            @for &jump in &backward { path.jump.back d=(arc(jump, left, -1.0)) marker-end="url(#arrow)" {} }
-            @for &jump in &forward { path.jump d=(arc(jump, left + width, 1.0)) marker-end="url(#arrow)" {} }
-        };
+                    defs { marker #arrow viewBox="0 0 8 8" refX="7" refY="4" markerWidth="6" markerHeight="6" orient="auto" { path d="M0 0L8 4L0 8z" fill="#1c2530" {} } }
+                    text x="12" y="20" font-weight="bold" { (self.title()) }
+                    text.faint x="12" y="40" { "solid arrow: falls through; dashed: jumps; blue: in a loop" }
+                    text.faint x="12" y="56" { "red pad: executed; yellow: dead; purple tick: a 64-byte line starts" }
+                    @for (node, top) in self.nodes.iter().zip(&tops) {
+                        g transform={ "translate(" (left) " " (top) ")" } { (self.node(node, width)) }
+                    }
+                    @for (from, count) in self.taken() {
+            text.count x=(left + width - 6.0) y=(tops[from] + self.nodes[from].height() - 8.0) text-anchor="end" { "jumps " (count) }
+        }
+        @for &jump in &backward { path.jump.back d=(arc(jump, left, -1.0)) marker-end="url(#arrow)" {} }
+                    @for &jump in &forward { path.jump d=(arc(jump, left + width, 1.0)) marker-end="url(#arrow)" {} }
+                };
         drawing((left + width + margin(&forward)).max(520.0), bottom, body)
     }
 
@@ -222,13 +256,14 @@ impl<'a> Graph<'a> {
             start.next_multiple_of(CACHE_LINE.into()) < end
         };
         html! {
-            rect class=(node.class()) width=(width) height=(node.height()) rx="3" {}
-            @for (row, line) in node.lines.iter().enumerate() {
-                @let y = (row + 1) as f64 * LINE_HEIGHT;
-                text.faint[matches!(line.item, Item::Label(_) | Item::Loop(..) | Item::Decision(_))] x="8" y=(y) xml:space="preserve" { (self.text(line)) }
-                @if starts_line(line) { path.boundary d={ "M0 " (y - 4.0) "h12" } {} }
-            }
-            @if node.falls_through() { path.fall d={ "M" (width / 2.0) " " (node.height()) "v" (SPACING - 1.0) } marker-end="url(#arrow)" {} }
-        }
+                    rect class=(node.class()) width=(width) height=(node.height()) rx="3" {}
+                    @for (row, line) in node.lines.iter().enumerate() {
+                        @let y = (row + 1) as f64 * LINE_HEIGHT;
+                        text.faint[matches!(line.item, Item::Label(_) | Item::Loop(..) | Item::Decision(_) | Item::Change(_))] x="8" y=(y) xml:space="preserve" { (self.text(line)) }
+                        @if starts_line(line) { path.boundary d={ "M0 " (y - 4.0) "h12" } {} }
+                    }
+                    @if let Some(count) = node.falls() { text.count x=(width / 2.0 + 8.0) y=(node.height() + 13.0) { (count) } }
+        @if node.falls_through() { path.fall d={ "M" (width / 2.0) " " (node.height()) "v" (SPACING - 1.0) } marker-end="url(#arrow)" {} }
+                }
     }
 }

@@ -4,7 +4,7 @@ use super::Table;
 use crate::output::{self, shorten};
 use anyhow::Result;
 use codealign::Cause;
-use codealign_audit::{Account, Crossing, Row, TinyFunction, WhatIf};
+use codealign_audit::{Account, Crossing, Heat, HotFunction, HotSpot, Row, TinyFunction, WhatIf};
 use serde::Serialize;
 
 /// A row of anything that can be shown.
@@ -22,6 +22,30 @@ pub struct Findings {
     pub crossings: Vec<Crossing>,
     pub tiny_function_count: usize,
     pub tiny_functions: Vec<TinyFunction>,
+    #[serde(flatten)]
+    pub heat: Option<Heat>,
+}
+
+fn hot_tables(heat: &Heat) -> [(String, Table); 3] {
+    let function = |it: &HotFunction| {
+        cells![format!("{:.1}%", it.percent), it.calls, it.taken_branches, shorten(&it.function)]
+    };
+    let spot = |it: &HotSpot| {
+        cells![it.runs, format!("{:#x}", it.address), it.bytes, shorten(&it.function)]
+    };
+    let spots = |spots: &[HotSpot]| Table {
+        headings: &[">runs", ">address", ">bytes", "function"],
+        rows: spots.iter().map(spot).collect(),
+    };
+    let rows = heat.hot_functions.iter().map(function).collect();
+    [
+        (
+            "Hot functions, by the code that ran".into(),
+            Table { headings: &[">share", ">calls", ">taken branches", "function"], rows },
+        ),
+        ("Hot loops that cross a line needlessly".into(), spots(&heat.hot_crossings)),
+        ("Padding that ran".into(), spots(&heat.hot_padding)),
+    ]
 }
 
 impl Findings {
@@ -47,13 +71,14 @@ impl Findings {
             "{} functions are smaller than their padding; try --what-if '-prefalign=4'",
             self.tiny_function_count
         );
-        let mut tables = vec![
+        let mut tables: Vec<_> = self.heat.iter().flat_map(hot_tables).collect();
+        tables.extend([
             ("What if".into(), self.what_ifs()),
             ("Padding by cause".into(), self.causes()),
             ("Most padding".into(), self.top_rows()),
             (crossings, self.crossing_loops()),
             (tiny, self.outweighed_functions()),
-        ];
+        ]);
         tables.retain(|(_, table)| !table.rows.is_empty());
         tables
     }

@@ -4,15 +4,16 @@ use super::{Table, label};
 use crate::output::{self, printable};
 use anyhow::Result;
 use codealign_bench::{Analysis, CONTROL, Row, Speed};
+use std::time::Duration;
 
-pub fn text(analysis: &Analysis) -> String {
+pub fn text(analysis: &Analysis, budget: Option<Duration>) -> String {
     let [summary, results] = [summary(analysis), results(analysis)].map(Table::text);
-    let notes: Vec<_> = notes(analysis).iter().map(|note| printable(note)).collect();
+    let notes: Vec<_> = notes(analysis, budget).iter().map(|note| printable(note)).collect();
     format!("{summary}\n{results}\n{}\n", notes.join("\n"))
 }
 
-/// How to read the tables, and the conditions of the run.
-pub fn notes(analysis: &Analysis) -> Vec<String> {
+/// How to read the tables, and the conditions of the run. `budget` is the time that it took.
+pub fn notes(analysis: &Analysis, budget: Option<Duration>) -> Vec<String> {
     let setup = &analysis.setup;
     let baseline = label(&setup.policies[0]);
     if !is_timed(analysis) {
@@ -48,6 +49,18 @@ pub fn notes(analysis: &Analysis) -> Vec<String> {
             label(&row.policy),
             speeds.join(", and ")
         ));
+    }
+    let unsettled = analysis
+        .results
+        .iter()
+        .filter(|row| row.policy != CONTROL)
+        .filter_map(|row| row.times_longer_to_settle);
+    if let Some(factor) = unsettled.reduce(f64::max) {
+        let time = budget
+            .map_or(format!("A run about {:.0} times as long", factor.ceil()), |budget| {
+                format!("About --time {:.0}", (budget.as_secs_f64() * factor).ceil())
+            });
+        notes.push(format!("{time} would settle what is inconclusive."));
     }
     if setup.handicap > 0.0 {
         notes
@@ -113,6 +126,7 @@ pub fn results(analysis: &Analysis) -> Table {
         let timing = [
             row.kernel.clone(),
             label(&row.policy),
+            row.seconds.map(output::duration).unwrap_or_default(),
             number(row.ratio, 3),
             interval(row.ci),
             verdict,
@@ -123,6 +137,7 @@ pub fn results(analysis: &Analysis) -> Table {
     let headings = &[
         "kernel",
         "policy",
+        ">time",
         ">ratio",
         "interval",
         "verdict",
@@ -150,6 +165,7 @@ pub fn csv(analysis: &Analysis) -> Result<String> {
         ">padding_bytes",
         ">executed_padding_bytes",
         ">needless_crossings",
+        ">seconds",
     ];
     let figures = |ratio: Option<f64>, ci: Option<[f64; 2]>| {
         [ratio, ci.map(|ci| ci[0]), ci.map(|ci| ci[1])].map(|value| number(value, 5))
@@ -172,6 +188,7 @@ pub fn csv(analysis: &Analysis) -> Result<String> {
             &figures(row.ratio, row.ci),
             &judged,
             &sizes(row),
+            &[number(row.seconds, 9)],
         ]
         .concat()
     });

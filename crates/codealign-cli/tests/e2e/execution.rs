@@ -32,7 +32,7 @@ pub fn add(suite: &mut Suite) {
 
 /// The output of `codealign run`, which must pass and skip no function.
 #[track_caller]
-fn run(folder: &Folder, file: &str, arch: Arch, flags: &str) -> String {
+pub fn run(folder: &Folder, file: &str, arch: Arch, flags: &str) -> String {
     let output = folder.fail(&format!("codealign run {file} --target {arch} {flags}"), 0);
     assert!(!output.contains("left unaligned"), "{flags}: {output}");
     output.lines().filter(|line| !line.starts_with("warning:")).collect::<Vec<_>>().join("\n")
@@ -73,7 +73,7 @@ fn unwinding_behind_an_odd_object(arch: Arch) {
         format!(".text\n.balign 64\n.zero {odd_size}\n.section .note.GNU-stack,\"\",%progbits\n"),
     );
     folder.run(&format!("{} -c -O2 frames.cc -o main.o", tool(arch, "g++")));
-    for flags in POLICIES {
+    for flags in &POLICIES[..if arch == Alpha { 7 } else { POLICIES.len() }] {
         folder.run(&format!("codealign compile frames.clif --target {arch} {flags} -fmin-function-alignment=64 --strict -o frames.o"));
         assert_eq!(
             folder.link_and_run(arch, "g++", "main.o odd.s frames.o"),
@@ -86,7 +86,7 @@ fn unwinding_behind_an_odd_object(arch: Arch) {
 
 fn thread_locals(arch: Arch) {
     let folder = Folder::new();
-    for flags in &POLICIES[2..4] {
+    for flags in [POLICIES[2], POLICIES[3], POLICIES[7]] {
         folder
             .run(&format!("codealign compile tls.clif --target {arch} {flags} --strict -o tls.o"));
         assert_eq!(folder.link_and_run(arch, "g++", "tls.cc tls.o"), "110 110\n", "{flags}");
@@ -94,7 +94,7 @@ fn thread_locals(arch: Arch) {
 }
 
 /// A `tbz` over `blocks` blocks, each of which loads a constant and may trap.
-fn far_test_branch(blocks: u32) -> String {
+pub fn far_test_branch(blocks: u32) -> String {
     let mut text = "function %far(i64, i64) -> i64 {\nblock0(v0: i64, v1: i64):\n v2 = iconst.i64 4\n v3 = band v0, v2\n".to_owned();
     writeln!(text, " brif v3, block1(v1), block{}(v0)", blocks + 1).unwrap();
     for block in 1..=blocks {
@@ -104,7 +104,7 @@ fn far_test_branch(blocks: u32) -> String {
         writeln!(text, " {both} = iadd {vector}, {splat}\n {lane} = extractlane {both}, 0\n {quotient} = udiv {lane}, v1").unwrap();
         writeln!(text, " jump block{}({quotient})", block + 1).unwrap();
     }
-    let total = 1 + blocks * (blocks + 1) / 2;
+    let total = 1 + u64::from(blocks) * u64::from(blocks + 1) / 2;
     text + &format!(
         "block{}(v4: i64):\n return v4\n}}\n; run: %far(3, 1) == 3\n; run: %far(4, 1) == {total}\n",
         blocks + 1
@@ -128,7 +128,12 @@ fn islands_and_far_test_branches(arch: Arch) {
     // Large enough for an island: constants with code after them.
     folder.write("far.clif", far_test_branch(1500));
     assert!(listing("").split_once(".byte").unwrap().1.contains("udiv"));
-    for flags in ["", "-align-all-blocks=6 --fill=trap", "-malign-jumps=3 -falign-labels=8"] {
+    for flags in [
+        "",
+        "-align-all-blocks=6 --fill=trap",
+        "-malign-jumps=3 -falign-labels=8",
+        "-fshuffle-blocks=2",
+    ] {
         assert_eq!(run(&folder, "far.clif", arch, flags), "2 passed, 0 failed");
     }
 }

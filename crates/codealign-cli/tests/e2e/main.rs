@@ -10,9 +10,13 @@ mod chain;
 mod command;
 mod execution;
 mod filetests;
+mod hosts;
+mod mutations;
+mod order;
 mod outputs;
 mod peers;
 mod plugin;
+mod profiles;
 mod random;
 mod realign;
 mod support;
@@ -29,7 +33,11 @@ fn main() -> std::process::ExitCode {
         command::add,
         execution::add,
         filetests::add,
+        hosts::add,
+        mutations::add,
+        order::add,
         outputs::add,
+        profiles::add,
         peers::add,
         plugin::add,
         wasm::add,

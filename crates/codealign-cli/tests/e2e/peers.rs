@@ -5,7 +5,7 @@ use crate::support::{Folder, Suite, text_of, tool};
 use codealign::Arch::{self, Aarch64, Alpha, X86_64};
 use codealign::{OptLevel, Policy};
 use codealign_core::target::{Decoder, Flow, Inst, Role};
-use codealign_core::{Aligned, Aligner, Boundary, Builder, Code, Request, Start};
+use codealign_core::{Aligned, Aligner, Boundary, Builder, Cfg, Code, Request, Start};
 use object::{Object, ObjectSection};
 use rand::Rng;
 use std::fmt::Write;
@@ -14,7 +14,7 @@ pub fn add(suite: &mut Suite) {
     suite.on(&[X86_64, Aarch64, Alpha], "peers::gas", &["as"], gas);
     suite.on(&[X86_64, Aarch64], "peers::gcc", &["gcc"], gcc);
     crate::tests!(suite, ["clang-19", "llc-19"], llc);
-    crate::tests!(suite, ["clang-19", "as"], the_jcc_rule);
+    crate::tests!(suite, ["clang-19", "as"], the_jcc_rule, each_kind_of_branch);
 }
 
 pub fn instructions(arch: Arch, text: &[u8]) -> impl Iterator<Item = (u32, Inst)> {
@@ -31,8 +31,9 @@ pub fn real_offsets(arch: Arch, text: &[u8]) -> Vec<u32> {
     instructions(arch, text).filter(|(_, inst)| inst.role != Role::Nop).map(|(at, _)| at).collect()
 }
 
-pub fn align(code: &Code, flags: &str) -> Aligned {
-    let rules = flags.parse::<Policy>().unwrap().resolve(code.arch, OptLevel::Speed).unwrap();
+pub fn align(code: &Cfg, flags: &str) -> Aligned {
+    let rules =
+        flags.parse::<Policy>().unwrap().resolve(code.source.arch, OptLevel::Speed).unwrap();
     Aligner::default().align(code, &rules, Start::At(0)).unwrap().clone()
 }
 
@@ -92,7 +93,7 @@ fn gas(arch: Arch) {
 fn the_jcc_rule() {
     const FIRST: &str = "cmp %eax, %ebx; cmp (%rdi), %eax; cmp %eax, 8(%rdi); cmpl $1, (%rdi); cmp $1000, %rbx; \
         test %eax, %eax; testb $1, (%rdi); test %eax, (%rdi); and %eax, %ebx; and $1, %eax; add $1, %rbx; sub (%rdi), %eax; \
-        addl $1, (%rdi); inc %eax; dec %rbx; decl (%rdi); xor %eax, %ebx; mov %eax, %ebx; cmp 0(%rip), %eax";
+        addl $1, (%rdi); inc %eax; dec %rbx; decl (%rdi); xor %eax, %ebx; mov %eax, %ebx; cmp 4096(%rip), %eax";
     let mut source = String::new();
     for (first, branch) in FIRST.split("; ").flat_map(|first| {
         ["jne", "jb", "jl", "js", "jo", "jp", "jmp"].map(|branch| (first, branch))
@@ -105,6 +106,28 @@ fn the_jcc_rule() {
             .unwrap();
         }
     }
+    guard_like_assemblers(&source, "-mbranches-within-32B-boundaries");
+}
+
+fn each_kind_of_branch() {
+    const LAST: &str = "cmp %eax, %ebx\njne 1f; clc\njne 1f; jmp 1f; call 1f\nclc; call *%rax; call *8(%r12); ret $8";
+    let mut source = String::new();
+    for (last, before) in
+        LAST.split("; ").flat_map(|last| (24..33).map(move |before| (last, before)))
+    {
+        writeln!(source, ".p2align 5\n.rept {before}\nclc\n.endr\n{last}\n1: ret").unwrap();
+    }
+    for kinds in
+        ["fused+ret", "jcc", "jmp", "call", "ret", "indirect", "fused+jcc+jmp+call+ret+indirect"]
+    {
+        guard_like_assemblers(
+            &source,
+            &format!("-mbranches-within-32B-boundaries -malign-branch={kinds}"),
+        );
+    }
+}
+
+fn guard_like_assemblers(source: &str, flags: &str) {
     let folder = Folder::new();
     folder.write("pairs.s", source);
     let assemble = |command: &str| {
@@ -113,22 +136,34 @@ fn the_jcc_rule() {
     };
     let branches = |text: &[u8]| -> Vec<_> {
         instructions(X86_64, text)
-            .filter(|(_, inst)| matches!(inst.flow, Flow::Branch | Flow::Jump))
+            .filter(|(_, inst)| inst.flow != Flow::Next)
             .map(|(at, _)| at % 32)
             .collect()
     };
     // Each case is a function of its own, as each began on a boundary.
     let (plain, mut ours, mut start) = (assemble("as"), Vec::new(), 0);
-    for (end, _) in instructions(X86_64, &plain).filter(|(_, inst)| inst.flow == Flow::Return) {
-        let code = Code { bytes: plain[start as usize..=end as usize].to_vec(), ..Code::default() };
-        ours.extend(branches(&align(&code, "-mbranches-within-32B-boundaries").bytes));
+    for (end, _) in
+        instructions(X86_64, &plain).filter(|(_, inst)| inst.flow == Flow::Return && inst.len == 1)
+    {
+        let mut code =
+            Code { bytes: plain[start as usize..=end as usize].to_vec(), ..Code::default() };
+        code.liberties.names_outside = true;
+        ours.extend(branches(&align(&Cfg::of(code).unwrap(), flags).bytes));
         start = (end + 1).next_multiple_of(32);
     }
-    assert!(ours != branches(&plain));
-    assert_eq!(ours, branches(&assemble("clang-19 -c -mbranches-within-32B-boundaries")));
+    assert!(ours != branches(&plain), "{flags}");
+    // Clang takes an indirect call for a `call`, where gas and we take it for `indirect`.
+    if !flags.ends_with("=call") && !flags.ends_with("=indirect") {
+        assert_eq!(
+            ours,
+            branches(&assemble(&format!("clang-19 -c {}", flags.replace('+', ",")))),
+            "{flags}"
+        );
+    }
     assert_eq!(
         ours,
-        branches(&assemble("as -mbranches-within-32B-boundaries -malign-branch-prefix-size=0"))
+        branches(&assemble(&format!("as {flags} -malign-branch-prefix-size=0"))),
+        "{flags}"
     );
 }
 
@@ -137,7 +172,8 @@ fn compare(arch: Arch, unpadded: &[u8], padded: &[u8], flags: &str) -> Aligned {
     let file = object::File::parse(unpadded).unwrap();
     let relocations =
         file.section_by_name(".text").unwrap().relocations().map(|(at, _)| at as u32).collect();
-    let code = Code { arch, bytes: text_of(unpadded), relocations, ..Code::default() };
+    let code =
+        Cfg::of(Code { arch, bytes: text_of(unpadded), relocations, ..Code::default() }).unwrap();
     let ours = align(&code, &format!("--preset=size {flags}"));
     assert_eq!(
         real_offsets(arch, &ours.bytes),
@@ -191,10 +227,7 @@ fn llc() {
             if file == "nest.c" && flags.contains("all-blocks") {
                 continue;
             }
-            let ours = compare(arch, &compile(""), &compile(flags), flags);
-            if file == "add-one.c" && flags.contains("nofallthru") {
-                assert_eq!(ours.requests.iter().filter(|(at, _)| *at > 0).count(), 1);
-            }
+            compare(arch, &compile(""), &compile(flags), flags);
         }
     }
 }

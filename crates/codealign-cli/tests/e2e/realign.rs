@@ -26,6 +26,7 @@ pub fn add(suite: &mut Suite) {
         resolved_distances_and_resumed_traps_survive,
         many_branches_may_leave_a_function_that_moves_whole,
         members_keep_names_that_are_not_utf8,
+        what_leaves_no_trace_survives,
     );
 }
 
@@ -167,6 +168,78 @@ fn members_keep_names_that_are_not_utf8() {
         alpha-linux-gnu-ar rc old.a a*.o; codealign realign old.a --preset=none -o new.a
         test "$(alpha-linux-gnu-ar t old.a)" = "$(alpha-linux-gnu-ar t new.a)""#;
     crate::support::succeed(&mut Folder::new().shell(script));
+}
+
+fn what_leaves_no_trace_survives() {
+    let function = |name: &str, body: &str| {
+        format!(".globl {name}\n.type {name},@function\n{name}: {body}\n.size {name},.-{name}\n")
+    };
+    let plain = |name: &str| format!(".align 4\n{}", function(name, "lda $0,7\nret"));
+    let (a, b, c) = (plain("a"), plain("b"), plain("c"));
+    let cases = [
+        // A second function that asked for 64 bytes, and by chance needed few.
+        (
+            [
+                &a[..],
+                ".align 6\n",
+                &function("p", ".rept 14\nclr $0\n.endr\nret"),
+                ".align 6\n",
+                &function("f", "ret"),
+                &b,
+                &c,
+                &plain("d"),
+            ]
+            .concat(),
+            "(long)f % 64 + 42",
+        ),
+        // A word of data ahead of an entry.
+        ([&a[..], ".long 0\n", &function("f", "ret"), &b].concat(), "((volatile int *)f)[-1] + 42"),
+        // A section that is walked with a stride.
+        (
+            [".section steps,\"ax\"\n", &a, ".align 4\n", &function("f", "lda $0,42\nret"), &b]
+                .concat(),
+            "((long (*)(void))(__start_steps + 16))()",
+        ),
+        // An address that is added to after it went through memory.
+        (
+            [
+                ".align 4\n",
+                &function("f", "stq $27,-8($30)\nldq $1,-8($30)\naddq $1,48,$27\njmp ($27)"),
+                &a,
+                &b,
+                ".align 4\n",
+                &function("g", "lda $0,42\nret"),
+                &c,
+            ]
+            .concat(),
+            "((long (*volatile)(void))f)()",
+        ),
+        // A return that skips an instruction of its caller.
+        (
+            [
+                &function("f", "lda $0,42\nbsr $23,skip\n1: clr $0\nbne $0,2f\nbr 1b\n2: ret"),
+                ".section .text.other,\"ax\"\n",
+                &function("skip", "addq $23,4,$23\nret $31,($23),1"),
+            ]
+            .concat(),
+            "f()",
+        ),
+    ];
+    let folder = Folder::new();
+    for (source, value) in cases {
+        folder.write("case.s", &source);
+        let declarations = "long f(void);\nextern char __start_steps[];";
+        folder.write("main.c", format!("#include <stdio.h>\n{declarations}\nint main(void) {{ printf(\"%ld\", (long)({value})); }}"));
+        folder.run("alpha-linux-gnu-gcc -c case.s");
+        for flags in [SMALL, "-align-all-blocks=5 --fill=trap"] {
+            realign(&folder, "case.o", flags, "new.o");
+            assert_eq!(
+                folder.link_and_run(Alpha, "gcc", "main.c new.o"),
+                "42",
+                "{flags}: {source}"
+            );
+        }
+    }
 }
 
 fn hidden_distances_survive() {

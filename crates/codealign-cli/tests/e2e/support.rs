@@ -8,8 +8,8 @@ use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, Output};
 
-/// Policies that between them use every kind of pad.
-pub const POLICIES: [&str; 7] = [
+/// Policies that between them use every kind of pad. The last two choose an order, which Alpha cannot.
+pub const POLICIES: [&str; 9] = [
     "",
     "--preset=gcc-2.95 -malign-loops=6",
     "-align-all-blocks=5 --fill=trap",
@@ -17,6 +17,8 @@ pub const POLICIES: [&str; 7] = [
     "-mshort-branches -falign-labels=32:9:8 -falign-functions=64:40 -flimit-function-alignment",
     "--preset=fit --fill=trap",
     "-ffit-loops=32 -mshort-branches -mbranches-within-32B-boundaries -falign-jumps=16:9",
+    "-fshuffle-blocks=1 -mshort-branches -malign-jumps=3 --fill=trap",
+    "-freorder-blocks --preset=gcc -malign-branch=fused+jcc+jmp+call+ret+indirect",
 ];
 
 #[derive(Default)]

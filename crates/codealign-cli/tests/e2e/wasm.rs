@@ -37,11 +37,12 @@ fn the_text_is_stock_without_flags() {
 /// The trap, its frames with their Wasm offsets, and the other exports' results.
 type Observed = (Trap, Vec<(String, usize)>, [i32; 2]);
 
-fn observe(config: &Config, cwasm: &[u8]) -> Observed {
-    let engine = Engine::new(config).unwrap();
+pub fn observe(engine: &Engine, cwasm: &[u8]) -> Observed {
     // SAFETY: the bytes were just compiled under this configuration.
-    let module = unsafe { Module::deserialize(&engine, cwasm) }.unwrap();
-    let mut store = Store::new(&engine, ());
+    let module = unsafe { Module::deserialize(engine, cwasm) }.unwrap();
+    let mut store = Store::new(engine, ());
+    store.set_epoch_deadline(1);
+    store.set_fuel(u64::MAX).ok();
     let collect = Func::wrap(&mut store, |mut caller: Caller<()>| caller.gc(None));
     let instance = Instance::new(&mut store, &module, &[collect.into()]).unwrap();
     let mut call = |name, argument| {
@@ -50,7 +51,9 @@ fn observe(config: &Config, cwasm: &[u8]) -> Observed {
     let error = call("trap", 5).unwrap_err();
     let frames = error.downcast_ref::<WasmBacktrace>().unwrap().frames().iter();
     let frames = frames
-        .map(|frame| (frame.func_name().unwrap().to_owned(), frame.module_offset().unwrap()))
+        .map(|frame| {
+            (frame.func_name().unwrap().to_owned(), frame.module_offset().unwrap_or_default())
+        })
         .collect();
     (
         *error.downcast_ref().unwrap(),
@@ -62,12 +65,14 @@ fn observe(config: &Config, cwasm: &[u8]) -> Observed {
 fn traps_exceptions_and_gc_survive() {
     let (config, module) = (Config::new(), module());
     let mut recording = Recording::new(&config, &module).unwrap();
+    let (counting, _) = recording.precompile_counting(&Policy::default(), Detail::Sizes).unwrap();
+    assert_eq!(observe(&Engine::new(&config).unwrap(), &counting.bytes).2, [3009, 140]);
     let stock = text_of(&recording.precompile(&Default::default(), Detail::Sizes).unwrap().bytes);
     for flags in POLICIES {
         let compiled = recording.precompile(&flags.parse().unwrap(), Detail::Pads).unwrap();
         assert_eq!(compiled.report.totals().skipped_functions, 0);
         assert_eq!(text_of(&compiled.bytes) == stock, flags.is_empty(), "{flags}");
-        let (trap, frames, results) = observe(&config, &compiled.bytes);
+        let (trap, frames, results) = observe(&Engine::new(&config).unwrap(), &compiled.bytes);
         assert_eq!((trap, results), (Trap::IntegerDivisionByZero, [3009, 140]), "{flags}");
         const I32_DIV_U: u8 = 0x6e;
         const CALL: u8 = 0x10;

@@ -1,10 +1,10 @@
 //! What padding and crossings cost. The unit is a quarter of a byte of text, which keeps the
 //! costs of padding whole, and so their sums exact.
 //!
-//! The timings cited are from `bench` on AMD Zen 5, with the Sightglass programs and the
-//! built-in kernels; `rfcs/0002-fit.md` has the experiments.
+//! `rfcs/0002-fit.md` has the experiments behind these values.
 
 use super::stage::Stage;
+use crate::weigh::Weights;
 use crate::{Arch, Boundary};
 
 /// A byte that never runs.
@@ -12,22 +12,20 @@ pub(super) const BYTE: f32 = 4.0;
 /// A byte of a long branch is fetched, but adds no instruction.
 pub(super) const BRANCH_BYTE: f32 = 5.0;
 pub(super) const NOP_BYTE: f32 = 6.0;
-/// One NOP that runs once a call. A third of this timed the same, so it errs on the side of
-/// not running any.
+/// One NOP that runs once a call. It errs on the side of not running any.
 pub(super) const NOP: f32 = 16.0;
 /// A crossing that no saving can excuse: above the dearest pad, on any target.
 pub(super) const FORBIDDEN: f32 = 4_500_000.0;
 
-/// A crossing in every iteration of a function's only loop, times the bytes that one iteration
-/// runs. In a loop of 100 bytes it is worth 100 of text. At 1.6 times this nothing was shown
-/// to be faster, and the text passed 0.97 of stock.
+/// The cost of a crossing in each iteration of a function's only loop is this over the bytes that
+/// an iteration runs, since a short loop feels one more fetch most. For 100 bytes it is the cost of
+/// 100 bytes of text.
 pub(super) const CROSSING_BY_LENGTH: f32 = 10_000.0 * BYTE;
 /// A function's own body counts as this much of a loop, as it may be called from one.
 pub(super) const BODY_SHARE: f32 = 0.5;
-/// A crossing that the host's counts say is made once a call.
+/// A crossing that is made one unit of counted weight often.
 pub(super) const COUNTED_CROSSING: f32 = 3.0 * BYTE;
-/// A run whose crossings cost less is not worth a stage. At a third of this, the text
-/// changed by 0.04%.
+/// A run whose crossings cost less is not worth a stage.
 pub(super) const WORTH_A_STAGE: f32 = 20.0 * BYTE;
 
 /// The usual guess of a compiler without a profile.
@@ -39,15 +37,22 @@ pub(super) fn weight_at_depth(depth: u32) -> f32 {
     [1.0, ITERATIONS, ITERATIONS.powi(2), ITERATIONS.powi(3), MAX_WEIGHT][depth.min(4) as usize]
 }
 
+/// A count in the unit that costs are in.
+pub(super) fn weight_of_count(count: f64, weights: &Weights) -> f32 {
+    ((count / weights.unit) as f32).min(MAX_WEIGHT)
+}
+
 /// The cost of adding `bytes` in `stage`; infinite if it has no means to.
 #[inline]
 pub(super) fn of_adding(arch: Arch, stage: &Stage, bytes: u32) -> f32 {
     let (_, pad) = stage.split(bytes);
-    let of_pad = match stage.seam.map(|seam| seam.weight) {
+    let of_pad = match stage.site.map(|site| site.weight) {
         _ if pad == 0 => 0.0,
         None => f32::INFINITY,
         Some(None) => pad as f32 * BYTE,
-        Some(Some(weight)) => pad as f32 * NOP_BYTE + arch.nops_in(pad) as f32 * weight * NOP,
+        Some(Some(weight)) => {
+            pad as f32 * NOP_BYTE + pad.div_ceil(arch.target().longest_nop) as f32 * weight * NOP
+        }
     };
     (bytes - pad) as f32 * BRANCH_BYTE + of_pad
 }

@@ -5,12 +5,13 @@
 //! residue; a walk forward then reads off the best choice at each true address. Time and
 //! memory are linear in the number of stages.
 
-use super::flow::Flow;
+use super::cost;
+use super::crossings::Crossings;
 use super::stage::Stage;
-use super::{Subject, cost};
-use crate::dominance::refill;
+use crate::Boundary;
+use crate::ids::refill;
+use crate::plan::Subject;
 use crate::relax::Layout;
-use crate::{Boundary, Start};
 use std::ops::Range;
 
 /// A function, ready to be solved.
@@ -19,7 +20,7 @@ pub(super) struct Problem<'a> {
     pub subject: Subject<'a>,
     pub layout: &'a Layout,
     pub stages: &'a [Stage],
-    pub flow: &'a Flow,
+    pub crossings: &'a Crossings,
     pub line: Boundary,
 }
 
@@ -54,9 +55,10 @@ impl Planner {
         self.tabulate(problem);
         // With a hidden offset, a smaller boundary wastes less before the function but leaves
         // more positions open, and the loops must suit them all.
-        let given = match subject.start {
-            Start::At(_) => line,
-            Start::Hidden => layout.alignment.max(subject.rules.host_floor()).min(line),
+        let given = if layout.is_hidden {
+            layout.alignment.max(subject.rules.host_floor()).min(line)
+        } else {
+            line
         };
         let lowest = problem.least_modulus().max(given).max(settled.unwrap_or_default());
         let highest = if settled.is_some() { lowest } else { line };
@@ -92,8 +94,8 @@ impl Planner {
 
     /// Fills the tables that do not depend on the modulus.
     fn tabulate(&mut self, problem: Problem) {
-        let Problem { subject, layout, stages, flow, line } = problem;
-        let arch = subject.function.arch;
+        let Problem { subject, layout, stages, crossings, line } = problem;
+        let arch = subject.sequence.arch;
         let unit = arch.instruction_boundary().log2();
         let columns = line.bytes() as usize >> unit;
         refill(&mut self.placing, stages.len() * columns, 0.0);
@@ -104,9 +106,9 @@ impl Planner {
             self.adding.extend(
                 (0..line.bytes() >> unit).map(|units| cost::of_adding(arch, stage, units << unit)),
             );
-            if !flow.costs.is_empty() {
-                let until = stages.get(index + 1).map_or(flow.costs.len(), |next| next.end);
-                flow.tabulate(subject, layout, stage.end..until, placing);
+            if !crossings.costs.is_empty() {
+                let until = stages.get(index + 1).map_or(crossings.costs.len(), |next| next.end);
+                crossings.tabulate(subject, layout, stage.end..until, placing);
             }
             if let Some(body) = &stage.candidate {
                 problem.forbid_crossings(body, placing);
@@ -117,7 +119,7 @@ impl Planner {
     /// Fills the trial solution, and returns its cost.
     fn try_modulus(&mut self, problem: Problem, modulus: Boundary) -> f32 {
         let Problem { subject, layout, stages, line, .. } = problem;
-        let unit = subject.function.arch.instruction_boundary().log2();
+        let unit = subject.sequence.arch.instruction_boundary().log2();
         let columns = 1 << (modulus.log2() - unit);
         let column = |address: u32| (address >> unit) as usize & (columns - 1);
         let Self { placing, adding, trial, ahead, .. } = self;
@@ -176,7 +178,7 @@ impl Problem<'_> {
         let size = self.layout.size(body.clone());
         // Pads within it have sizes that depend on where it starts.
         let is_elastic = !self.layout.placements_within(body.clone()).is_empty();
-        let unit = self.subject.function.arch.instruction_boundary().log2();
+        let unit = self.subject.sequence.arch.instruction_boundary().log2();
         for (units, cost) in (0..).zip(placing) {
             let start = units << unit;
             let span = if is_elastic { self.layout.span_from(body.clone(), start) } else { size };

@@ -22,7 +22,7 @@ impl GccAlignment {
     pub fn requests(self, arch: Arch, setting: Setting) -> Vec<Request> {
         let [n, m, n2, m2] = self.0;
         let Some(first) = directive(arch, n, m) else { return Vec::new() };
-        let adds_eight = arch == Arch::X86_64
+        let adds_eight = arch.target().customs.gcc_adds_eight
             && match setting {
                 Setting::Jumps | Setting::Loops => true,
                 _ => first.boundary.bytes() > 8 && first.max_skip.is_some_and(|most| most >= 7),
@@ -38,8 +38,8 @@ impl GccAlignment {
 fn directive(arch: Arch, n: u32, m: u32) -> Option<Request> {
     let boundary = Boundary::covering(n);
     let m = if m == 0 { n } else { m };
-    // Alpha's `.align` has no max skip.
-    let max_skip = (m > 1 && m < boundary.bytes() && arch != Arch::Alpha).then(|| m - 1);
+    let max_skip =
+        (m > 1 && m < boundary.bytes() && arch.target().customs.has_max_skip).then(|| m - 1);
     (n > 1).then_some(Request { max_skip, ..Request::new(boundary) })
 }
 

@@ -1,17 +1,24 @@
 //! The policy language: flags are parsed into a [`Policy`], which a target and an
 //! optimisation level resolve into [`Rules`].
 
+mod aim;
+mod arguments;
+mod choices;
 mod gcc;
 mod parse;
 mod preset;
+mod profiles;
 mod resolve;
 mod rules;
 
 use crate::{Boundary, Fill};
+pub(crate) use aim::Glob;
+pub use arguments::HostFlags;
+pub(crate) use choices::{BranchSizes, Fitting, Guarded, Guards, Ordering, Peer};
 use gcc::GccAlignment;
 use preset::Preset;
-pub(crate) use rules::BranchSizes;
 pub use rules::{Explanation, Host, Note, Rules, Setting};
+use std::path::PathBuf;
 
 /// How hard the compiler optimises, which decides whether a preset's alignments apply.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -100,9 +107,16 @@ pub struct Policy {
     short_branches: Option<Flagged<bool>>,
     fit_loops: Option<Flagged<Option<Boundary>>>,
     guard_branches: Option<Flagged<bool>>,
+    guarded_kinds: Option<Flagged<Guards>>,
+    ordering: Option<Flagged<Option<Ordering>>>,
+    profile_use: Option<Flagged<()>>,
+    profile_generate: Option<Flagged<Option<PathBuf>>>,
     fill: Option<Flagged<Fill>>,
     opt_level: Option<Flagged<OptLevel>>,
     ecoff: Option<Flagged<bool>>,
+    // These four belong to the whole policy, wherever their flags stand.
+    aims: Vec<aim::Aim>,
+    profiles: Vec<Flagged<profiles::Source>>,
     strict: bool,
 
     unchecked: bool,

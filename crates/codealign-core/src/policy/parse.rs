@@ -1,14 +1,22 @@
-//! Reads flags into a [`Policy`].
+//! Reads one flag into a [`Policy`].
 
-use super::{Flagged, GccAlignment, OptLevel, Policy, PolicyError, Preset, Spelling};
+use super::aim::{Aim, Glob};
+use super::profiles::Source;
+use super::{
+    Flagged, GccAlignment, Guards, OptLevel, Ordering, Policy, PolicyError, Preset, Spelling,
+};
 use crate::{Boundary, CACHE_LINE};
+use clap_lex::OsStrExt;
 use std::ffi::OsStr;
+use std::path::PathBuf;
 use std::str::FromStr;
 
 /// One use of a flag: the whole word, and what follows its `=`.
-struct Use<'a> {
+pub(super) struct Use<'a> {
     flag: &'a str,
     value: Option<&'a str>,
+    /// The value as it was given, which for a file need not be text.
+    raw_value: Option<&'a OsStr>,
 }
 
 type Parsed<T> = Result<Option<Flagged<T>>, String>;
@@ -46,6 +54,18 @@ const FLAGS: &[(&str, Setter)] = &[
     ("-mno-short-branches", set!(short_branches = bare(false))),
     ("-mbranches-within-32B-boundaries", set!(guard_branches = bare(true))),
     ("-mno-branches-within-32B-boundaries", set!(guard_branches = bare(false))),
+    ("-malign-branch", set!(guarded_kinds = kinds())),
+    ("-freorder-blocks", set!(ordering = bare(Some(Ordering::Everywhere)))),
+    ("-fno-reorder-blocks", set!(ordering = bare(None))),
+    ("-fshuffle-blocks", set!(ordering = shuffle())),
+    ("-fprofile-generate", set!(profile_generate = output())),
+    ("-fprofile-use", |policy, used| {
+        policy.profiles.extend(used.with(Source::File(used.file()?))?);
+        used.with(()).map(|flag| policy.profile_use = flag)
+    }),
+    ("--for", |policy, used| {
+        used.glob().map(|glob| policy.aims.push(Aim { glob, flags: Policy::default() }))
+    }),
     ("-ffit-loops", set!(fit_loops = line())),
     ("-fno-fit-loops", set!(fit_loops = bare(None))),
     ("--fill", set!(fill = fill())),
@@ -64,9 +84,6 @@ const FLAGS: &[(&str, Setter)] = &[
     ("--strict", |policy, used| used.bare(()).map(|_| policy.strict = true)),
     ("--no-check", |policy, used| used.bare(()).map(|_| policy.unchecked = true)),
 ];
-
-/// The flags whose value may be the next word.
-const TAKE_NEXT_WORD: [&str; 2] = ["--preset", "--fill"];
 
 impl Use<'_> {
     fn with<T>(&self, value: T) -> Parsed<T> {
@@ -117,6 +134,31 @@ impl Use<'_> {
         Err(format!("is not a power of two between 8 and 256{}", meant.unwrap_or_default()))
     }
 
+    fn kinds(&self) -> Parsed<Guards> {
+        self.with(self.value.unwrap_or_default().parse()?)
+    }
+
+    fn shuffle(&self) -> Parsed<Option<Ordering>> {
+        self.with(Some(Ordering::Shuffled(self.number("a seed, such as =1")?)))
+    }
+
+    fn file(&self) -> Result<PathBuf, String> {
+        let name = self.raw_value.filter(|name| !name.is_empty());
+        name.map(PathBuf::from).ok_or_else(|| "needs a file, such as =app.profile".into())
+    }
+
+    fn output(&self) -> Parsed<Option<PathBuf>> {
+        self.with(Some(self.file()?))
+    }
+
+    fn glob(&self) -> Result<Glob, String> {
+        let text = self
+            .value
+            .filter(|text| !text.is_empty())
+            .ok_or("needs a glob of function names, such as =hot_*")?;
+        glob::Pattern::new(text).map(Glob).map_err(|error| format!("is no glob: {}", error.msg))
+    }
+
     fn fill(&self) -> Parsed<crate::Fill> {
         self.with(self.value.unwrap_or_default().parse()?)
     }
@@ -132,7 +174,7 @@ impl Use<'_> {
 }
 
 /// The setter for `word`, and its value. LLVM's options take one dash or two.
-fn look_up(word: &str) -> Option<(Setter, Option<&str>)> {
+pub(super) fn look_up(word: &str) -> Option<(Setter, Option<&str>)> {
     let (name, value) =
         word.split_once('=').map_or((word, None), |(name, value)| (name, Some(value)));
     let is_llvm = ["--align-all-", "--max-bytes-", "--prefalign"]
@@ -143,52 +185,23 @@ fn look_up(word: &str) -> Option<(Setter, Option<&str>)> {
 }
 
 impl Policy {
-    /// Picks our flags out of a command line, and returns the other arguments in order.
-    /// Nothing after `--` is taken.
-    pub fn from_args<A: AsRef<OsStr>>(
-        args: impl IntoIterator<Item = A>,
-    ) -> Result<(Self, Vec<A>), PolicyError> {
-        let mut policy = Self::default();
-        let rest = policy.take_flags(args)?;
-        Ok((policy, rest))
-    }
-
-    /// Like [`from_args`](Self::from_args), on top of the flags already set.
-    pub fn take_flags<A: AsRef<OsStr>>(
-        &mut self,
-        args: impl IntoIterator<Item = A>,
-    ) -> Result<Vec<A>, PolicyError> {
-        let mut args = args.into_iter().peekable();
-        let mut rest = Vec::new();
-        while let Some(arg) = args.next() {
-            let word = arg.as_ref().to_str().unwrap_or_default();
-            let next = args.peek().and_then(|next| next.as_ref().to_str());
-            let taken = match (word, next) {
-                ("--", _) => {
-                    rest.extend([arg].into_iter().chain(args));
-                    break;
-                }
-                ("-mllvm", Some(next)) if look_up(next).is_some() => true,
-                ("-mllvm", _) => false,
-                (_, Some(next)) if TAKE_NEXT_WORD.contains(&word) => {
-                    self.set(&format!("{word}={next}"))?;
-                    args.next();
-                    true
-                }
-                _ => self.set(word.strip_prefix("-mllvm=").unwrap_or(word))?,
-            };
-            if !taken {
-                rest.push(arg);
-            }
-        }
-        Ok(rest)
-    }
-
-    /// Applies `flag` if it is one of ours.
-    fn set(&mut self, flag: &str) -> Result<bool, PolicyError> {
+    /// Applies `word` if it is one of our flags: to the last aim, unless that is among the first
+    /// `closed_aims`.
+    pub(super) fn set(&mut self, word: &OsStr, closed_aims: usize) -> Result<bool, PolicyError> {
+        let flag = &*word.to_string_lossy();
         let Some((setter, value)) = look_up(flag) else { return Ok(false) };
-        setter(self, &Use { flag, value })
-            .map_err(|problem| PolicyError::Invalid { flag: flag.to_owned(), problem })?;
+        let used = Use { flag, value, raw_value: word.split_once("=").map(|(_, value)| value) };
+        let invalid = |problem| PolicyError::Invalid { flag: flag.to_owned(), problem };
+        let Some(Aim { flags, .. }) = self.aims[closed_aims..].last_mut() else {
+            return setter(self, &used).map(|()| true).map_err(invalid);
+        };
+        setter(flags, &used).map_err(invalid)?;
+        let (aims, profiles) =
+            (std::mem::take(&mut flags.aims), std::mem::take(&mut flags.profiles));
+        self.strict |= std::mem::take(&mut flags.strict);
+        self.unchecked |= std::mem::take(&mut flags.unchecked);
+        self.aims.extend(aims);
+        self.profiles.extend(profiles);
         Ok(true)
     }
 }
@@ -204,18 +217,5 @@ impl PolicyError {
             .filter(|&(distance, _)| distance <= name.len() / 4)
             .map(|(_, known)| known);
         Self::Unknown { flag: flag.to_owned(), closest }
-    }
-}
-
-impl FromStr for Policy {
-    type Err = PolicyError;
-
-    /// Parses flags that are separated by white space. Any other word is an error.
-    fn from_str(flags: &str) -> Result<Self, PolicyError> {
-        let (policy, rest) = Self::from_args(flags.split_whitespace())?;
-        match rest.iter().find(|&&word| word != "-mllvm").or(rest.first()) {
-            Some(word) => Err(PolicyError::unknown(word)),
-            None => Ok(policy),
-        }
     }
 }

@@ -1,8 +1,7 @@
 //! Named sets of defaults.
 
-use super::GccAlignment;
+use super::{Fitting, GccAlignment, Ordering, Peer};
 use crate::Arch;
-use crate::fit::Fitting;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Preset {
@@ -24,6 +23,8 @@ pub(super) struct Defaults {
     pub loops: GccAlignment,
     pub short_branches: bool,
     pub fitting: Option<Fitting>,
+    pub ordering: Option<Ordering>,
+    pub peer: Option<Peer>,
 }
 
 impl Preset {
@@ -41,28 +42,27 @@ impl Preset {
     /// `None` if the compiler that the preset follows has no such target.
     pub fn defaults(self, arch: Arch) -> Option<Defaults> {
         let plain = |bytes: [u32; 3]| bytes.map(GccAlignment::plain);
-        let [functions, jumps, loops] = match (self, arch) {
-            (Self::Gcc295, _) | (Self::Stock, Arch::Alpha) => plain([32, 16, 16]),
-            (Self::Gcc, Arch::X86_64) => {
-                [[16, 0, 0, 0], [16, 11, 8, 0], [16, 11, 8, 0]].map(GccAlignment)
-            }
-            (Self::Gcc, Arch::Aarch64) => {
-                [[16, 12, 0, 0], [4, 0, 0, 0], [8, 0, 0, 0]].map(GccAlignment)
-            }
-            (Self::Gcc, Arch::Alpha) => plain([16, 16, 16]),
-            (Self::Llvm, Arch::X86_64) => plain([16, 1, 16]),
-            (Self::Llvm, Arch::Aarch64) => plain([4, 1, 1]),
-            (Self::Llvm | Self::Ryujit, Arch::Alpha) => return None,
-            (Self::Stock | Self::Ryujit | Self::None | Self::Size | Self::Fit, _) => {
-                plain([1, 1, 1])
-            }
+        let customs = &arch.target().customs;
+        let [functions, jumps, loops] = match self {
+            Self::Stock if customs.is_cranelifts => plain([1, 1, 1]),
+            Self::Stock | Self::Gcc295 => plain([32, 16, 16]),
+            Self::Gcc => customs.gcc.map(GccAlignment),
+            Self::Llvm => plain(customs.llvm?),
+            Self::Ryujit => customs.ryujit_settles.map(|_| plain([1, 1, 1]))?,
+            Self::None | Self::Size | Self::Fit => plain([1, 1, 1]),
         };
+        let peer = match self {
+            Self::Gcc => Some(Peer::Gcc),
+            Self::Llvm => Some(Peer::Llvm),
+            _ => None,
+        };
+        let ordering = (self == Self::Fit).then_some(Ordering::AroundLoops);
         let fitting = match self {
             Self::Ryujit => Some(Fitting::Adaptive),
             Self::Fit => Some(Fitting::Flow),
             _ => None,
         };
         let short_branches = matches!(self, Self::Size | Self::Fit);
-        Some(Defaults { functions, jumps, loops, short_branches, fitting })
+        Some(Defaults { functions, jumps, loops, short_branches, fitting, ordering, peer })
     }
 }

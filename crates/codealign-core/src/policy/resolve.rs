@@ -2,11 +2,20 @@
 
 use super::preset::Defaults;
 use super::{
-    BranchSizes, Explanation, Flagged, GccAlignment, OptLevel, Policy, PolicyError, Preset, Rules,
-    Setting, Spelling,
+    BranchSizes, Explanation, Fitting, Flagged, GccAlignment, Guards, OptLevel, Ordering, Policy,
+    PolicyError, Preset, Rules, Setting, Spelling,
 };
-use crate::fit::Fitting;
-use crate::{Arch, Boundary, CACHE_LINE, Extent, Request};
+use crate::{Arch, Boundary, CACHE_LINE, Extent, Profile, Request};
+use std::sync::Arc;
+
+/// What a policy is resolved for.
+#[derive(Clone, Debug)]
+pub(super) struct Context {
+    pub arch: Arch,
+    host_level: OptLevel,
+    is_binary: bool,
+    pub profile: Option<Arc<Profile>>,
+}
 
 /// A policy part of the way to being rules.
 struct Resolver<'a> {
@@ -23,41 +32,55 @@ struct Resolver<'a> {
 impl Policy {
     /// Resolves the policy for `arch`. `host_level` applies if there was no `-O` flag.
     ///
-    /// Fails if a value or preset does not exist on the target.
+    /// Fails if a value or preset does not exist on the target, or a profile cannot be read.
     pub fn resolve(&self, arch: Arch, host_level: OptLevel) -> Result<Rules, PolicyError> {
-        Resolver::new(self, arch, host_level)?.run()
+        self.resolve_in(&Context {
+            arch,
+            host_level,
+            is_binary: false,
+            profile: self.load_profiles()?,
+        })
     }
 
     /// Resolves the policy for code that is already in a binary. There, `stock` stands for
     /// the alignments that the binary has, and branches are short where they reach.
     pub fn resolve_for_binary(&self, arch: Arch) -> Result<Rules, PolicyError> {
-        let mut resolver = Resolver::new(self, arch, OptLevel::Speed)?;
-        resolver.keeps_found = resolver.rules.is_stock;
-        resolver.defaults.short_branches = true;
-        resolver.run()
+        let profile = self.load_profiles()?;
+        self.resolve_in(&Context { arch, host_level: OptLevel::Speed, is_binary: true, profile })
+    }
+
+    pub(super) fn resolve_in(&self, context: &Context) -> Result<Rules, PolicyError> {
+        Resolver::new(self, context)?.run()?.aim(self)
     }
 }
 
 impl<'a> Resolver<'a> {
-    fn new(policy: &'a Policy, arch: Arch, host_level: OptLevel) -> Result<Self, PolicyError> {
+    fn new(policy: &'a Policy, context: &Context) -> Result<Self, PolicyError> {
+        let Context { arch, host_level, is_binary, .. } = *context;
         let preset = policy
             .preset
             .clone()
             .unwrap_or(Flagged { value: Preset::Stock, flag: "--preset=stock".into() });
         let defaults = preset.value.defaults(arch);
-        let defaults = defaults.ok_or_else(|| {
+        let mut defaults = defaults.ok_or_else(|| {
             preset
                 .invalid(format!("follows a compiler that has no {arch} target: try --preset=gcc"))
         })?;
         let level =
             policy.opt_level.as_ref().map_or(flag_of(host_level), |level| &level.flag).to_owned();
+        defaults.short_branches |= is_binary;
         let rules = Rules {
-            arch,
+            context: context.clone(),
+            aims: None,
             opt_level: policy.opt_level().unwrap_or(host_level),
             requests: Vec::new(),
             branch_sizes: BranchSizes::Keep,
             fitting: None,
-            guards_branches: false,
+            guards: Guards::NONE,
+            ordering: None,
+            peer: defaults.peer,
+            uses_profile: policy.profile_use.is_some(),
+            counts: policy.profile_generate.is_some(),
             host_floor: Boundary::NONE,
             fill: None,
             is_stock: preset.value == Preset::Stock,
@@ -67,13 +90,16 @@ impl<'a> Resolver<'a> {
             explanations: Vec::new(),
             notes: Vec::new(),
         };
-        Ok(Self { policy, rules, defaults, preset: preset.flag, level, keeps_found: false })
+        let keeps_found = is_binary && rules.is_stock;
+        Ok(Self { policy, rules, defaults, preset: preset.flag, level, keeps_found })
     }
 
     fn run(mut self) -> Result<Rules, PolicyError> {
         self.functions()?;
         self.blocks()?;
         self.fitting()?;
+        self.profiles()?;
+        self.order()?;
         self.guards()?;
         self.branches()?;
         self.fill()?;
@@ -186,34 +212,112 @@ impl<'a> Resolver<'a> {
         Ok(())
     }
 
-    fn guards(&mut self) -> Result<(), PolicyError> {
-        let Some(Flagged { flag, value: true }) = &self.policy.guard_branches else {
-            return Ok(());
+    fn profiles(&mut self) -> Result<(), PolicyError> {
+        let Policy { profile_use, profile_generate, profiles, .. } = self.policy;
+        let arch = self.rules.arch();
+        let problem = match arch.target().probing {
+            None => Some(format!(
+                "is not for {arch}, which has no counting probe: a profile is of one target's code"
+            )),
+            _ => self
+                .rules
+                .context
+                .is_binary
+                .then(|| "is for code that is being compiled, not for a finished binary".into()),
         };
-        if self.rules.arch != Arch::X86_64 {
-            return self.rules.note(
-                false,
-                format!("{flag} has no effect on {}, which has no JCC erratum", self.rules.arch),
+        if let Some(problem) = problem {
+            profile_use.as_ref().map_or(Ok(()), |flag| Err(flag.invalid(&problem)))?;
+            profile_generate.as_ref().map_or(Ok(()), |flag| Err(flag.invalid(&problem)))?;
+        }
+        if let Some(flag) = profile_generate {
+            self.explain(
+                "counters",
+                "on every way out of a decision".into(),
+                &flag.flag,
+                None,
+                true,
             );
         }
-        self.rules.guards_branches = true;
-        self.explain(
-            "branch boundaries",
-            "clear of each 32-byte boundary".into(),
-            flag,
-            Some(Setting::Branches),
-            true,
-        );
+        if let Some(profile) = self.rules.profile() {
+            let ran = profile
+                .functions()
+                .filter(|(_, counts)| counts.iter().any(|&count| count > 0))
+                .count();
+            let value = format!("{} functions, of which {ran} ran", profile.len());
+            let flags: Vec<_> = profiles.iter().map(|source| &*source.flag).collect();
+            self.explain("profile", value, &flags.join(" "), None, true);
+        }
+        Ok(())
+    }
+
+    fn order(&mut self) -> Result<(), PolicyError> {
+        let (policy, preset) = (self.policy, self.preset.clone());
+        let by_profile =
+            policy.profile_use.as_ref().map(|it| (Some(Ordering::Everywhere), it.flag.clone()));
+        let flagged = policy.ordering.as_ref().map(|it| (it.value, it.flag.clone())).or(by_profile);
+        let explicit = flagged.is_some();
+        let Some((mut ordering, mut source)) =
+            flagged.or(self.defaults.ordering.map(|it| (Some(it), preset)))
+        else {
+            return Ok(());
+        };
+        let obstacle = match self.rules.arch().target().keeps_order {
+            _ if self.rules.context.is_binary => {
+                Some("a binary's unwind rules depend on its order")
+            }
+            None if self.rules.counts => Some("counting code keeps it"),
+            reason => reason,
+        };
+        if let Some(reason) = obstacle.filter(|_| ordering.is_some()) {
+            let is_unmet = policy.ordering.is_some() && !self.rules.counts;
+            self.rules
+                .note(is_unmet, format!("{source} leaves blocks in their order: {reason}"))?;
+            (ordering, source) = (None, reason.into());
+        } else if let Some(cause) = self.exception().filter(|_| !explicit) {
+            self.rules.note(false, format!("{cause} drops the block order of {source}"))?;
+            (ordering, source) = (None, format!("{cause}, which drops the preset's"));
+        }
+        let value = match ordering {
+            None => "as compiled",
+            Some(Ordering::Shuffled(_)) => "at random",
+            Some(_) if self.rules.uses_profile => {
+                "by the profile, or where that has no match by estimate"
+            }
+            Some(Ordering::Everywhere) => "by estimate",
+            Some(Ordering::AroundLoops) => "by estimate, in functions that have a loop",
+        };
+        self.rules.ordering = ordering;
+        self.explain("block order", value.into(), &source, Some(Setting::Order), explicit);
+        Ok(())
+    }
+
+    fn guards(&mut self) -> Result<(), PolicyError> {
+        let (guards, flag) = match (&self.policy.guard_branches, &self.policy.guarded_kinds) {
+            (Some(Flagged { value: false, .. }), _) | (None, None) => return Ok(()),
+            (_, Some(kinds)) => (kinds.value, &kinds.flag),
+            (Some(rule), None) => (Guards::USUAL, &rule.flag),
+        };
+        let arch = self.rules.arch();
+        if arch.target().fuses.is_none() {
+            return self
+                .rules
+                .note(false, format!("{flag} has no effect on {arch}, which has no JCC erratum"));
+        }
+        self.rules.guards = guards;
+        let kinds = if guards == Guards::USUAL { String::new() } else { format!(": {guards}") };
+        let value = format!("clear of each 32-byte boundary{kinds}");
+        self.explain("branch boundaries", value, flag, Some(Setting::Branches), true);
         Ok(())
     }
 
     fn branches(&mut self) -> Result<(), PolicyError> {
         let flag = self.policy.short_branches.as_ref();
-        if self.rules.arch != Arch::X86_64 {
+        if !self.rules.arch().has_short_branches() {
             let unused = flag.map(|flag| {
                 format!(
                     "{} has no effect on {}, whose branches have one size",
-                    flag.flag, self.rules.arch
+                    flag.flag,
+                    self.rules.arch()
                 )
             });
             return unused.map_or(Ok(()), |text| self.rules.note(false, text));
@@ -235,8 +339,8 @@ impl<'a> Resolver<'a> {
 
     fn fill(&mut self) -> Result<(), PolicyError> {
         match &self.policy.fill {
-            Some(fill) if !self.rules.arch.accepts(fill.value) => {
-                let arch = self.rules.arch;
+            Some(fill) if !self.rules.arch().accepts(fill.value) => {
+                let arch = self.rules.arch();
                 return Err(fill.invalid(format!(
                     "is not whole {arch} instructions: give 4, 8, 12 or 16 bytes, or --fill=trap"
                 )));
@@ -273,7 +377,8 @@ impl<'a> Resolver<'a> {
         if flag.is_some() {
             return self.if_given(name, setting, flag);
         }
-        let (requests, preset) = (default.requests(self.rules.arch, setting), self.preset.clone());
+        let (requests, preset) =
+            (default.requests(self.rules.arch(), setting), self.preset.clone());
         match dropped_by
             .filter(|_| self.keeps_found || requests.iter().any(|request| self.has_effect(request)))
         {
@@ -306,10 +411,10 @@ impl<'a> Resolver<'a> {
         flag: &Option<Flagged<Spelling>>,
     ) -> Result<(), PolicyError> {
         let Some(flag) = flag else { return Ok(()) };
-        let arch = self.rules.arch;
+        let arch = self.rules.arch();
         let requests = match flag.value {
             Spelling::Machine(log2) => {
-                let most = if arch == Arch::Alpha { 6 } else { Boundary::MAX.log2() };
+                let most = arch.target().customs.most_machine_log2;
                 vec![Request::new(in_range(flag, log2, arch.instruction_boundary().log2(), most)?)]
             }
             Spelling::Llvm(log2) => {
@@ -332,7 +437,7 @@ impl<'a> Resolver<'a> {
     }
 
     fn has_effect(&self, request: &Request) -> bool {
-        request.boundary > self.rules.arch.instruction_boundary()
+        request.boundary > self.rules.arch().instruction_boundary()
     }
 
     fn add(

@@ -1,8 +1,9 @@
 //! A policy made definite for one target.
 
-use super::PolicyError;
-use crate::fit::Fitting;
-use crate::{Arch, Boundary, Extent, Fill, OptLevel, Request};
+use super::aim::Aims;
+use super::resolve::Context;
+use super::{BranchSizes, Fitting, Guards, Ordering, Peer, PolicyError};
+use crate::{Arch, Boundary, Extent, Fill, OptLevel, Profile, Request};
 use serde::Serialize;
 
 /// Who asked for an alignment.
@@ -30,8 +31,11 @@ pub enum Setting {
     Fit,
     /// `-mbranches-within-32B-boundaries`.
     Branches,
-    /// A benchmark, standing in for an unrelated edit.
-    Shift,
+    /// `-freorder-blocks`, a profile, or the preset's order. It asks for no pad.
+    Order,
+    /// A [`Spacer`](crate::Spacer), such as a benchmark's stand-in for an unrelated edit.
+    #[serde(rename = "shift")]
+    Spacer,
     /// Correctness or the host: constants, instruction width, Wasmtime's floor.
     Required,
     /// Whoever made an existing binary.
@@ -45,17 +49,6 @@ impl Setting {
     pub fn is_for_functions(self) -> bool {
         matches!(self, Self::Functions | Self::MinFunctions | Self::Prefalign)
     }
-}
-
-/// The size that resizable branches start from.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum BranchSizes {
-    Keep,
-    Short,
-    /// Short where they reach in the source's layout, so that a binary whose alignments all
-    /// stand does not settle differently from how its assembler left it.
-    ShortInPlace,
-    Long,
 }
 
 /// One resolved value, and where it came from.
@@ -95,12 +88,17 @@ pub struct Host {
 /// A [`Policy`](crate::Policy) resolved for one target and optimisation level.
 #[derive(Clone, Debug)]
 pub struct Rules {
-    pub(super) arch: Arch,
+    pub(super) context: Context,
+    pub(super) aims: Option<Box<Aims>>,
     pub(super) opt_level: OptLevel,
     pub(super) requests: Vec<Request>,
     pub(super) branch_sizes: BranchSizes,
     pub(super) fitting: Option<Fitting>,
-    pub(super) guards_branches: bool,
+    pub(super) guards: Guards,
+    pub(super) ordering: Option<Ordering>,
+    pub(super) peer: Option<Peer>,
+    pub(super) uses_profile: bool,
+    pub(super) counts: bool,
 
     /// The boundary that the host gives functions anyway.
     pub(super) host_floor: Boundary,
@@ -118,7 +116,7 @@ pub struct Rules {
 impl Rules {
     /// The target.
     pub fn arch(&self) -> Arch {
-        self.arch
+        self.context.arch
     }
 
     /// The optimisation level in force.
@@ -162,7 +160,11 @@ impl Rules {
     }
 
     /// The same rules with the checker off, for a layout that will only be measured.
-    pub fn unchecked(self) -> Self {
+    pub fn unchecked(mut self) -> Self {
+        self.aims
+            .iter_mut()
+            .flat_map(|aims| &mut aims.rules)
+            .for_each(|rules| rules.checks = false);
         Self { checks: false, ..self }
     }
 
@@ -173,11 +175,31 @@ impl Rules {
 
     /// Whether the pass would change nothing, so that it need not run.
     pub fn changes_nothing(&self) -> bool {
-        self.requests.is_empty()
-            && self.branch_sizes != BranchSizes::Short
-            && self.fill.is_none()
-            && self.fitting.is_none()
-            && !self.guards_branches
+        self.all().all(|rules| {
+            rules.requests.is_empty()
+                && rules.branch_sizes != BranchSizes::Short
+                && rules.fill.is_none()
+                && rules.fitting.is_none()
+                && rules.guards.is_empty()
+                && rules.ordering.is_none()
+                && !rules.counts
+                && !rules.uses_profile
+        })
+    }
+
+    /// Whether functions get counters, aims aside.
+    pub fn counts(&self) -> bool {
+        self.counts
+    }
+
+    /// Whether any function may get counters.
+    pub fn counts_any(&self) -> bool {
+        self.all().any(Self::counts)
+    }
+
+    /// The sum of the policy's profiles, whichever functions they are aimed at.
+    pub fn any_profile(&self) -> Option<&Profile> {
+        self.context.profile.as_deref()
     }
 
     /// Each resolved value and its source.
@@ -196,7 +218,7 @@ impl Rules {
             (Some(explanation), _) => &explanation.source,
             (None, Setting::Required) => "required",
             (None, Setting::Found) => "as found",
-            (None, Setting::Shift) => "the benchmark",
+            (None, Setting::Spacer) => "the benchmark",
             (None, _) => "the compiler",
         }
     }
@@ -206,6 +228,13 @@ impl Rules {
     pub fn hosted_by(mut self, host: Host) -> Result<Self, PolicyError> {
         let Host { name, floor } = host;
         self.host_floor = floor;
+        if let Some(aims) = &mut self.aims {
+            aims.rules = aims
+                .rules
+                .drain(..)
+                .map(|rules| rules.hosted_by(host))
+                .collect::<Result<_, _>>()?;
+        }
         for setting in [Setting::Functions, Setting::Prefalign] {
             let Some(Explanation { source, explicit, .. }) = self.explanation_of(setting).cloned()
             else {
@@ -217,7 +246,7 @@ impl Rules {
                 Some(request) => request.boundary < floor,
                 None => explicit || !(self.is_stock || self.asks_for(Setting::Prefalign)),
             };
-            if is_lower && floor > self.arch.instruction_boundary() {
+            if is_lower && floor > self.arch().instruction_boundary() {
                 self.note(explicit, format!("{name} keeps functions on {floor} bytes or more, trampolines aside, so {source} cannot go lower"))?;
             }
             if first.is_some_and(|first| {
@@ -232,6 +261,7 @@ impl Rules {
         if let Some(fill) = self.fill {
             self.note(true, format!("{name} fills the gaps between functions itself, so --fill={fill} covers only padding within them"))?;
         }
+        self.adopt_notes_of_aims();
         Ok(self)
     }
 
@@ -254,9 +284,11 @@ impl Rules {
     /// Whether it asks for more than a plain boundary for each function, so that code must be
     /// decoded in order to be judged.
     pub fn looks_inside_functions(&self) -> bool {
-        self.aligns_blocks()
-            || self.guards_branches
-            || self.requests.iter().any(|it| it.extent != Extent::Any)
+        self.all().any(|rules| {
+            rules.aligns_blocks()
+                || !rules.guards.is_empty()
+                || rules.requests.iter().any(|it| it.extent != Extent::Any)
+        })
     }
 
     /// The line that loops must not cross needlessly, and the size of the largest such loop.
@@ -265,17 +297,43 @@ impl Rules {
     }
 
     pub(crate) fn aligns_blocks(&self) -> bool {
-        !self.kept.is_empty()
-            || self.fitting.is_some()
-            || self.requests.iter().any(|request| !request.setting.is_for_functions())
+        !self.kept.is_empty() || self.fitting.is_some() || self.aligns_blocks_by_kind()
+    }
+
+    pub(crate) fn aligns_blocks_by_kind(&self) -> bool {
+        self.requests.iter().any(|request| !request.setting.is_for_functions())
+    }
+
+    /// Whether a flag of its own gave `setting`.
+    pub(crate) fn is_explicit(&self, setting: Setting) -> bool {
+        self.explanation_of(setting).is_some_and(|line| line.explicit)
+    }
+
+    /// The compiler whose preset gave `setting`.
+    pub(crate) fn peer_of(&self, setting: Setting) -> Option<Peer> {
+        self.peer.filter(|_| !self.is_explicit(setting))
+    }
+
+    pub(crate) fn profile_flags(&self) -> &str {
+        let line =
+            self.all().flat_map(|rules| &rules.explanations).find(|line| line.name == "profile");
+        line.map_or("", |line| &line.source)
+    }
+
+    pub(crate) fn ordering(&self) -> Option<Ordering> {
+        self.ordering
+    }
+
+    pub(crate) fn profile(&self) -> Option<&Profile> {
+        self.any_profile().filter(|_| self.uses_profile)
     }
 
     pub(crate) fn fitting(&self) -> Option<Fitting> {
         self.fitting
     }
 
-    pub(crate) fn guards_branches(&self) -> bool {
-        self.guards_branches
+    pub(crate) fn guards(&self) -> Guards {
+        self.guards
     }
 
     pub(crate) fn host_floor(&self) -> Boundary {

@@ -1,17 +1,58 @@
-//! aarch64: the encodings that branch or name a place, and the long conditional branch.
+//! aarch64: the encodings that branch or name a place, the long conditional branch, and the probe.
 
-use super::{Field, Flow, Inst, Role, signed_bits};
+use super::inst::word;
+use super::{
+    Branching, CounterAt, CounterField, Customs, Decoding, Field, Flow, Form, Inst, Probing, Role,
+    Target, Test, signed_bits, word_at,
+};
+use crate::Boundary;
 
-pub(super) const NOP: u32 = 0xd503_201f;
-pub(super) const BRK: u32 = 0xd420_0000;
+const NOP: u32 = 0xd503_201f;
+const BRK: u32 = 0xd420_0000;
 const B: u32 = 0x1400_0000;
+/// `bti jc`, which any indirect jump or call may land on.
+const BTI: u32 = 0xd503_24df;
+
+pub(super) static TARGET: Target = Target {
+    name: "aarch64",
+    instruction_boundary: Boundary::covering(4),
+    decoding: Decoding::Words { decode, is_plain },
+    is_dispatch,
+    branching: Branching { read, forms, write, sense_bit, compare },
+    trap_len: 4,
+    breakpoint: &BRK.to_le_bytes(),
+    longest_nop: 4,
+    write_nops: |out, _, len| super::repeat(out, &NOP.to_le_bytes(), len),
+    fuses: None,
+    probing: Some(Probing {
+        write: write_probe,
+        fields: &[(8, CounterField::Page), (12, CounterField::InPage)],
+        recognise: recognise_probe,
+    }),
+    keeps_order: None,
+    customs: Customs {
+        gcc: [[16, 12, 0, 0], [4, 0, 0, 0], [8, 0, 0, 0]],
+        gcc_adds_eight: false,
+        has_max_skip: true,
+        most_machine_log2: Boundary::MAX.log2(),
+        llvm: Some([4, 1, 1]),
+        ryujit_settles: Some(false),
+        is_cranelifts: true,
+    },
+};
+
+/// Bits 24 to 28 tell the classes of instruction apart. The rest hold `udf`, exclusive accesses,
+/// `adr`, branches, hints and literal loads.
+fn is_plain(word: u32) -> bool {
+    const OTHERS: u32 = 1 | 1 << 0x08 | 1 << 0x10 | 0xf << 0x14 | 1 << 0x18 | 1 << 0x1c;
+    OTHERS >> (word >> 24 & 31) & 1 == 0
+}
 
 const fn is_b_cond(word: u32) -> bool {
     word & 0xff00_0000 == 0x5400_0000
 }
 
-#[inline]
-pub(super) fn decode(word: u32) -> Inst {
+fn decode(word: u32) -> Inst {
     let plain = |flow| Inst::word(flow, Role::Plain);
     let is = |mask, bits| word & mask == bits;
     let imm19 = signed_bits(word, 5, 19) * 4;
@@ -37,6 +78,9 @@ pub(super) fn decode(word: u32) -> Inst {
         plain(Flow::Trap)
     } else if word == NOP {
         Inst::word(Flow::Next, Role::Nop)
+    } else if is(0xffff_ff3f, 0xd503_241f) || is(0xffff_ffbf, 0xd503_233f) {
+        // `bti`, `paciasp` and `pacibsp`.
+        Inst::word(Flow::Next, Role::Landing)
     } else if is(0x3fa0_0000, 0x0800_0000) || is(0xbfa0_0000, 0x8820_0000) {
         let loads = word >> 22 & 1 == 1;
         Inst::word(Flow::Next, if loads { Role::LoadExclusive } else { Role::StoreExclusive })
@@ -45,23 +89,105 @@ pub(super) fn decode(word: u32) -> Inst {
     }
 }
 
-/// The conditions `al` and `nv` both mean "always", so neither can be inverted.
-pub(super) fn branch_sizes(word: u32) -> Option<[u8; 2]> {
-    let always = is_b_cond(word) && word & 0xe == 0xe;
-    (decode(word).flow == Flow::Branch && !always).then_some([4, 8])
+/// `adr t, +16; ldrsw u, [t, i, uxtw 2]; add t, t, u; br t`.
+fn is_dispatch(sequence: &[u8]) -> bool {
+    let &[adr, load, add, jump] = sequence.as_chunks::<4>().0 else { return false };
+    let [adr, load, add, jump] = [adr, load, add, jump].map(u32::from_le_bytes);
+    let (table, entry) = (adr & 31, load & 31);
+    adr == 0x1000_0080 | table
+        && load & 0xffe0_ffe0 == 0xb8a0_5800 | table << 5
+        && add == 0x8b00_0000 | entry << 16 | table << 5 | table
+        && jump == 0xd61f_0000 | table << 5
+        && table != entry
+}
+
+/// A test is the branch with no distance. The conditions `al` and `nv` both mean "always", so
+/// neither can be inverted.
+fn read(inst: &[u8]) -> Option<Test> {
+    let (mut bytes, decoded) = (word(inst).to_le_bytes(), decode(word(inst)));
+    decoded.operand?.field.patch(&mut bytes, 0)?;
+    match (decoded.flow, u32::from_le_bytes(bytes)) {
+        (Flow::Jump, _) => Some(Test::ALWAYS),
+        (Flow::Branch, word) if !(is_b_cond(word) && word & 0xe == 0xe) => Some(Test(word)),
+        _ => None,
+    }
 }
 
 /// The long form is the opposite branch over a `b`.
-pub(super) fn write_branch(out: &mut Vec<u8>, word: u32, long: bool, distance: i64) -> Option<()> {
-    let mut push = |word: u32, distance| {
-        let mut bytes = word.to_le_bytes();
-        decode(word).operand?.field.patch(&mut bytes, distance)?;
-        out.extend_from_slice(&bytes);
-        Some(())
-    };
-    if !long {
-        return push(word, distance);
+fn forms(test: Test) -> &'static [Form] {
+    const LONG: Form = Form::new(8, 4, 28);
+    match test {
+        Test::ALWAYS => const { &[Form::new(4, 0, 28)] },
+        Test(word) if word & 0x7e00_0000 == 0x3600_0000 => const { &[Form::new(4, 0, 16), LONG] },
+        _ => const { &[Form::new(4, 0, 21), LONG] },
     }
-    push(word ^ if is_b_cond(word) { 1 } else { 1 << 24 }, 8)?;
-    push(B, distance - 4)
+}
+
+fn sense_bit(Test(word): Test) -> u32 {
+    if is_b_cond(word) { 1 } else { 1 << 24 }
+}
+
+fn write(out: &mut Vec<u8>, test: Test, form: u8, distance: i64) -> Option<()> {
+    let mut push = |word, distance| super::write_word(out, word, decode(word), distance);
+    match (test, form) {
+        (Test::ALWAYS, _) => push(B, distance),
+        (Test(word), 0) => push(word, distance),
+        (Test(word), _) => push(word ^ sense_bit(test), 8).and_then(|()| push(B, distance - 4)),
+    }
+}
+
+fn compare(old: &[u8], new: &[u8]) -> Option<bool> {
+    let (old, new) = (word_at(old, 0)?, word_at(new, 0)?);
+    let (distance, sense) = match old >> 24 & 0x7f {
+        0x54 if old & 0xe != 0xe => (0x00ff_ffe0, 1),
+        0x34 | 0x35 => (0x00ff_ffe0, 1 << 24),
+        0x36 | 0x37 => (0x0007_ffe0, 1 << 24),
+        _ => return None,
+    };
+    ((old ^ new) & !distance & !sense == 0).then_some((old ^ new) & sense == 0)
+}
+
+/// A probe may stand where an indirect jump lands, so it opens with `bti`. Then it saves `x16`
+/// and `x17`, takes the counter's address in `x16`, counts in `x17`, and restores them.
+const PROBE_HEAD: [u32; 2] = [BTI, 0xa9bf_47f0];
+const PROBE_TAIL: [u32; 4] = [0xf940_0211, 0x9100_0631, 0xf900_0211, 0xa8c1_47f0];
+/// `adrp` and `add`.
+const RELOCATED_ADDRESS: [u32; 2] = [0x9000_0010, 0x9100_0210];
+/// `movz` and three `movk`s.
+const ABSOLUTE_ADDRESS: [u32; 4] = [0xd280_0010, 0xf2a0_0010, 0xf2c0_0010, 0xf2e0_0010];
+
+fn write_probe(out: &mut Vec<u8>, counter: CounterAt) {
+    let mut push = |words: &[u32]| out.extend(words.iter().flat_map(|word| word.to_le_bytes()));
+    push(&PROBE_HEAD);
+    match counter {
+        CounterAt::Relocated => push(&RELOCATED_ADDRESS),
+        CounterAt::Address(address) => push(&std::array::from_fn::<_, 4, _>(|part| {
+            ABSOLUTE_ADDRESS[part] | u32::from((address >> (16 * part)) as u16) << 5
+        })),
+    }
+    push(&PROBE_TAIL);
+}
+
+fn recognise_probe(bytes: &[u8]) -> Option<u32> {
+    let has = |at: u32, words: &[u32], mask: u32| {
+        (at..)
+            .step_by(4)
+            .zip(words)
+            .all(|(at, &word)| word_at(bytes, at).map(|it| it & mask) == Some(word))
+    };
+    let tail = [(16, &RELOCATED_ADDRESS[..], !0), (24, &ABSOLUTE_ADDRESS, !(0xffff << 5))]
+        .into_iter()
+        .find_map(|(tail, address, mask)| has(8, address, mask).then_some(tail))?;
+    (has(0, &PROBE_HEAD, !0) && has(tail, &PROBE_TAIL, !0)).then_some(tail + 16)
+}
+
+#[test]
+fn what_is_skimmed_is_plain() {
+    let words = (0..=u32::MAX).step_by(4099).filter(|&word| is_plain(word));
+    assert!(
+        words
+            .inspect(|&word| assert_eq!(decode(word), Inst::word(Flow::Next, Role::Plain)))
+            .count()
+            > 500_000
+    );
 }

@@ -1,10 +1,66 @@
 //! Alpha: the encodings that branch, and the fill that gas uses.
 
-use super::{Field, Flow, Inst, Role, signed_bits};
+use super::inst::word;
+use super::{
+    Branching, Customs, Decoding, Field, Flow, Form, Inst, Role, Target, Test, signed_bits, word_at,
+};
+use crate::Boundary;
 
 const NOP: u32 = 0x47ff_041f;
-const UNOP: u32 = 0x2ffe_0000;
-pub(super) const BUGCHK: u32 = 0x81;
+/// The NOP that a linker writes, and that gas writes second in each aligned pair.
+pub const UNOP: u32 = 0x2ffe_0000;
+const BUGCHK: u32 = 0x81;
+const BR: u32 = 0xc3e0_0000;
+const DISTANCE: u32 = 0x1f_ffff;
+
+pub(super) static TARGET: Target = Target {
+    name: "alpha",
+    instruction_boundary: Boundary::covering(4),
+    decoding: Decoding::Words {
+        decode,
+        is_plain: |word| matches!(word >> 26, 0x08..=0x0a | 0x10 | 0x12..=0x17 | 0x20..=0x29 | 0x2c | 0x2d),
+    },
+    // Its tables are read-only data, outside the text.
+    is_dispatch: |_| false,
+    branching: Branching {
+        read,
+        forms: |_| const { &[Form::new(4, 4, 23)] },
+        write: |out, test, _, distance| {
+            let word = if test == Test::ALWAYS { BR } else { test.0 };
+            super::write_word(out, word, decode(word), distance)
+        },
+        sense_bit: |_| 4 << 26,
+        compare: |old, new| {
+            let difference = (word_at(old, 0)? ^ word_at(new, 0)?) >> 21;
+            [0, 4 << 5].contains(&difference).then_some(difference == 0)
+        },
+    },
+    trap_len: 4,
+    breakpoint: &BUGCHK.to_le_bytes(),
+    longest_nop: 4,
+    write_nops: |out, address, len| super::repeat(out, &nop_pair(address).to_le_bytes(), len),
+    fuses: None,
+    probing: None,
+    keeps_order: Some("its unwind rules follow each epilogue in address order"),
+    customs: Customs {
+        gcc: [[16, 0, 0, 0]; 3],
+        gcc_adds_eight: false,
+        has_max_skip: false,
+        most_machine_log2: 6,
+        llvm: None,
+        ryujit_settles: None,
+        is_cranelifts: false,
+    },
+};
+
+/// A test is the branch with no distance. `bsr $31` jumps too, but keeps its own bits.
+fn read(inst: &[u8]) -> Option<Test> {
+    match (decode(word(inst)).flow, word(inst) & !DISTANCE) {
+        (Flow::Branch, test) => Some(Test(test)),
+        (_, BR) => Some(Test::ALWAYS),
+        _ => None,
+    }
+}
 /// The register that reads as zero, and drops what is written to it.
 pub const ZERO_REGISTER: u32 = 31;
 
@@ -78,7 +134,7 @@ impl Operation {
 
 /// Eight bytes of NOPs for `address`. A `nop` and a `unop` issue together, and gas puts
 /// the `nop` first in each aligned pair.
-pub(super) fn nop_pair(address: u32) -> u64 {
+fn nop_pair(address: u32) -> u64 {
     let pair = u64::from(UNOP) << 32 | u64::from(NOP);
     pair.rotate_left((address & 4) * 8)
 }

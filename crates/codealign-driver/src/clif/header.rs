@@ -101,6 +101,15 @@ impl Settings {
         if target.arch != Arch::Alpha {
             apply(&self.features, &mut isa)?;
         }
+        anyhow::ensure!(
+            target.wasmtime_flags.is_empty(),
+            "--wasmtime is for Wasm: CLIF takes its settings from `set` lines"
+        );
+        if let Some(preset) = target.cpu_preset()? {
+            isa.enable(preset)?;
+        } else if target.wants_native_cpu() {
+            cranelift_native::infer_native_flags(&mut isa).map_err(|why| anyhow!(why))?;
+        }
         Ok(isa.finish(settings::Flags::new(shared))?)
     }
 

@@ -114,6 +114,9 @@ impl Program {
     /// Declares every symbol in `module`, and defines the functions.
     pub fn define<M: Backend>(&self, module: &mut AlignedModule<M>) -> Result<()> {
         self.symbols.declare(module, self.functions.len())?;
+        if self.symbols.private_below > 0 {
+            module.leave_unprofiled(FuncId::from_u32(self.symbols.private_below as u32));
+        }
         let mut context = Context::new();
         for index in 0..self.functions.len() {
             context.clear();
@@ -129,7 +132,7 @@ impl Program {
                 other => other.into(),
             })?;
         }
-        Ok(())
+        Ok(module.report().judge(module.rules())?)
     }
 }
 

@@ -4,7 +4,7 @@ use super::{Call, Machine};
 use crate::Target;
 use crate::clif::{Placement, Program, Settings};
 use anyhow::{Result, anyhow, bail, ensure};
-use codealign::{AlignedModule, Policy, Report};
+use codealign::{AlignedModule, Counters, Policy, Report};
 use cranelift_codegen::isa::{OwnedTargetIsa, TargetIsa};
 use cranelift_codegen::settings;
 use cranelift_jit::{JITBuilder, JITModule};
@@ -23,18 +23,19 @@ pub struct Jit {
 }
 
 impl Jit {
-    /// Compiles `program`, which has its dispatcher.
+    /// Compiles `program`, which has its dispatcher. A forked child shares its counters.
     pub fn new(
         program: &Program,
         settings: &Settings,
         target: &Target,
         policy: &Policy,
-    ) -> Result<Self> {
+    ) -> Result<(Self, Counters)> {
         let builder = builder(program, settings.isa(target, policy, Placement::Jit)?)?;
         let mut module = AlignedModule::new(JITModule::new(builder), policy.clone())?;
+        module.counters().allocate_with(crate::saving::shared_counters);
         program.define(&mut module)?;
         module.finalize_definitions()?;
-        Ok(Self::of(module.inner(), program, module.report().clone()))
+        Ok((Self::of(module.inner(), program, module.report().clone()), module.counters()))
     }
 
     /// `module` must hold `program`, with its dispatcher, and be finalised.
@@ -85,6 +86,9 @@ pub fn die_plainly() {
         // Rust's own handlers would take a wild access for a stack overflow of ours.
         libc::signal(libc::SIGSEGV, libc::SIG_DFL);
         libc::signal(libc::SIGBUS, libc::SIG_DFL);
+        crate::saving::ENDING_SIGNALS
+            .into_iter()
+            .for_each(|signal| _ = libc::signal(signal, libc::SIG_DFL));
         libc::setrlimit(libc::RLIMIT_CORE, &libc::rlimit { rlim_cur: 0, rlim_max: 0 });
     }
 }

@@ -11,6 +11,7 @@ mod relink;
 
 use crate::Target;
 use crate::clif::{Placement, Program, Settings};
+use crate::saving::Saver;
 use anyhow::{Result, ensure};
 pub use child::tied_to_parent;
 use codealign::Policy;
@@ -62,9 +63,11 @@ pub fn run_lines(
     let calls: Vec<_> = program.runs.iter().map(|run| Call::new(program, run)).collect();
     let mut outcome =
         Outcome { verdicts: vec![Verdict::Passed; calls.len()], warnings: Vec::new() };
+    let saver = Saver::new(policy)?;
     for settings in supported_settings(program, target, policy)? {
         let (machine, report): (Box<dyn Machine>, _) = if target.is_host() {
-            let jit = Jit::new(&runnable, settings, target, policy)?;
+            let (jit, counters) = Jit::new(&runnable, settings, target, policy)?;
+            saver.iter().for_each(|saver| saver.watch(counters.clone()));
             let report = jit.report().clone();
             (Box::new(jit), report)
         } else {
@@ -89,6 +92,7 @@ pub fn run_lines(
             }
         }
     }
+    saver.map_or(Ok(()), |saver| saver.save())?;
     Ok(outcome)
 }
 

@@ -95,6 +95,7 @@ impl Linked {
         let harness = Scratch::new(include_bytes!("harness.c"))?;
         let mut linker = toolchain.linker("gcc");
         linker
+            .args(policy.profile_output().map(|_| "-DCOUNTS"))
             .args(["-pipe", "-x", "c"])
             .arg(harness.path())
             .args(["-x", "none"])

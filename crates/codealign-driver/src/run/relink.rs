@@ -5,7 +5,7 @@ use super::{Jit, jit};
 use crate::Target;
 use crate::clif::{Placement, Program, Settings, explain};
 use anyhow::Result;
-use codealign::{Pass, Policy, Report, Scatter};
+use codealign::{BlockMarks, Pass, Policy, Report, Spacing};
 use codealign_core::CACHE_LINE;
 use cranelift_codegen::ir::{Function, Signature};
 use cranelift_codegen::isa::OwnedTargetIsa;
@@ -13,6 +13,7 @@ use cranelift_codegen::{CompiledCode, Context};
 use cranelift_jit::{ArenaMemoryProvider, JITModule};
 use cranelift_module::{FuncId, Module, ModuleReloc};
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
 
 const PAGE: usize = 4096;
 
@@ -26,14 +27,14 @@ pub struct Arrangement {
     /// The index of each function, in address order.
     pub order: Vec<usize>,
     /// What is added within and after each function.
-    pub scatter: Scatter,
+    pub spacing: Option<Arc<dyn Spacing>>,
 }
 
 /// A program as stock Cranelift compiled it.
 pub struct Relinker<'a> {
     program: &'a Program,
     isa: OwnedTargetIsa,
-    functions: Vec<(Function, CompiledCode)>,
+    functions: Vec<(Function, CompiledCode, BlockMarks)>,
 }
 
 impl<'a> Relinker<'a> {
@@ -47,6 +48,7 @@ impl<'a> Relinker<'a> {
         let isa = codealign::with_block_info(&*settings.isa(target, policy, Placement::Jit)?)?;
         let compile = |(index, function): (usize, &Function)| {
             let mut context = Context::for_function(function.clone());
+            let marks = BlockMarks::place(&mut context.func, &[]);
             program.in_function(index, || {
                 context
                     .compile(&*isa, &mut Default::default())
@@ -54,7 +56,7 @@ impl<'a> Relinker<'a> {
                     .map_err(|it| explain(it.inner))
             })?;
             let code = context.take_compiled_code().expect("just compiled");
-            Ok((context.func, code))
+            Ok((context.func, code, marks))
         };
         let functions = program.functions.iter().enumerate().map(compile).collect::<Result<_>>()?;
         Ok(Self { program, isa, functions })
@@ -63,11 +65,12 @@ impl<'a> Relinker<'a> {
     /// The program, aligned by `policy`; and a hash of its code and of where that lies.
     pub fn link(&self, policy: &Policy, arrangement: &Arrangement) -> Result<(Jit, u64)> {
         let mut pass = Pass::new(policy, &*self.isa)?;
-        pass.set_scatter(arrangement.scatter);
+        pass.set_spacing(arrangement.spacing.clone());
         let (mut aligned, mut end, mut layout) =
             (Vec::new(), arrangement.lead, DefaultHasher::new());
         for &index in &arrangement.order {
             let mut code = self.functions[index].1.clone();
+            pass.set_marks(self.functions[index].2.clone());
             pass.run(self.program.name(index), &mut code)?;
             let start = end.next_multiple_of(code.buffer.alignment as usize);
             (start, code.code_buffer()).hash(&mut layout);

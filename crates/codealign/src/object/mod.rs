@@ -1,17 +1,19 @@
 //! [`AlignedModule`] over an `ObjectModule`.
 
-mod eh_frame;
+mod counting;
+mod packed;
 
-use crate::module::sealed::{Definition, Placing};
+use crate::module::sealed::{Definition, Placing, Probes};
 use crate::{AlignedModule, Backend, Error, Note, Policy, Report};
+use codealign_core::Fill;
+use codealign_objects::write_eh_frame;
+use counting::Counting;
 use cranelift_codegen::CompiledCode;
-use cranelift_codegen::entity::EntitySet;
 use cranelift_codegen::isa::TargetIsa;
 use cranelift_codegen::isa::unwind::{UnwindInfo, systemv};
-use cranelift_module::{FuncId, Module, ModuleError, ModuleReloc, ModuleResult};
+use cranelift_module::{FuncId, Module, ModuleReloc, ModuleResult};
 use cranelift_object::{ObjectBuilder, ObjectModule, ObjectProduct};
-pub use eh_frame::write_eh_frame;
-use std::ops::Range;
+use packed::PackedText;
 use target_lexicon::BinaryFormat;
 
 /// What the wrapper keeps until the object is finished.
@@ -22,16 +24,7 @@ pub struct ObjectTables {
     frames: Vec<(FuncId, systemv::UnwindInfo)>,
 
     packed: Option<PackedText>,
-}
-
-/// A text section whose gaps we write ourselves. The wrapped module gets it only at the end,
-/// since the first function must carry the alignment of the whole section.
-#[derive(Default)]
-struct PackedText {
-    bytes: Vec<u8>,
-    alignment: u64,
-    functions: Vec<(FuncId, Range<usize>, Vec<ModuleReloc>)>,
-    defined: EntitySet<FuncId>,
+    counting: Option<Counting>,
 }
 
 impl Backend for ObjectModule {}
@@ -39,41 +32,42 @@ impl Backend for ObjectModule {}
 impl Placing for ObjectModule {
     type Tables = ObjectTables;
     const NAME: &str = "the object writer";
+    const RUNS_HERE: bool = false;
 
     fn tables(&self) -> ObjectTables {
         // The Mach-O form needs text relocations, which linkers refuse, so it is opt-in.
         let keeps_unwind_info =
             (self.isa().triple().binary_format == BinaryFormat::Macho).then_some(false);
-        ObjectTables { keeps_unwind_info, frames: Vec::new(), packed: None }
+        ObjectTables { keeps_unwind_info, frames: Vec::new(), packed: None, counting: None }
     }
 
-    fn next_offset(tables: &ObjectTables) -> Option<u64> {
-        tables.packed.as_ref().map(|text| text.bytes.len() as u64)
+    fn next_offsets(tables: &ObjectTables) -> Option<[u64; 2]> {
+        tables.packed.as_ref().map(PackedText::ends)
+    }
+
+    fn prepare_to_count(&self, tables: &mut ObjectTables, policy: &Policy) -> Result<(), Error> {
+        if tables.counting.is_none() {
+            tables.counting = Some(Counting::new(self, policy.profile_output())?);
+        }
+        Ok(())
+    }
+
+    fn relocate_probes(
+        &mut self,
+        tables: &mut ObjectTables,
+        (key, fields): &Probes,
+    ) -> ModuleResult<Vec<ModuleReloc>> {
+        tables.counting.as_mut().expect("a counting policy was prepared for").add(self, key, fields)
     }
 
     fn place(
         &mut self,
         tables: &mut ObjectTables,
-        Definition { id, gap, alignment, bytes, relocs }: Definition,
+        definition: Definition,
     ) -> ModuleResult<(u64, u32)> {
+        let Definition { id, gap, alignment, bytes, relocs, .. } = definition;
         if let Some(text) = &mut tables.packed {
-            let declaration = self.declarations().get_function_decl(id);
-            if !declaration.linkage.is_definable() {
-                return Err(ModuleError::InvalidImportDefinition(
-                    declaration.linkage_name(id).into_owned(),
-                ));
-            }
-            if !text.defined.insert(id) {
-                return Err(ModuleError::DuplicateDefinition(
-                    declaration.linkage_name(id).into_owned(),
-                ));
-            }
-            text.bytes.extend_from_slice(gap);
-            let start = text.bytes.len();
-            text.bytes.extend_from_slice(bytes);
-            text.functions.push((id, start..text.bytes.len(), relocs.to_vec()));
-            text.alignment = text.alignment.max(alignment);
-            return Ok((start as u64, gap.len() as u32));
+            return Ok((text.add(self, definition)?, gap.len() as u32));
         }
         // It may have a section of its own, so its offset is known only once all is finished.
         self.define_function_bytes(id, alignment, bytes, relocs).map(|()| (0, 0))
@@ -116,7 +110,8 @@ impl AlignedModule<ObjectModule> {
     /// Builds the module with all functions in one text section, and lays that section out.
     ///
     /// Knowing each function's offset, the pass honours max skips on functions, fills the
-    /// gaps between them, and raises only the section's alignment for a block's sake.
+    /// gaps between them, and raises only the section's alignment for a block's sake. With a
+    /// profile, the functions that never ran go last.
     /// [`new`](Self::new) cannot do so, as it cannot tell whether `per_function_section` is
     /// set. On Mach-O, where the linker moves functions one by one, the two are the same.
     pub fn packed(mut builder: ObjectBuilder, policy: Policy) -> Result<Self, Error> {
@@ -149,25 +144,20 @@ impl AlignedModule<ObjectModule> {
     /// As [`finish`](Self::finish), with the report. Each function's address in it is the offset
     /// in its section.
     pub fn finish_with_report(self) -> (ObjectProduct, Report) {
+        let fill = self.rules().fill().unwrap_or(Fill::Nop);
         let Self { mut inner, tables, mut report, reported, .. } = self;
+        report.coverage.misses().for_each(|miss| tracing::warn!("{miss}"));
         let cie = (!tables.frames.is_empty()).then(|| inner.isa().create_systemv_cie()).flatten();
-        let is_packed = tables.packed.is_some();
-        let text = tables.packed.unwrap_or_default();
-        for (index, (id, range, relocs)) in text.functions.iter().enumerate() {
-            // Each function carries the gap after it, so that its symbol is already right.
-            let end = text.functions.get(index + 1).map_or(range.end, |(_, next, _)| next.start);
-            let alignment = if index == 0 { text.alignment } else { 1 };
-            let defined =
-                inner.define_function_bytes(*id, alignment, &text.bytes[range.start..end], relocs);
-            defined.expect("the definition was checked when it was made");
-        }
+        let sizes = tables.packed.map(|text| text.define(&mut inner, fill));
+        let runtime = tables.counting.and_then(|counting| {
+            counting.define(&mut inner).expect("the runtime compiles for every target")
+        });
         let mut product = inner.finish();
-        for (id, range, _) in &text.functions {
-            let symbol = product.function_symbol(*id);
-            product.object.symbol_mut(symbol).size = range.len() as u64;
-        }
-        if !is_packed {
-            locate(&product, &reported, &mut report);
+        sizes.iter().for_each(|sizes| sizes.apply(&mut product));
+        runtime.into_iter().for_each(|runtime| runtime.link(&mut product));
+        locate(&product, &reported, &mut report);
+        if sizes.is_some() {
+            report.functions.sort_by_key(|function| function.address);
         }
         if let Some(cie) = cie {
             let frames = tables
@@ -183,6 +173,9 @@ impl AlignedModule<ObjectModule> {
 
 /// Gives each function of `report`, whose ids are `reported`, its place in the finished object.
 fn locate(product: &ObjectProduct, reported: &[FuncId], report: &mut Report) {
+    if reported.is_empty() {
+        return;
+    }
     let defined =
         product.functions.values().flatten().map(|&(symbol, _)| product.object.symbol(symbol));
     let mut ends: Vec<_> =

@@ -1,87 +1,133 @@
-//! Finds each aligned function in Wasmtime's output, which gives it a name and an address.
+//! Finds each function in Wasmtime's output.
+//!
+//! The cache is told no names, and Wasmtime reorders functions. So the stock output, whose
+//! functions were found by their keys, is matched by its bytes, and that gives each look-up a symbol
+//! and a place in the text. The aligned output must then hold each aligned function in that place.
 
 use super::store::Blob;
-use crate::mirror::Mirror;
-use crate::{Error, FunctionReport};
+use crate::Error;
+use crate::mirror::Head;
 use object::{Object, ObjectSection, ObjectSymbol, SymbolKind};
 use std::collections::{HashMap, VecDeque};
-use std::ops::Range;
 
-/// The reports of the functions in `order`, named and sorted as in `cwasm`.
-///
-/// The cache gets no names and Wasmtime reorders functions, so they are matched by their
-/// bytes. That also proves that the output holds the aligned code, on its boundary.
-pub(super) fn place_reports(
-    cwasm: &[u8],
-    order: &[usize],
-    blobs: &[Blob],
-    reports: &[FunctionReport],
-) -> Result<Vec<FunctionReport>, Error> {
-    let unreadable = || Error::Replay("its output has no readable text section");
-    let file = object::File::parse(cwasm).map_err(|_| unreadable())?;
-    let section = file.section_by_name(".text").ok_or_else(unreadable)?;
-    let text = section.data().map_err(|_| unreadable())?;
+/// Room for the veneers that Wasmtime may put between two functions.
+const LONGEST_ISLAND: usize = 64 << 20;
 
-    let mut by_size: HashMap<u64, VecDeque<_>> = HashMap::new();
-    for &index in order {
-        let mirror = Mirror::read(&blobs[index])?;
-        // Wasmtime's relocations are calls, of four bytes, and it blanks its patchable calls.
-        let calls = mirror.relocs.iter().map(|reloc| reloc.offset..reloc.offset + 4);
-        let patches = mirror
-            .patchable_calls
-            .iter()
-            .map(|call| call.return_address - call.len..call.return_address);
-        let mut relocations: Vec<_> = calls.chain(patches).collect();
-        relocations.sort_unstable_by_key(|range| range.start);
-        by_size.entry(mirror.data.len() as u64).or_default().push_back((
-            index,
-            mirror.data,
-            relocations,
-        ));
-    }
-    let mut symbols: Vec<_> = file
-        .symbols()
-        .filter(|symbol| {
-            symbol.kind() == SymbolKind::Text && symbol.section_index() == Some(section.index())
-        })
-        .collect();
-    symbols.sort_by_key(ObjectSymbol::address);
-    if symbols.len() != order.len() {
-        return Err(Error::Replay("its output lacks the symbols that a report needs"));
-    }
-
-    let mut end = 0;
-    let place = |symbol: &object::Symbol| {
-        let (address, size) = (symbol.address(), symbol.size());
-        let linked = text.get(address as usize..(address + size) as usize)?;
-        let candidates = by_size.get_mut(&size)?;
-        let found = candidates
-            .iter()
-            .position(|(_, bytes, relocations)| is_linked_form(linked, bytes, relocations))?;
-        let report = &reports[candidates.remove(found)?.0];
-        let gap = (address - std::mem::replace(&mut end, address + size)) as u32;
-        let name = String::from_utf8_lossy(symbol.name_bytes().ok()?).into_owned();
-        report.alignment.holds(address).then(|| FunctionReport {
-            name,
-            address,
-            gap,
-            ..report.clone()
-        })
-    };
-    symbols
-        .iter()
-        .map(place)
-        .collect::<Option<_>>()
-        .ok_or(Error::Replay("a function in its output is not ours"))
+/// A function in the text.
+#[derive(Debug)]
+pub(super) struct Symbol {
+    pub name: String,
+    /// The look-up that asks for it.
+    pub lookup: usize,
 }
 
-/// Whether the two differ only in `rewritten`, whose ranges are sorted but may overlap.
-fn is_linked_form(linked: &[u8], compiled: &[u8], rewritten: &[Range<u32>]) -> bool {
-    let mut from = 0;
-    let last = compiled.len() as u32..u32::MAX;
-    rewritten.iter().chain([&last]).all(|range| {
-        let between = from as usize..range.start.max(from) as usize;
-        from = from.max(range.end);
-        linked.get(between.clone()) == compiled.get(between)
-    })
+/// The bytes of a function, and the ranges that Wasmtime rewrites in it.
+struct Pattern<'a> {
+    bytes: &'a [u8],
+    rewritten: Vec<(u32, u32)>,
+}
+
+impl<'a> Pattern<'a> {
+    fn of(blob: &'a [u8]) -> Result<Self, Error> {
+        let (head, _) = postcard::take_from_bytes::<Head>(blob)?;
+        // Wasmtime's relocations are calls, of four bytes, and it blanks its patchable calls.
+        let calls = head.relocs.iter().map(|reloc| (reloc.offset, reloc.offset + 4));
+        let patches = head
+            .patchable_calls
+            .iter()
+            .map(|call| (call.return_address - call.len, call.return_address));
+        let mut rewritten: Vec<_> = calls.chain(patches).collect();
+        rewritten.sort_unstable();
+        Ok(Self { bytes: head.data, rewritten })
+    }
+
+    /// Whether `text` starts with it.
+    fn starts(&self, text: &[u8]) -> bool {
+        let (mut from, end) = (0, self.bytes.len() as u32);
+        self.rewritten.iter().chain([&(end, end)]).all(|&(start, end)| {
+            let between = from as usize..start.max(from) as usize;
+            from = from.max(end);
+            text.get(between.clone()) == self.bytes.get(between)
+        })
+    }
+}
+
+fn text_of<'a>(file: &object::File<'a>) -> Option<(object::SectionIndex, &'a [u8])> {
+    let section = file.section_by_name(".text")?;
+    Some((section.index(), section.data().ok()?))
+}
+
+const UNREADABLE: Error = Error::Replay("its output has no readable text section");
+
+/// The functions of `cwasm` in address order. `blobs` answered its look-ups.
+pub(super) fn symbols(cwasm: &[u8], blobs: &[Blob]) -> Result<Vec<Symbol>, Error> {
+    let file = object::File::parse(cwasm).map_err(|_| UNREADABLE)?;
+    let (section, text) = text_of(&file).ok_or(UNREADABLE)?;
+    let mut by_size: HashMap<u64, VecDeque<_>> = HashMap::new();
+    for (lookup, blob) in blobs.iter().enumerate() {
+        let pattern = Pattern::of(blob)?;
+        by_size.entry(pattern.bytes.len() as u64).or_default().push_back((lookup, pattern));
+    }
+    let is_function = |symbol: &object::Symbol| {
+        symbol.kind() == SymbolKind::Text && symbol.section_index() == Some(section)
+    };
+    let mut symbols: Vec<_> = file.symbols().filter(is_function).collect();
+    symbols.sort_by_key(ObjectSymbol::address);
+    let find = |symbol: &object::Symbol| {
+        let (candidates, linked) =
+            (by_size.get_mut(&symbol.size())?, text.get(symbol.address() as usize..)?);
+        let (lookup, _) = candidates
+            .remove(candidates.iter().position(|(_, pattern)| pattern.starts(linked))?)?;
+        Some(Symbol {
+            name: String::from_utf8_lossy(symbol.name_bytes().ok()?).into_owned(),
+            lookup,
+        })
+    };
+    let found = symbols
+        .iter()
+        .map(find)
+        .collect::<Option<Vec<_>>>()
+        .filter(|found| found.len() == blobs.len());
+    found.ok_or(Error::Replay("its output does not hold the functions that it compiled"))
+}
+
+/// The address in `cwasm` of each of `functions`, which must lie there in order, each on its boundary.
+pub(super) fn addresses<'a>(
+    cwasm: &[u8],
+    functions: impl Iterator<Item = (&'a Blob, usize)>,
+) -> Result<Vec<u64>, Error> {
+    let (_, text) = object::File::parse(cwasm).ok().as_ref().and_then(text_of).ok_or(UNREADABLE)?;
+    let mut end = 0usize;
+    let find = |(blob, boundary): (&Blob, usize)| {
+        let pattern = Pattern::of(blob)?;
+        // Each is sought only after the one before it, so two that changed places are missed.
+        let mut places = (end.next_multiple_of(boundary)..text.len().min(end + LONGEST_ISLAND))
+            .step_by(boundary);
+        let address = places.find(|&at| pattern.starts(&text[at..]));
+        let address = address
+            .ok_or(Error::Replay("a function in its output is not the one that belongs there"))?;
+        end = address + pattern.bytes.len();
+        Ok(address as u64)
+    };
+    functions.map(find).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::wasmtime::Recording;
+    use crate::{Detail, Policy};
+
+    #[test]
+    fn two_functions_that_change_places_are_noticed() {
+        let wasm = wat::parse_str(
+            "(module (func (result i32) i32.const 1) (func (result i32) i32.const 2))",
+        )
+        .unwrap();
+        let recording = Recording::new(&wasmtime::Config::new(), &wasm).unwrap();
+        let cwasm = recording.clone().finish(&Policy::default(), Detail::Sizes).unwrap().bytes;
+        let [first, second] =
+            [0, 1].map(|index| (&recording.blobs[recording.symbols[index].lookup], 1));
+        assert_eq!(super::addresses(&cwasm, [first, second].into_iter()).unwrap(), [0, 32]);
+        assert!(super::addresses(&cwasm, [second, first].into_iter()).is_err());
+    }
 }

@@ -1,8 +1,8 @@
-//! Aligned code from an unmodified Wasmtime.
+//! Aligned code from an unmodified Wasmtime, for modules and components.
 //!
-//! Wasmtime's one seam is Cranelift's incremental cache, and code can enter through it only
-//! on a hit. So a module is compiled twice: once to record each function, and once more,
-//! without code generation, to take the aligned functions from the cache.
+//! Wasmtime's one way in is Cranelift's incremental cache, and code can enter through it only
+//! on a hit. So a module is compiled to record each function, and then translated again, without
+//! code generation, to take the aligned functions from the cache.
 //!
 //! ```
 //! use wasmtime::{Config, Engine, Module};
@@ -14,248 +14,235 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod bodies;
+mod host;
 mod locate;
 mod store;
 
-use crate::pass::{Outcome, first_report};
+use crate::pass::{Outcome, Task, first_report, judge};
 use crate::{
-    Boundary, Detail, Error, FunctionReport, OptLevel, Pass, Policy, Report, Rules, Scatter,
-    arch_of,
+    Arch, Counters, Detail, Error, FunctionReport, Pass, Policy, Report, Rules, Spacing, mirror,
 };
-use codealign_core::{Host, Start};
+use bodies::Bodies;
+use codealign_core::{Extras, Start};
+use host::{HostConfig, Run};
+use locate::Symbol;
 use rayon::prelude::*;
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
-use store::{Blob, Key, Lookup, Store};
-use wasmtime::{Config, Engine};
+use store::{Blob, Identities, Recorder, Replayer};
+use wasmtime::{CacheStore, Config};
 
-const WASMTIME: Host = Host { name: "Wasmtime", floor: Boundary::covering(32) };
-
-/// A compiled module.
+/// A compiled module or component.
 #[derive(Debug)]
 pub struct Precompiled {
-    /// An ordinary `.cwasm`, for `Module::deserialize`.
+    /// An ordinary `.cwasm`, for `Module::deserialize` or `Component::deserialize`.
     pub bytes: Vec<u8>,
     /// What the pass did.
     pub report: Report,
 }
 
-/// Like `Engine::precompile_module` under `config`, with the code aligned by `policy`.
+const NOT_PORTABLE: Error = Error::CannotCount(
+    "puts this process's addresses in Wasm code, so no other could load it: count with `codealign run`, or in a host with `precompile_counting`",
+);
+
+/// Like `Engine::precompile_module` or `precompile_component` under `config`, with the code laid
+/// out by `policy`.
 ///
 /// The config's optimisation level applies if the policy has no `-O` flag. The report lists
 /// only skipped functions; [`Recording`] gives a full one.
 pub fn precompile(config: &Config, wasm: &[u8], policy: &Policy) -> Result<Precompiled, Error> {
-    let engine = Engine::new(config).map_err(Error::Wasmtime)?;
-    let rules = rules_for(&engine, policy)?;
+    let host = HostConfig::new(config)?;
+    // A policy that changes nothing suits a compiler or a target that the pass does not know.
+    let rules = host.rules(policy, host.arch().unwrap_or_default())?;
     if rules.changes_nothing() {
-        let bytes = engine.precompile_module(wasm).map_err(Error::Wasmtime)?;
-        return Ok(Precompiled { bytes, report: first_report(&rules) });
+        return Ok(Precompiled { bytes: host.compile_stock(wasm)?, report: first_report(&rules) });
+    } else if rules.counts_any() {
+        return Err(NOT_PORTABLE);
     }
-    Recording::new(config, wasm)?.finish(policy, Detail::Sizes)
+    Recording::of(host, wasm, None)?.replay(rules, Detail::Sizes, None)
+}
+
+/// Like [`precompile`] with counters, which give a [`Profile`](crate::Profile) at any time.
+///
+/// The code holds the counters' addresses. Deserialise it only in this process, and never store it.
+pub fn precompile_counting(
+    config: &Config,
+    wasm: &[u8],
+    policy: &Policy,
+) -> Result<(Precompiled, Counters), Error> {
+    Recording::new(config, wasm)?.precompile_counting(policy, Detail::Sizes)
 }
 
 /// A module's functions as Cranelift compiled them. One recording serves any number of
 /// policies, each at a fraction of the cost of a compilation. A clone shares the functions.
 #[derive(Clone)]
 pub struct Recording<'a> {
-    engine: Engine,
-    config: Config,
+    host: HostConfig,
+    arch: Arch,
     wasm: &'a [u8],
+    /// In the order that Wasmtime asks for them on one thread.
     blobs: Vec<Blob>,
-    by_key: Arc<HashMap<Key, usize>>,
-    /// The blob for each look-up of a compilation on one thread, once that is known.
-    order: Option<Arc<[usize]>>,
+    identities: Arc<Identities>,
+    /// In address order.
+    symbols: Arc<[Symbol]>,
     codegen_time: Duration,
-    scatter: Scatter,
+    spacing: Option<Arc<dyn Spacing>>,
 }
 
 impl<'a> Recording<'a> {
     /// Compiles `wasm` under `config`, and keeps each function.
     pub fn new(config: &Config, wasm: &'a [u8]) -> Result<Self, Error> {
-        let mut config = config.clone();
-        // SAFETY: the first flag only records block starts, and the second only stops the
-        // cache from comparing our code with Cranelift's. Neither changes what is generated.
-        unsafe {
-            config.cranelift_flag_set("machine_code_cfg_info", "true");
-            config.cranelift_flag_set("enable_incremental_compilation_cache_checks", "false");
+        Self::of(HostConfig::new(config)?, wasm, None)
+    }
+
+    /// The same for a host with an incremental cache, which a `Config` does not give back.
+    /// Functions that `cache` has are not compiled, and the others are put there as Cranelift made them.
+    pub fn with_cache(
+        config: &Config,
+        wasm: &'a [u8],
+        cache: Arc<dyn CacheStore>,
+    ) -> Result<Self, Error> {
+        Self::of(HostConfig::new(config)?, wasm, Some(cache))
+    }
+
+    fn of(
+        host: HostConfig,
+        wasm: &'a [u8],
+        cache: Option<Arc<dyn CacheStore>>,
+    ) -> Result<Self, Error> {
+        let arch = host.arch()?;
+        mirror::verify_layout()?;
+        if cache.is_none() && host.has_cache() {
+            return Err(Error::Config(
+                "the cache of `enable_incremental_compilation` cannot be read from a `Config`: give it to `Recording::with_cache`",
+            ));
         }
-        let engine = Engine::new(&config).map_err(Error::Wasmtime)?;
-        if engine.get_strategy() == Some(wasmtime::Strategy::Winch) {
-            return Err(Error::Unsupported("Winch".into()));
-        }
-        let is_parallel = engine.get_parallel_compilation() && rayon::current_num_threads() > 1;
-        let mut recording = Self {
-            engine,
-            config,
-            wasm,
-            blobs: Vec::new(),
-            by_key: Arc::default(),
-            order: None,
-            codegen_time: Duration::ZERO,
-            scatter: Scatter::None,
+        let record = |known, run| {
+            let recorder = Recorder::new(known, cache.clone());
+            Ok::<_, Error>((host.compile(wasm, recorder.clone(), run)?, recorder.finish()?))
         };
-        recording.compile(Lookup::Never, Vec::new(), is_parallel)?;
-        Ok(recording)
+        let (mut stock, mut log) = record(Vec::new(), Run::Record)?;
+        let codegen_time = log.codegen_time;
+        if host.is_parallel() {
+            drop(stock);
+            (stock, log) = record(log.functions, Run::LearnOrder)?;
+        }
+        let (keys, blobs): (_, Vec<_>) = log.functions.into_iter().unzip();
+        let identities = Identities::new(keys, &blobs).into();
+        let symbols = locate::symbols(&stock, &blobs)?.into();
+        Ok(Self { host, arch, wasm, blobs, identities, symbols, codegen_time, spacing: None })
     }
 
-    /// For benchmarks: disturbs the position of each function in the modules made from now on.
-    pub fn set_scatter(&mut self, scatter: Scatter) {
-        self.scatter = scatter;
+    /// Adds bytes to each function in the modules made from now on.
+    pub fn set_spacing(&mut self, spacing: Option<Arc<dyn Spacing>>) {
+        self.spacing = spacing;
     }
 
-    /// The module, aligned by `policy`.
+    /// The module, laid out by `policy`.
     pub fn precompile(&mut self, policy: &Policy, detail: Detail) -> Result<Precompiled, Error> {
-        self.replay(rules_for(&self.engine, policy)?, detail, true)
+        self.clone().finish(policy, detail)
     }
 
     /// Like [`precompile`](Self::precompile), freeing each recorded function once aligned.
-    pub fn finish(mut self, policy: &Policy, detail: Detail) -> Result<Precompiled, Error> {
-        self.replay(rules_for(&self.engine, policy)?, detail, false)
+    pub fn finish(self, policy: &Policy, detail: Detail) -> Result<Precompiled, Error> {
+        let rules = self.host.rules(policy, self.arch)?;
+        if rules.counts_any() { Err(NOT_PORTABLE) } else { self.replay(rules, detail, None) }
+    }
+
+    /// As [`precompile_counting`]. If `policy` has no `-fprofile-generate`, every function counts.
+    pub fn precompile_counting(
+        &self,
+        policy: &Policy,
+        detail: Detail,
+    ) -> Result<(Precompiled, Counters), Error> {
+        let mut rules = self.host.rules(policy, self.arch)?;
+        if !rules.counts_any() {
+            rules = self.host.rules(&policy.clone().counting(), self.arch)?;
+        }
+        let counters = Counters::for_file(policy.profile_output());
+        Ok((self.clone().replay(rules, detail, Some(counters.clone()))?, counters))
     }
 
     fn replay(
-        &mut self,
+        mut self,
         rules: Rules,
         detail: Detail,
-        keeps_blobs: bool,
+        counters: Option<Counters>,
     ) -> Result<Precompiled, Error> {
-        let mut report = first_report(&rules);
-        let mut aligned = Aligned {
-            rules,
-            detail,
-            scatter: self.scatter,
-            keeps_blobs,
-            blobs: Vec::new(),
-            reports: Vec::new(),
-        };
-        // A parallel recording shows no order, and its keys may not come again, since
-        // Cranelift hashes leftovers of a context's last function. A run on one thread finds
-        // the order and compiles what it misses; if it misses nothing, it is the result.
-        let bytes = loop {
-            aligned.catch_up(
-                &mut self.blobs,
-                self.engine.get_parallel_compilation(),
-                &mut report,
-            )?;
-            let lookup = self.order.clone().map_or(Lookup::ByKey, Lookup::InOrder);
-            if let Some(bytes) = self.compile(lookup, aligned.blobs.clone(), false)? {
-                break bytes;
-            }
-        };
+        let (mut report, rules) = (first_report(&rules), Arc::new(rules));
         report.codegen_time = self.codegen_time;
+        let (blobs, mut reports) = self.align(&rules, detail, counters, &mut report)?;
+        let replayer = Replayer::new(blobs, self.identities.clone());
+        let bytes = self.host.compile(self.wasm, replayer.clone(), Run::Replay)?;
+        replayer.finish()?;
 
-        let order = self.order.as_deref().expect("a run on one thread has found the order");
-        let place = || locate::place_reports(&bytes, order, &aligned.blobs, &aligned.reports);
-        if detail > Detail::Sizes {
-            report.functions = place()?;
-        } else if aligned.reports.iter().any(|function| function.skipped.is_some()) {
-            // A module without symbols gives its functions no names, but is no less good.
-            report.functions = place().unwrap_or_else(|_| aligned.reports.clone());
-            report.functions.retain(|function| function.skipped.is_some());
+        let boundary = |lookup: usize| reports[lookup].alignment.bytes() as usize;
+        let in_place = self
+            .symbols
+            .iter()
+            .map(|symbol| (&replayer.blobs[symbol.lookup], boundary(symbol.lookup)));
+        let (addresses, mut end) = (locate::addresses(&bytes, in_place)?, 0);
+        for (symbol, address) in self.symbols.iter().zip(addresses) {
+            let function = std::mem::take(&mut reports[symbol.lookup]);
+            let gap =
+                (address - std::mem::replace(&mut end, address + u64::from(function.size))) as u32;
+            judge(&rules, &function)?;
+            report.add(FunctionReport { address, gap, ..function }, detail);
         }
-        let judge = Pass::with_rules(aligned.rules);
-        report.functions.iter().try_for_each(|function| judge.judge(function))?;
+        report.coverage.misses().for_each(|miss| tracing::warn!("{miss}"));
+        report.judge(&rules)?;
         Ok(Precompiled { bytes, report })
     }
 
-    /// Runs Wasmtime once. Returns its output if every function came from `served`.
-    fn compile(
+    /// Each function aligned, and its report, by look-up. Their times are added to `report`.
+    fn align(
         &mut self,
-        lookup: Lookup,
-        served: Vec<Blob>,
-        is_parallel: bool,
-    ) -> Result<Option<Vec<u8>>, Error> {
-        let _run = tracing::debug_span!("wasmtime", run = lookup.name()).entered();
-        let store = Arc::new(Store::new(lookup, served, self.by_key.clone()));
-        let mut config = self.config.clone();
-        config
-            .parallel_compilation(is_parallel)
-            .enable_incremental_compilation(store.clone())
-            .map_err(Error::Wasmtime)?;
-        let bytes = Engine::new(&config)
-            .and_then(|engine| engine.precompile_module(self.wasm))
-            .map_err(Error::Wasmtime)?;
-
-        let log = store.finish()?;
-        tracing::debug!(lookups = log.order.len(), compiled = log.compiled.len(), "finished");
-        if self.blobs.is_empty() {
-            self.codegen_time = log.codegen_time;
-        }
-        if !is_parallel {
-            self.order = Some(log.order.into());
-        }
-        let is_complete = log.compiled.is_empty();
-        drop((store, config));
-        for (key, blob) in log.compiled {
-            Arc::make_mut(&mut self.by_key).insert(key, self.blobs.len());
-            self.blobs.push(blob);
-        }
-        Ok(is_complete.then_some(bytes))
-    }
-}
-
-/// The recorded functions under one policy, by the same indices.
-struct Aligned {
-    rules: Rules,
-    detail: Detail,
-    scatter: Scatter,
-    keeps_blobs: bool,
-    blobs: Vec<Blob>,
-    reports: Vec<FunctionReport>,
-}
-
-impl Aligned {
-    /// Aligns the recorded functions that are not aligned yet.
-    fn catch_up(
-        &mut self,
-        recorded: &mut [Blob],
-        is_parallel: bool,
+        rules: &Arc<Rules>,
+        detail: Detail,
+        counters: Option<Counters>,
         report: &mut Report,
-    ) -> Result<(), Error> {
-        let first = self.blobs.len();
+    ) -> Result<(Vec<Blob>, Vec<FunctionReport>), Error> {
+        let honours_hints = self.host.honours_branch_hints();
+        let needs_bodies = honours_hints || counters.is_some() || rules.any_profile().is_some();
+        let bodies = needs_bodies.then(|| Bodies::read(self.wasm));
+        let mut names = vec![""; self.blobs.len()];
+        self.symbols.iter().for_each(|symbol| names[symbol.lookup] = &symbol.name);
         let new_pass = || {
-            let mut pass = Pass::with_rules(self.rules.clone());
-            pass.set_detail(self.detail);
-            pass.set_scatter(self.scatter);
+            let mut pass = Pass::with_rules(rules.clone(), counters.clone());
+            pass.set_detail(detail);
+            pass.set_spacing(self.spacing.clone());
             pass
         };
-        let align = |pass: &mut Pass, (index, recorded): (usize, &mut Blob)| {
-            let source = if self.keeps_blobs { recorded.clone() } else { std::mem::take(recorded) };
-            let name = format!("#{}", first + index);
-            let Outcome { blob, report, .. } = pass.align_blob(&name, &source, Start::Hidden)?;
+        let align = |pass: &mut Pass, (source, name): (Blob, &str)| {
+            let body = bodies.as_ref().and_then(|bodies| bodies.of(name));
+            let extras = Extras {
+                name,
+                profile_name: body.as_ref().map(|body| &*body.profile_name),
+                is_hinted: honours_hints && body.as_ref().is_some_and(|body| body.has_branch_hints),
+                ..Extras::default()
+            };
+            // Wasmtime compiles its builtins in the order that relocations first name them, and
+            // the replay depends on that order.
+            let task =
+                Task { extras, start: Start::Hidden, rules: None, keeps_relocation_order: true };
+            let Outcome { blob, report, .. } = pass.align_blob(&source, task)?;
             let mut times = Report::default();
             pass.add_times_to(&mut times);
-            Ok((
-                blob.map_or(source, Arc::new),
-                FunctionReport { name, ..report },
-                times.pass_time,
-                times.check_time,
-            ))
+            Ok(((blob.map_or(source, Blob::from), report), [times.pass_time, times.check_time]))
         };
-        let results: Result<Vec<_>, Error> = if is_parallel {
-            recorded[first..].par_iter_mut().enumerate().map_init(new_pass, align).collect()
+        let recorded = std::mem::take(&mut self.blobs);
+        let results: Result<Vec<_>, Error> = if self.host.is_parallel() {
+            recorded.into_par_iter().zip(names).map_init(new_pass, align).collect()
         } else {
             let mut pass = new_pass();
-            recorded[first..].iter_mut().enumerate().map(|item| align(&mut pass, item)).collect()
+            recorded.into_iter().zip(names).map(|function| align(&mut pass, function)).collect()
         };
-        for (blob, function, pass_time, check_time) in results? {
-            self.blobs.push(blob);
-            self.reports.push(function);
+        let count_times = |(aligned, [pass_time, check_time]): (_, [Duration; 2])| {
             report.pass_time += pass_time;
             report.check_time += check_time;
-        }
-        Ok(())
+            aligned
+        };
+        Ok(results?.into_iter().map(count_times).unzip())
     }
-}
-
-fn rules_for(engine: &Engine, policy: &Policy) -> Result<Rules, Error> {
-    let target = engine.get_target().unwrap_or_default();
-    let arch = arch_of(&target.parse().map_err(|_| Error::Unsupported(target))?)?;
-    let level = match engine.get_cranelift_opt_level() {
-        Some(wasmtime::OptLevel::None) => OptLevel::None,
-        Some(wasmtime::OptLevel::SpeedAndSize) => OptLevel::Size,
-        _ => OptLevel::Speed,
-    };
-    Ok(policy.resolve(arch, level)?.hosted_by(WASMTIME)?)
 }

@@ -1,53 +1,36 @@
-//! The cache that records Cranelift's functions and serves ours.
+//! The caches that record Cranelift's functions and serve ours.
 
 use crate::Error;
+use crate::mirror::Mirror;
 use std::borrow::Cow;
 use std::cell::Cell;
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
+use wasmtime::CacheStore;
 
 /// One function, serialised.
-pub(super) type Blob = Arc<Vec<u8>>;
+pub(super) type Blob = Arc<[u8]>;
+
 /// A hash of a function's IR.
 pub(super) type Key = Box<[u8]>;
 
-/// How a store answers look-ups.
-#[derive(Debug)]
-pub(super) enum Lookup {
-    /// Always with a miss.
-    Never,
-    ByKey,
-    /// The n-th look-up gets the n-th of these blobs.
-    InOrder(Arc<[usize]>),
-}
-
-impl Lookup {
-    pub fn name(&self) -> &'static str {
-        match self {
-            Self::Never => "record",
-            Self::ByKey => "learn the order",
-            Self::InOrder(_) => "replay",
-        }
-    }
-}
-
-/// What happened in one compilation.
+/// What one compilation took from a [`Recorder`] or gave it.
 #[derive(Debug, Default)]
 pub(super) struct Log {
-    /// On one thread, the blob of each look-up. Compiled ones follow the served ones.
-    pub order: Vec<usize>,
-    pub compiled: Vec<(Key, Blob)>,
+    /// Each look-up's key and function. On one thread, they are in order.
+    pub functions: Vec<(Key, Blob)>,
     pub codegen_time: Duration,
     lookups: usize,
-    is_out_of_order: bool,
 }
 
-#[derive(Debug)]
-pub(super) struct Store {
-    lookup: Lookup,
-    served: Vec<Blob>,
-    by_key: Arc<HashMap<Key, usize>>,
+/// Keeps each function that is compiled, or that it already has.
+#[derive(Debug, Default)]
+pub(super) struct Recorder {
+    known: HashMap<Key, Blob>,
+    /// The host's own cache.
+    behind: Option<Arc<dyn CacheStore>>,
     log: Mutex<Log>,
 }
 
@@ -56,22 +39,17 @@ thread_local! {
     static MISSED_AT: Cell<Option<Instant>> = const { Cell::new(None) };
 }
 
-impl Store {
-    pub fn new(lookup: Lookup, served: Vec<Blob>, by_key: Arc<HashMap<Key, usize>>) -> Self {
-        Self { lookup, served, by_key, log: Mutex::default() }
+impl Recorder {
+    pub fn new(known: Vec<(Key, Blob)>, behind: Option<Arc<dyn CacheStore>>) -> Arc<Self> {
+        Arc::new(Self { known: known.into_iter().collect(), behind, log: Mutex::default() })
     }
 
-    /// The log, unless a function may have missed its padding or got another's code.
     pub fn finish(&self) -> Result<Log, Error> {
         let log = std::mem::take(&mut *self.log());
-        match &self.lookup {
-            _ if log.lookups != log.order.len() => {
-                Err(Error::Replay("it could not read a function back"))
-            }
-            Lookup::InOrder(order) if log.is_out_of_order || **order != log.order => {
-                Err(Error::Replay("it asked for functions in another order"))
-            }
-            _ => Ok(log),
+        if log.lookups == log.functions.len() {
+            Ok(log)
+        } else {
+            Err(Error::Replay("it could not read a function back"))
         }
     }
 
@@ -80,37 +58,94 @@ impl Store {
     }
 }
 
-impl wasmtime::CacheStore for Store {
+impl CacheStore for Recorder {
     fn get(&self, key: &[u8]) -> Option<Cow<'_, [u8]>> {
+        let known = self.known.get(key);
+        let cached = || self.behind.as_ref()?.get(key).filter(|blob| Mirror::read(blob).is_ok());
+        let found = known.map(|blob| Cow::Borrowed(&**blob)).or_else(cached);
+        let kept = known.cloned().or_else(|| found.as_deref().map(Blob::from));
         let mut log = self.log();
-        let known = self.by_key.get(key).copied();
-        let index = match &self.lookup {
-            Lookup::Never => None,
-            Lookup::ByKey => known,
-            Lookup::InOrder(order) => {
-                let expected = order.get(log.lookups).copied();
-                // Order is an assumption, so test it wherever the key is known. Equal
-                // functions share a key, and may have been recorded apart.
-                log.is_out_of_order |= known.zip(expected).is_some_and(|(known, expected)| {
-                    known != expected && self.served[known] != self.served[expected]
-                });
-                expected
-            }
-        };
         log.lookups += 1;
-        log.order.extend(index);
-        MISSED_AT.set(index.is_none().then(Instant::now));
-        index.map(|index| Cow::Borrowed(&self.served[index][..]))
+        log.functions.extend(kept.map(|blob| (key.into(), blob)));
+        MISSED_AT.set(found.is_none().then(Instant::now));
+        found
     }
 
-    fn insert(&self, key: &[u8], mut blob: Vec<u8>) -> bool {
-        let elapsed = MISSED_AT.take().map(|began| began.elapsed());
-        blob.shrink_to_fit();
+    fn insert(&self, key: &[u8], blob: Vec<u8>) -> bool {
+        let (elapsed, kept) = (MISSED_AT.take().map(|began| began.elapsed()), Blob::from(&*blob));
+        self.behind.as_ref().map(|cache| cache.insert(key, blob));
         let mut log = self.log();
         log.codegen_time += elapsed.unwrap_or_default();
-        let index = self.served.len() + log.compiled.len();
-        log.order.push(index);
-        log.compiled.push((key.into(), Arc::new(blob)));
+        log.functions.push((key.into(), kept));
         true
+    }
+}
+
+/// A checksum of the stock function that each look-up asked for, and that each key stood for.
+#[derive(Debug)]
+pub(super) struct Identities {
+    by_lookup: Vec<u32>,
+    by_key: HashMap<Key, u32>,
+}
+
+impl Identities {
+    pub fn new(keys: Vec<Key>, blobs: &[Blob]) -> Self {
+        let by_lookup: Vec<_> = blobs.iter().map(|blob| crc32fast::hash(blob)).collect();
+        Self { by_key: keys.into_iter().zip(by_lookup.iter().copied()).collect(), by_lookup }
+    }
+}
+
+/// Answers the n-th look-up with the n-th function.
+///
+/// Keys alone would not do: Cranelift hashes leftovers of a context's last function, and equal
+/// functions may be aligned apart. But a key that was seen before must ask for the same function.
+#[derive(Debug)]
+pub(super) struct Replayer {
+    pub blobs: Vec<Blob>,
+    identities: Arc<Identities>,
+    is_out_of_order: AtomicBool,
+    lookups: AtomicUsize,
+    has_compiled: AtomicBool,
+}
+
+impl Replayer {
+    pub fn new(blobs: Vec<Blob>, identities: Arc<Identities>) -> Arc<Self> {
+        Arc::new(Self {
+            blobs,
+            identities,
+            is_out_of_order: false.into(),
+            lookups: 0.into(),
+            has_compiled: false.into(),
+        })
+    }
+
+    /// Fails if a function may have missed its padding.
+    pub fn finish(&self) -> Result<(), Error> {
+        match self.lookups.load(Relaxed) == self.blobs.len() {
+            false => Err(Error::Replay("it asked for another number of functions")),
+            true if self.is_out_of_order.load(Relaxed) => {
+                Err(Error::Replay("it asked for functions in another order"))
+            }
+            true if self.has_compiled.load(Relaxed) => {
+                Err(Error::Replay("it could not read a function back"))
+            }
+            true => Ok(()),
+        }
+    }
+}
+
+impl CacheStore for Replayer {
+    fn get(&self, key: &[u8]) -> Option<Cow<'_, [u8]>> {
+        let lookup = self.lookups.fetch_add(1, Relaxed);
+        let expected = self.identities.by_lookup.get(lookup)?;
+        if self.identities.by_key.get(key).is_some_and(|known| known != expected) {
+            self.is_out_of_order.store(true, Relaxed);
+        }
+        Some(Cow::Borrowed(&self.blobs[lookup]))
+    }
+
+    fn insert(&self, _: &[u8], _: Vec<u8>) -> bool {
+        self.has_compiled.store(true, Relaxed);
+        false
     }
 }

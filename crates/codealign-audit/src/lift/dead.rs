@@ -1,0 +1,81 @@
+//! The bytes that control does not fall into: fill, constants and tables.
+
+use codealign_core::target::{Decoder, Flow, Role};
+use codealign_core::{Arch, Code, Error, Outline, Span, SpanKind};
+use std::ops::Range;
+
+/// Steps over the fill or data at the start of `rest`, which nothing falls into.
+/// Returns where it ends, or `None` if code starts there.
+pub(super) fn skip_dead_bytes(
+    outline: &mut Outline,
+    code: &Code,
+    decoder: &mut Decoder,
+    rest: Range<u32>,
+) -> Result<Option<u32>, Error> {
+    let start = rest.start;
+    let is_named = |at| {
+        outline.targets.contains(at)
+            || outline.referenced.contains(at)
+            || code.labels.binary_search(&at).is_ok()
+    };
+    let mut fill_end = start;
+    while fill_end < rest.end && !is_named(fill_end) {
+        match decoder.fill_at(fill_end).filter(|len| fill_end + len <= rest.end) {
+            Some(len) => fill_end += len,
+            None => break,
+        }
+    }
+    let is_instruction = match code.arch {
+        // A lone zero that code follows is the first byte of an instruction.
+        Arch::X86_64 => {
+            code.slice(start..fill_end) == [0] && fill_end < rest.end && !is_named(fill_end)
+        }
+        Arch::Aarch64 => false,
+        // Zero is `halt`.
+        Arch::Alpha => code.slice(start..fill_end).chunks(4).any(|word| word == [0; 4]),
+    };
+    // GCC puts a NOP after an Alpha call that ends a function, for the unwinder's sake.
+    let (end, kind) =
+        if code.arch == Arch::Alpha && start + 4 == code.size() && fill_end == code.size() {
+            (fill_end, SpanKind::Opaque)
+        } else if fill_end > start && !is_instruction {
+            (fill_end, SpanKind::Padding)
+        } else if outline.targets.contains(start) || !outline.referenced.contains(start) {
+            return Ok(None);
+        } else if outline.loaded.contains(start) {
+            (
+                outline.targets.next_from(start).map_or(rest.end, |next| next.min(rest.end)),
+                SpanKind::Constants,
+            )
+        } else {
+            (guess_table_end(outline, code, decoder, rest), SpanKind::Table)
+        };
+    if end > start {
+        outline.add_span(code, Span { range: start..end, kind })?;
+    }
+    Ok((end > start).then_some(end))
+}
+
+/// A table runs while its words can be entries, up to the next place that is named.
+fn guess_table_end(outline: &Outline, code: &Code, decoder: &mut Decoder, rest: Range<u32>) -> u32 {
+    let mut end = rest.start;
+    let mut next_code = outline.targets.next_from(end).unwrap_or(rest.end).min(rest.end);
+    while end + 4 <= next_code && (end == rest.start || !outline.referenced.contains(end)) {
+        // Cranelift leaves dead jumps after a table, and one of those can read as an entry.
+        let mut at = end;
+        while let Some(inst) = decoder
+            .decode(at)
+            .filter(|inst| at < next_code && (inst.flow == Flow::Jump || inst.role == Role::Nop))
+        {
+            at += inst.len;
+        }
+        let Some(target) = code.table_entry(rest.start, end).filter(|_| at != next_code) else {
+            break;
+        };
+        if target > end {
+            next_code = next_code.min(target);
+        }
+        end += 4;
+    }
+    end
+}

@@ -1,0 +1,110 @@
+//! The front end for a file on disk, which leaves much to inference: padding, inline data, and the
+//! blocks that only a jump table or an unwinder reaches.
+
+mod dead;
+mod padding;
+
+use codealign_core::target::{Decoder, Flow};
+use codealign_core::{
+    Arch, Boundary, Cfg, Error, Liberties, Mobility, Outline, Request, Rules, Setting,
+};
+
+/// Where a function lies in its file.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Place {
+    pub address: u64,
+    /// The padding before it.
+    pub gap: u32,
+    /// The alignment of its section, which bounds what anything in it can have asked for.
+    pub limit: Boundary,
+}
+
+/// The function in hand, and working memory.
+#[derive(Default)]
+pub(crate) struct Lifter {
+    /// Fill in its source, and then call [`lift`](Self::lift).
+    pub cfg: Cfg,
+    /// Whether it has blocks that nothing is seen to reach.
+    pub has_orphans: bool,
+    place: Place,
+    outline: Outline,
+}
+
+impl Lifter {
+    pub fn lift(&mut self, place: Place) -> Result<(), Error> {
+        let (code, outline) = (&mut self.cfg.source, &mut self.outline);
+        code.mobility = Mobility::Fixed;
+        // A handler or the console may go on from Alpha's `bugchk` and `halt`.
+        let resumes_after_traps = code.arch == Arch::Alpha;
+        code.liberties =
+            Liberties { holds_padding: true, names_outside: true, resumes_after_traps };
+        outline.begin(code)?;
+        let mut decoder = Decoder::new(code.arch, &code.bytes);
+        outline.sweep(code, &[], |outline, run| {
+            let skipped = if run.start > 0 {
+                dead::skip_dead_bytes(outline, code, &mut decoder, run.clone())?
+            } else {
+                None
+            };
+            skipped.map_or_else(|| Ok(outline.decode(code, &mut decoder, run)?.0), Ok)
+        })?;
+        padding::find_padding(outline, code, place);
+        (self.place, self.has_orphans) = (place, adopt_orphans(outline) > 0);
+        outline.cut(&mut self.cfg)
+    }
+
+    /// Asks again for the alignments that the function shows, where `rules` let those stand.
+    pub fn keep_found_alignments(&mut self, rules: &Rules) {
+        let (Place { address, gap, limit }, blocks) = (self.place, self.cfg.blocks());
+        let found = |(index, block): (usize, &codealign_core::Block)| {
+            let (setting, padding) = match index.checked_sub(1).map(|previous| &blocks[previous]) {
+                None => (Setting::Functions, gap),
+                // GCC gives a loop's alignment to any hot label that is also fallen into.
+                Some(previous) if previous.falls_through() => {
+                    (Setting::Loops, block.start - previous.end)
+                }
+                Some(previous) => (Setting::Jumps, block.start - previous.end),
+            };
+            // A pad shows only a lower bound. Compilers mostly ask for 16 bytes.
+            let address = address + u64::from(block.start.0);
+            let likely = Boundary::of_address(address).min(limit).min(Boundary::covering(16));
+            let boundary = likely.max(Boundary::covering(padding + 1));
+            let request = Request {
+                residue: address as u32 % boundary.bytes(),
+                setting: Setting::Found,
+                ..Request::new(boundary)
+            };
+            let stands =
+                block.is_code() && rules.keeps_found(setting) && (index == 0 || padding > 0);
+            stands.then_some((block.start.0, request))
+        };
+        let requests: Vec<_> = blocks.iter().enumerate().filter_map(found).collect();
+        self.cfg.source.requests.extend(requests);
+    }
+}
+
+/// Gives each block that nothing reaches an edge from the nearest indirect jump, or with
+/// none from the block before, so that the loops behind it are found. Returns how many there were.
+fn adopt_orphans(outline: &mut Outline) -> usize {
+    outline.edges.iter().for_each(|&(_, target)| outline.targets.insert(target));
+    let mut jump =
+        outline.sites.iter().find(|site| site.flow == Flow::IndirectJump).map(|site| site.end);
+    let mut spans = outline.spans.iter().peekable();
+    let before = outline.edges.len();
+    for site in outline.sites.iter().filter(|site| !site.flow.falls_through()) {
+        if site.flow == Flow::IndirectJump {
+            jump = Some(site.end);
+        }
+        let mut next = site.end;
+        while let Some(span) = spans.next_if(|span| span.range.start <= next) {
+            next = next.max(span.range.end);
+        }
+        if outline.instructions.contains(next)
+            && !outline.targets.contains(next)
+            && !outline.referenced.contains(next)
+        {
+            outline.edges.push((jump.unwrap_or(site.end), next));
+        }
+    }
+    outline.edges.len() - before
+}

@@ -1,0 +1,112 @@
+//! Which of the NOPs that control falls into are padding.
+
+use super::Place;
+use codealign_core::target::{Flow, word_at};
+use codealign_core::{Arch, Boundary, Code, Outline, Span, SpanKind};
+use std::ops::Range;
+
+const ALPHA_UNOP: u32 = 0x2ffe_0000;
+
+/// Adds to the spans the runs of NOPs that are padding, of those that control falls into.
+pub(super) fn find_padding(outline: &mut Outline, code: &Code, place: Place) {
+    let mut spans = std::mem::take(&mut outline.spans);
+    let before = spans.len();
+    let jump =
+        outline.sites.iter().find(|site| site.flow == Flow::IndirectJump).map(|site| site.end);
+    for index in 0..outline.nop_runs.len() {
+        let (run, previous) = &outline.nop_runs[index];
+        // A backward branch into a run was not yet known when the sweep passed it.
+        let mut start = run.start;
+        while start < run.end {
+            let end =
+                outline.targets.next_from(start + 1).map_or(run.end, |next| next.min(run.end));
+            let previous = if start == run.start { *previous } else { Flow::Next };
+            let padding = padding_in(outline, code, place, start..end, previous, jump.is_some());
+            // A place that is aligned though no branch names it is a case of a switch.
+            let is_case = padding.is_some()
+                && previous != Flow::Branch
+                && !outline.targets.contains(end)
+                && code.labels.binary_search(&end).is_err();
+            outline.edges.extend(jump.filter(|_| is_case).map(|jump| (jump, end)));
+            spans.extend(padding.map(|range| Span { range, kind: SpanKind::Padding }));
+            start = end;
+        }
+    }
+    if spans.len() > before {
+        spans.sort_unstable_by_key(|span| span.range.start);
+    }
+    // Whoever enters at the start of padding enters at its end.
+    for Span { range, .. } in spans.iter().filter(|span| span.kind == SpanKind::Padding) {
+        if outline.targets.next_from(range.start).is_some_and(|target| target < range.end) {
+            redirect(outline, range);
+        }
+    }
+    outline.spans = spans;
+}
+
+fn redirect(outline: &mut Outline, padding: &Range<u32>) {
+    while let Some(target) =
+        outline.targets.next_from(padding.start).filter(|&target| target < padding.end)
+    {
+        outline.targets.remove(target);
+    }
+    outline.targets.insert(padding.end);
+}
+
+/// The padding at the end of a run of NOPs. Patch sites, the NOPs of a relaxed sequence
+/// and a scheduler's NOPs are none.
+fn padding_in(
+    outline: &Outline,
+    code: &Code,
+    Place { address, limit, .. }: Place,
+    mut run: Range<u32>,
+    previous: Flow,
+    has_switch: bool,
+) -> Option<Range<u32>> {
+    if code.arch == Arch::Alpha {
+        run.start = alpha_fill_start(code, address, &run, previous);
+    }
+    let named = code.labels.partition_point(|&label| label < run.start);
+    let is_site = run.start == 0 || code.labels.get(named).is_some_and(|&label| label < run.end);
+    let is_pinned = code.whole[..code.whole.partition_point(|whole| whole.start < run.end)]
+        .last()
+        .is_some_and(|whole| run.start < whole.end)
+        || code
+            .relocations
+            .get(code.relocations.partition_point(|&at| at < run.start))
+            .is_some_and(|&at| at < run.end);
+    if run.is_empty() || run.end == code.size() || is_site || is_pinned {
+        return None;
+    }
+    let boundary = Boundary::of_address(address + u64::from(run.end)).min(limit).bytes();
+    let reaches_boundary = boundary >= 8 && (run.len() as u32) < boundary;
+    // Unoptimised code has single NOPs of its own before labels.
+    let is_single =
+        code.arch != Arch::Alpha && run.len() as u32 == code.arch.instruction_boundary().bytes();
+    let is_padding =
+        if outline.targets.contains(run.end) || code.labels.binary_search(&run.end).is_ok() {
+            reaches_boundary || !is_single
+        } else {
+            // Alpha's cases are all named by relocations. On x86-64, a pad may also keep a
+            // branch off a 32-byte boundary.
+            let may_be_case = has_switch && code.arch != Arch::Alpha;
+            reaches_boundary
+                && (previous == Flow::Branch
+                    || may_be_case
+                    || (boundary >= 32 && !is_single && code.arch == Arch::X86_64))
+        };
+    is_padding.then_some(run)
+}
+
+/// The start of the tail of `run` that has gas's alternating pattern. The linker's own NOPs
+/// are all `unop`s: two in place of the gp load after a call.
+fn alpha_fill_start(code: &Code, address: u64, run: &Range<u32>, previous: Flow) -> u32 {
+    let is_unop = |at| word_at(&code.bytes, at) == Some(ALPHA_UNOP);
+    let is_relaxed = previous == Flow::Call && is_unop(run.start) && is_unop(run.start + 4);
+    let floor = if is_relaxed { run.start + 8 } else { run.start };
+    let mut start = run.end;
+    while start > floor && is_unop(start - 4) == (address + u64::from(start)).is_multiple_of(8) {
+        start -= 4;
+    }
+    start
+}

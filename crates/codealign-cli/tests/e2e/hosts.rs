@@ -1,0 +1,256 @@
+//! What real hosts bring: components, their own settings, and policies for some functions only.
+
+use crate::plugin::{define, jit};
+use crate::support::{Folder, Suite, number, program, text_of};
+use codealign::wasmtime::{Recording, precompile};
+use codealign::{AlignedModule, Detail, Policy, Reason};
+use cranelift_codegen::ir::Block;
+use cranelift_module::FuncId;
+use std::borrow::Cow;
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use wasmtime::{Config, Engine, Module};
+
+pub fn add(suite: &mut Suite) {
+    crate::tests!(
+        suite,
+        [],
+        a_component_goes_through_every_command,
+        a_cwasm_loads_in_the_engine_that_it_was_made_for,
+        the_hosts_config_works_as_in_stock,
+        the_hosts_cache_is_used_or_refused_by_name,
+        a_guess_does_not_undo_a_branch_hint,
+        a_policy_or_weights_by_id,
+        a_service_can_be_run_and_timed,
+    );
+    crate::tests!(suite, ["gcc"], a_glob_aims_a_policy);
+}
+
+fn module() -> Vec<u8> {
+    wat::parse_str(program("runtime.wat")).unwrap()
+}
+
+fn fit() -> Policy {
+    "--preset=fit --strict".parse().unwrap()
+}
+
+fn a_component_goes_through_every_command() {
+    let folder = Folder::new();
+    folder.run("codealign run component.wat -fprofile-generate=p");
+    assert_eq!(folder.run("codealign run component.wat --preset=fit -fprofile-use=p --strict --invoke 'triangle(4)'"), "10\n");
+    folder.run("codealign compile component.wat -fshuffle-blocks=1 -fprofile-use=p -o c.cwasm --report r.json");
+    assert_eq!(folder.json("r.json")["profiled_functions"], 2);
+    // SAFETY: the file was just compiled.
+    unsafe {
+        wasmtime::component::Component::deserialize(&Engine::default(), folder.read("c.cwasm"))
+    }
+    .unwrap();
+    assert_eq!(crate::audit::audit(&folder, "component.wat")["loops"], 1);
+    assert!(folder.run("codealign cfg component.wat").contains("triangle"));
+    assert!(folder.run("codealign diff component.wat -b -malign-loops=6").contains("triangle"));
+    assert!(
+        folder.run("codealign bench component.wat --time 0 -p -fprofile-use=p").contains("control")
+    );
+}
+
+fn a_cwasm_loads_in_the_engine_that_it_was_made_for() {
+    let folder = Folder::new();
+    let loads = |options: &str, config: &Config| {
+        folder.run(&format!("codealign compile runtime.wat --preset=fit {options} -o r.cwasm"));
+        // SAFETY: the file was just compiled.
+        unsafe { Module::deserialize(&Engine::new(config).unwrap(), folder.read("r.cwasm")) }
+            .is_ok()
+    };
+    let epochs = Config::new().epoch_interruption(true).clone();
+    assert!(loads("--wasmtime '-W epoch-interruption=y'", &epochs) && !loads("", &epochs));
+    let text = |cpu: &str| {
+        folder.write(
+            "count.wat",
+            "(module (func (export \"f\") (param i64) (result i64) (i64.clz (local.get 0))))",
+        );
+        folder.run(&format!("codealign compile count.wat --target x86_64 -march={cpu} -S"))
+    };
+    assert!(text("x86-64-v3").contains("lzcnt") && !text("x86-64-v2").contains("lzcnt"));
+    assert!(folder.fail("codealign compile runtime.wat -march=z80 -S", 2).contains("x86-64-v3"));
+    assert!(
+        folder
+            .fail("codealign compile runtime.wat --wasmtime '-W nonsense' -S", 2)
+            .contains("nonsense")
+    );
+}
+
+fn the_hosts_config_works_as_in_stock() {
+    let changes: [fn(&mut Config) -> &mut Config; 11] = [
+        |config| config.debug_symbols(false),
+        |config| config.debug_info(true),
+        |config| config.consume_fuel(true),
+        |config| config.epoch_interruption(true),
+        |config| config.signals_based_traps(false),
+        |config| config.generate_address_map(false),
+        |config| config.native_unwind_info(false),
+        |config| config.parallel_compilation(false),
+        |config| config.compiler_inlining(wasmtime::Inlining::Yes),
+        |config| config.cranelift_regalloc_algorithm(wasmtime::RegallocAlgorithm::SinglePass),
+        |config| config.allocation_strategy(wasmtime::InstanceAllocationStrategy::pooling()),
+    ];
+    for (index, change) in changes.into_iter().enumerate() {
+        let (config, wasm) = (change(&mut Config::new()).clone(), module());
+        let (engine, mut recording) =
+            (Engine::new(&config).unwrap(), Recording::new(&config, &wasm).unwrap());
+        let stock = engine.precompile_module(&wasm).unwrap();
+        assert!(
+            text_of(&recording.precompile(&Policy::default(), Detail::Pads).unwrap().bytes)
+                == text_of(&stock),
+            "{index}"
+        );
+        let compiled = recording
+            .finish(&"-fshuffle-blocks=1 --strict".parse().unwrap(), Detail::Pads)
+            .expect(&index.to_string());
+        assert!(
+            compiled.report.functions.iter().any(|function| function.name.ends_with("divide")),
+            "{index}"
+        );
+        assert_eq!(
+            crate::wasm::observe(&engine, &compiled.bytes),
+            crate::wasm::observe(&engine, &stock),
+            "{index}"
+        );
+    }
+
+    let clif = |compile: &dyn Fn(&Config)| {
+        let folder = Folder::new();
+        compile(Config::new().emit_clif(&folder.path("")));
+        folder.read("wasm[0]--function[1]--divide.clif")
+    };
+    let stock = clif(&|config| drop(Engine::new(config).unwrap().precompile_module(&module())));
+    assert!(clif(&|config| drop(precompile(config, &module(), &fit()).unwrap())) == stock);
+
+    let mut pulley = Config::new();
+    pulley.target("riscv64").unwrap();
+    assert!(precompile(&pulley, &module(), &fit()).is_err());
+}
+
+#[derive(Debug, Default)]
+struct Cache(Mutex<HashMap<Vec<u8>, Vec<u8>>>, Mutex<usize>);
+
+impl wasmtime::CacheStore for Cache {
+    fn get(&self, key: &[u8]) -> Option<Cow<'_, [u8]>> {
+        self.0
+            .lock()
+            .unwrap()
+            .get(key)
+            .cloned()
+            .map(Cow::Owned)
+            .inspect(|_| *self.1.lock().unwrap() += 1)
+    }
+
+    fn insert(&self, key: &[u8], value: Vec<u8>) -> bool {
+        self.0.lock().unwrap().insert(key.into(), value).is_none()
+    }
+}
+
+fn the_hosts_cache_is_used_or_refused_by_name() {
+    let (cache, wasm, mut config) = (Arc::new(Cache::default()), module(), Config::new());
+    let expected = precompile(&config, &wasm, &fit()).unwrap().bytes;
+    config.enable_incremental_compilation(cache.clone()).unwrap();
+    assert!(
+        precompile(&config, &wasm, &fit())
+            .unwrap_err()
+            .to_string()
+            .contains("enable_incremental_compilation")
+    );
+    for _ in 0..2 {
+        assert!(
+            Recording::with_cache(&config, &wasm, cache.clone())
+                .unwrap()
+                .finish(&fit(), Detail::Sizes)
+                .unwrap()
+                .bytes
+                == expected
+        );
+    }
+    assert!(*cache.1.lock().unwrap() >= 5);
+}
+
+fn a_guess_does_not_undo_a_branch_hint() {
+    let text = r#"(module (import "host" "f" (func $f)) (func $g (param i32)
+        (loop $again
+          (local.get 0) (@metadata.code.branch_hint "\00") (if (then (call $f) (return)))
+          (call $f) (br $again))))"#;
+    let is_reordered = |honours| {
+        let (config, wasm) =
+            (Config::new().wasm_branch_hinting(honours).clone(), wat::parse_str(text).unwrap());
+        let report =
+            Recording::new(&config, &wasm).unwrap().finish(&fit(), Detail::Pads).unwrap().report;
+        !report.functions[0].edits.is_empty()
+    };
+    assert_eq!([false, true].map(is_reordered), [true, false]);
+}
+
+fn a_policy_or_weights_by_id() {
+    let (program, inner) = jit(&program("loops.clif"));
+    let mut module = AlignedModule::new(inner, "-falign-functions=16 -ffit-loops".parse().unwrap())
+        .unwrap()
+        .with_detail(Detail::Pads);
+    module.set_policy(FuncId::from_u32(1), &"-falign-functions=256".parse().unwrap()).unwrap();
+    module.set_weights(
+        FuncId::from_u32(2),
+        [(0, 9), (1, 0), (2, 9)].map(|(block, count)| (Block::from_u32(block), count)),
+    );
+    let compiled = define(&program, &mut module);
+    module.finalize_definitions().unwrap();
+    assert_eq!(module.get_finalized_function(FuncId::from_u32(1)).addr() % 256, 0);
+    assert!(
+        compiled[2].buffer.alignment == 16
+            && compiled[2].buffer.get_srclocs_sorted().iter().all(|range| range.loc.is_default())
+    );
+    assert_eq!(module.report().functions[2].loop_decisions[0].reason, Reason::Cold);
+    assert!(module.report().to_string().contains("functions: 3"));
+}
+
+fn a_glob_aims_a_policy() {
+    let (folder, flags) = (
+        Folder::new(),
+        "-falign-functions=16 --for=ha* -falign-functions=256 --for=*h -malign-loops=6",
+    );
+    folder
+        .run(&format!("codealign compile loops.clif {flags} --strict -o loops.o --report r.json"));
+    let report = folder.json("r.json");
+    assert_eq!(
+        [1, 2].map(|index| number(&report["by_function"][index]["address"])),
+        [256.0, 368.0]
+    );
+    assert_eq!(report["by_function"][1]["loops"][0]["offset"], 64);
+    folder.run("gcc -shared loops.o -o loops.so");
+    folder.run(&format!("codealign chain loops.o loops.so --require '{flags}'"));
+    folder.fail("codealign chain loops.o --require '--for=dot -falign-functions=256'", 1);
+    folder.fail("codealign chain loops.o --require '--for=nothing -falign-functions=256'", 2);
+    let unmet = "codealign compile runtime.wat --for divide -malign-loops=6 --for=nothing -malign-loops=6 -o r.cwasm";
+    assert_eq!(folder.fail(unmet, 0).trim(), "warning: --for=nothing matches no function");
+    folder.fail(&format!("{unmet} --strict"), 2);
+}
+
+fn a_service_can_be_run_and_timed() {
+    let folder = Folder::new();
+    folder.write("in", "hello");
+    let options = "service.wat --stdin in --env A=1 --env B=2 --invoke";
+    assert_eq!(folder.fail(&format!("codealign run {options} 'serve(100)'"), 0), "1107\nhello");
+    let report =
+        folder.run(&format!("codealign bench {options} 'serve(100)' --time 0 --format json"));
+    assert!(
+        number(
+            &serde_json::from_str::<serde_json::Value>(&report).unwrap()["results"][0]["seconds"]
+        ) > 0.0
+    );
+    assert!(
+        folder
+            .fail(&format!("codealign bench {options} 'serve(0)'"), 2)
+            .contains("its standard error ends: hello")
+    );
+    assert!(folder.fail("codealign run service.wat", 2).contains("--invoke"));
+    assert!(
+        folder
+            .fail("codealign run service.wat --invoke 'serve(1, 2)'", 2)
+            .contains("arguments of serve")
+    );
+}

@@ -1,0 +1,181 @@
+//! The checker refuses real output that is wrong in each way that the pass could err.
+
+use crate::peers::instructions;
+use crate::random;
+use crate::support::{Suite, program};
+use codealign::Arch::{self, Aarch64, Alpha, X86_64};
+use codealign::{Detail, OptLevel, Pass, Policy, Rules, with_block_info};
+use codealign_core::target::{Decoder, Flow, Inst, Role};
+use codealign_core::{Aligned, Aligner, Checker, Code, Fate, Fill, SpanKind, Start};
+use codealign_driver::clif::{Placement, Program};
+use cranelift_codegen::Context;
+use std::collections::BTreeMap;
+
+pub fn add(suite: &mut Suite) {
+    for arch in [X86_64, Aarch64, Alpha] {
+        suite.test(format!("mutations::each_error_is_caught::{arch}"), &[], move || {
+            each_error_is_caught(arch)
+        });
+    }
+}
+
+fn rules(arch: Arch, flags: &str) -> Rules {
+    flags.parse::<Policy>().unwrap().resolve(arch, OptLevel::Speed).unwrap()
+}
+
+/// Each function of some real programs, and its output under `flags`.
+fn outputs(arch: Arch, flags: &str) -> Vec<(Code, Aligned)> {
+    let target = arch.to_string().parse().unwrap();
+    let features = if arch == Alpha { String::new() } else { program("features.clif") };
+    let program =
+        Program::parse(&(features + &random::program(&mut random::seeded(7), 5)), &target).unwrap();
+    let isa = with_block_info(
+        &*program.settings[0].isa(&target, &Policy::default(), Placement::Object).unwrap(),
+    )
+    .unwrap();
+    let output = |function: &cranelift_codegen::ir::Function| {
+        if arch == Alpha {
+            let rules = rules(arch, flags);
+            let cfg =
+                codealign_alpha::Compiler::new(&*isa, &Default::default(), &rules, Detail::Sizes)
+                    .blocks_of(function)
+                    .unwrap();
+            let aligned = Aligner::default().align(&cfg, &rules, Start::Hidden).unwrap().clone();
+            return (cfg.source, aligned);
+        }
+        let mut code = Context::for_function(function.clone())
+            .compile(&*isa, &mut Default::default())
+            .unwrap()
+            .clone();
+        let mut pass = Pass::new(&format!("{flags} --strict").parse().unwrap(), &*isa).unwrap();
+        pass.run("f", &mut code).unwrap();
+        (pass.last().0.clone(), pass.last().1.clone())
+    };
+    program.functions.iter().map(output).collect()
+}
+
+/// The direct branches and jumps that were written anew or added, each with its offset.
+fn branches(arch: Arch, aligned: &Aligned) -> Vec<(usize, Inst)> {
+    let copies: Vec<_> =
+        aligned.segments.iter().filter(|it| it.fate == Fate::Copied).map(|it| &it.output).collect();
+    let ends = copies.iter().skip(1).map(|next| next.start.0).chain([aligned.bytes.len() as u32]);
+    let between = copies.iter().zip(ends).flat_map(|(copy, end)| {
+        let start = copy.end.0 as usize;
+        instructions(arch, &aligned.bytes[start..end as usize])
+            .map(move |(at, inst)| (start + at as usize, inst))
+    });
+    between.filter(|(_, inst)| matches!(inst.flow, Flow::Branch | Flow::Jump)).collect()
+}
+
+/// The first instruction from `at` on that does something. Two ways that meet there are one.
+fn destination(arch: Arch, bytes: &[u8], mut at: i64) -> i64 {
+    for _ in 0..100 {
+        match Decoder::new(arch, bytes).decode(at as u32) {
+            Some(Inst { role: Role::Nop, len, .. }) => at += i64::from(len),
+            Some(Inst { flow: Flow::Jump, operand: Some(operand), .. }) => at += operand.distance,
+            _ => break,
+        }
+    }
+    at
+}
+
+fn overwrite_with_nops(arch: Arch, bytes: &mut [u8]) {
+    let mut nops = Vec::new();
+    arch.write_fill(&mut nops, Fill::Nop, 0, bytes.len() as u32);
+    bytes.copy_from_slice(&nops);
+}
+
+/// Wrong versions of `good`, each with the name of its error.
+fn mutants(code: &Code, good: &Aligned) -> Vec<(&'static str, Aligned)> {
+    let (arch, mut mutants) = (code.arch, Vec::new());
+    let mut add = |error, change: &dyn Fn(&mut Aligned)| {
+        let mut wrong = good.clone();
+        change(&mut wrong);
+        mutants.push((error, wrong));
+    };
+    for (at, inst) in branches(arch, good) {
+        let (operand, end) = (inst.operand.unwrap(), at + inst.len as usize);
+        let taken = destination(arch, &good.bytes, at as i64 + operand.distance);
+        if taken == destination(arch, &good.bytes, end as i64) {
+            continue;
+        }
+        let lost = if inst.flow == Flow::Jump { "a lost jump" } else { "a lost branch" };
+        add(lost, &|wrong| overwrite_with_nops(arch, &mut wrong.bytes[at..end]));
+        add("a wrong target", &|wrong| {
+            operand.field.patch(&mut wrong.bytes[at..end], inst.len.into()).unwrap()
+        });
+        let (byte, bit) = match arch {
+            X86_64 => (usize::from(inst.len > 2), 1),
+            Aarch64 => (if good.bytes[at + 3] == 0x54 { 0 } else { 3 }, 1),
+            Alpha => (3, 0x10),
+        };
+        if inst.flow == Flow::Branch {
+            add("a wrong sense", &|wrong| wrong.bytes[at + byte] ^= bit);
+        }
+    }
+    for (index, segment) in
+        good.segments.iter().enumerate().filter(|(_, it)| it.fate == Fate::Copied)
+    {
+        let output = segment.output.start.0 as usize..segment.output.end.0 as usize;
+        if good.spans.iter().any(|span| {
+            span.kind == SpanKind::Opaque && span.range.contains(&segment.source.start.0)
+        }) {
+            continue;
+        }
+        add("a block dropped", &|wrong| {
+            overwrite_with_nops(arch, &mut wrong.bytes[output.clone()])
+        });
+        add("a block called padding", &|wrong| {
+            overwrite_with_nops(arch, &mut wrong.bytes[output.clone()]);
+            wrong.segments[index].fate = Fate::Dropped;
+        });
+        add("a block forgotten", &|wrong| _ = wrong.segments.remove(index));
+        add("a block doubled", &|wrong| {
+            let (start, mut copy) = (wrong.bytes.len() as u32, segment.clone());
+            wrong.bytes.extend_from_within(output.clone());
+            (copy.output.start.0, copy.output.end.0) = (start, start + output.len() as u32);
+            wrong.segments.push(copy);
+        });
+    }
+    for table in good.spans.iter().filter(|span| span.kind == SpanKind::Table) {
+        for entry in table.range.clone().step_by(4) {
+            let (old, at) = (code.slice(entry..entry + 4), good.offsets.start(entry) as usize);
+            if good.bytes[at..at + 4] != *old {
+                add("a stale table entry", &|wrong| wrong.bytes[at..at + 4].copy_from_slice(old));
+            }
+        }
+    }
+    mutants
+}
+
+fn each_error_is_caught(arch: Arch) {
+    let orders = if arch == Alpha {
+        ["", "--preset=fit"]
+    } else {
+        ["-fshuffle-blocks=3 -mshort-branches", "--preset=fit -freorder-blocks"]
+    };
+    let (mut checker, mut caught) = (Checker::default(), BTreeMap::<_, u32>::new());
+    for flags in orders.into_iter().chain(["-align-all-blocks=4"]) {
+        let [own, demanding] =
+            [flags, &format!("{flags} -falign-loops=512")].map(|flags| rules(arch, flags));
+        for (code, mut good) in outputs(arch, flags) {
+            checker.check(&code, &own, &good, Start::Hidden).unwrap();
+            for (error, wrong) in mutants(&code, &good) {
+                assert!(
+                    checker.check(&code, &own, &wrong, Start::Hidden).is_err(),
+                    "{flags}: {error} was accepted"
+                );
+                *caught.entry(error).or_default() += 1;
+            }
+            good.alignment = codealign::Boundary::MAX;
+            *caught.entry("a forgotten request").or_default() +=
+                u32::from(checker.check(&code, &demanding, &good, Start::Hidden).is_err());
+        }
+    }
+    // Alpha's tables lie outside its code, and their entries are checked as metadata.
+    assert_eq!(
+        caught.values().filter(|&&count| count >= 5).count(),
+        if arch == Alpha { 9 } else { 10 },
+        "{caught:?}"
+    );
+}

@@ -1,0 +1,218 @@
+//! The machine CFG: the core's one input.
+//!
+//! A front end decodes its own kind of code into an [`Outline`], tells it what only that front
+//! end can know, and has it cut into blocks. No phase after that asks where the code came from.
+
+mod cut;
+mod outline;
+
+use crate::target::{Decoder, Field, Flow, Test};
+use crate::{BlockId, Code, Error, Marks, SourceOffset, Span, SpanKind};
+pub use outline::{Outline, Site};
+
+/// How a block is joined to the one before it in the host's order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Joint {
+    /// A block in the compiler's sense starts here.
+    Leader,
+    /// The compiler's block goes on, as with the `jmp` after a `jcc`. Alignment flags pass
+    /// this place over, though a pad here would be harmless.
+    Inner,
+    /// Nothing may be put here.
+    Glued,
+}
+
+/// How control leaves a block. A block past the last stands for the function's end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Terminator {
+    /// With no instruction, into the next block in the host's order.
+    Falls(BlockId),
+    /// By a jump.
+    Jumps(BlockId),
+    /// By a conditional branch.
+    Branches {
+        /// When it is taken.
+        test: Test,
+        /// Where to.
+        taken: BlockId,
+        /// The next block in the host's order.
+        otherwise: BlockId,
+    },
+    /// By an indirect jump, along the block's edges.
+    Dispatches,
+    /// By a return or a tail call. Data has this too.
+    Ends,
+    /// By a trap.
+    Traps,
+}
+
+/// A span of source bytes that moves as one.
+#[derive(Clone, Copy, Debug)]
+pub struct Block {
+    /// Its first byte.
+    pub start: SourceOffset,
+    /// The end of the bytes that are copied. A direct branch or jump may follow.
+    pub body_end: SourceOffset,
+    /// Its end.
+    pub end: SourceOffset,
+    /// What it holds; `None` for code.
+    pub data: Option<SpanKind>,
+    /// How control leaves it.
+    pub terminator: Terminator,
+    pub(crate) joint: Joint,
+    /// Whether anything branches to it or takes its address.
+    pub(crate) is_target: bool,
+    /// The index of its first edge.
+    pub(crate) first_edge: u32,
+}
+
+impl Block {
+    /// Whether it is code.
+    pub fn is_code(&self) -> bool {
+        self.data.is_none()
+    }
+
+    /// Whether control can run off its end.
+    #[inline]
+    pub fn falls_through(&self) -> bool {
+        matches!(self.terminator, Terminator::Falls(_) | Terminator::Branches { .. })
+    }
+
+    /// Where it goes, if it does nothing but jump.
+    #[inline]
+    pub(crate) fn only_jumps(&self) -> Option<BlockId> {
+        match self.terminator {
+            Terminator::Jumps(to) if self.start == self.body_end => Some(to),
+            _ => None,
+        }
+    }
+}
+
+/// How control takes an edge.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum EdgeKind {
+    Falls,
+    /// By the terminator's branch or jump.
+    Taken,
+    /// By an indirect jump.
+    Case,
+    /// Some other way: to a handler, through an address, or by a branch that keeps its bytes.
+    Hidden,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Edge {
+    pub from: BlockId,
+    pub to: BlockId,
+    pub kind: EdgeKind,
+}
+
+/// An instruction in a block's body that names a place in its own function.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Fixup {
+    pub at: SourceOffset,
+    pub len: u8,
+    pub field: Field,
+    pub target: SourceOffset,
+}
+
+/// A function as machine blocks.
+#[derive(Clone, Debug, Default)]
+pub struct Cfg {
+    /// The function as its host stated it. Its requests, weights and cold ranges may still change.
+    pub source: Code,
+    /// Source bytes between two blocks are padding, and are dropped.
+    pub(crate) blocks: Vec<Block>,
+    /// Sorted by origin. The retry edge of a sequence that stays whole is left out, since that is
+    /// no loop to align.
+    pub(crate) edges: Vec<Edge>,
+    pub(crate) fixups: Vec<Fixup>,
+    /// Everything that is not code.
+    pub(crate) spans: Vec<Span>,
+    /// Where blocks start, so that a block's id is its start's rank.
+    starts: Marks,
+    /// The places strictly inside a sequence that must stay whole.
+    pub(crate) glued: Marks,
+}
+
+impl Cfg {
+    /// The CFG of code whose host has stated all its data and indirect jumps.
+    pub fn of(source: Code) -> Result<Self, Error> {
+        let (mut cfg, mut outline) = (Self { source, ..Self::default() }, Outline::default());
+        let code = &cfg.source;
+        outline.begin(code)?;
+        let mut decoder = Decoder::new(code.arch, &code.bytes);
+        outline.sweep(code, &code.spans, |outline, run| {
+            let (end, last) = outline.decode(code, &mut decoder, run)?;
+            let is_unexplained = |site: &Site| {
+                site.flow == Flow::IndirectJump && code.exits.binary_search(&end).is_err()
+            };
+            last.filter(is_unexplained).map_or(Ok(end), |jump| Err(Error::ComputedJump(jump.start)))
+        })?;
+        outline.cut(&mut cfg)?;
+        Ok(cfg)
+    }
+
+    /// Its blocks, in the host's order.
+    pub fn blocks(&self) -> &[Block] {
+        &self.blocks
+    }
+
+    /// The block that holds a source offset, or the last before it.
+    #[inline]
+    pub(crate) fn block_at(&self, offset: SourceOffset) -> BlockId {
+        BlockId(self.starts.rank(offset.0) as u32)
+    }
+
+    /// The indices of a block's edges.
+    #[inline]
+    pub(crate) fn edges_of(&self, block: BlockId) -> std::ops::Range<usize> {
+        let end = self
+            .blocks
+            .get(block.next().index())
+            .map_or(self.edges.len(), |it| it.first_edge as usize);
+        self.blocks[block].first_edge as usize..end
+    }
+
+    /// Whether there is such a block, and it must follow the one before it at once.
+    #[inline]
+    pub(crate) fn is_glued(&self, block: BlockId) -> bool {
+        self.blocks.get(block.index()).is_some_and(|block| block.joint == Joint::Glued)
+    }
+
+    /// Whether a block's terminator is part of a sequence that must stay whole.
+    #[inline]
+    pub(crate) fn is_pinned(&self, block: BlockId) -> bool {
+        let Block { body_end, end, .. } = self.blocks[block];
+        body_end < end && self.glued.contains(body_end.0 + 1)
+    }
+
+    /// Whether a block is one instruction that traps.
+    #[inline]
+    pub(crate) fn is_trap_stub(&self, block: BlockId) -> bool {
+        let block = &self.blocks[block];
+        block.terminator == Terminator::Traps
+            && block.end - block.start == self.source.arch.trap_len()
+    }
+
+    /// Whether control can run off the function's end, or into data.
+    pub(crate) fn runs_off(&self) -> bool {
+        let is_code = |index: usize| self.blocks.get(index).is_some_and(Block::is_code);
+        self.blocks
+            .iter()
+            .enumerate()
+            .any(|(index, block)| block.falls_through() && !is_code(index + 1))
+    }
+
+    /// The targets of the table that follows a block, entry by entry.
+    pub(crate) fn cases_of(&self, block: BlockId) -> impl Iterator<Item = BlockId> {
+        let table =
+            self.blocks.get(block.next().index()).filter(|it| it.data == Some(SpanKind::Table));
+        table.into_iter().flat_map(move |&Block { start, end, .. }| {
+            let entries = (start.0..end.0)
+                .step_by(4)
+                .filter_map(move |at| self.source.table_entry(start.0, at));
+            entries.map(|target| self.block_at(SourceOffset(target)))
+        })
+    }
+}

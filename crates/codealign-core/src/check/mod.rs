@@ -1,0 +1,238 @@
+//! Proves that aligned code means what its source meant.
+//!
+//! The checker reads the host's [`Code`], the [`Rules`] and the output bytes. From the pass it
+//! takes one witness, the [`Segment`]s, and tests that. It sees no block, edge or request of the
+//! pass, and decodes by other means.
+//!
+//! [`survey`] follows control through the source, and so finds what is reached and where each
+//! table ends. An instruction that has a place in the output is a *node*. [`proof`] then shows:
+//!
+//! 1. the segments cover the source once, do not overlap in the output, and split no instruction;
+//! 2. what was copied is the same but for its distances, and what was dropped is a jump or fill;
+//! 3. from each node, under each outcome of the same test, control reaches the image of the same
+//!    next node, and meets nothing on the way but NOPs, jumps and probes;
+//! 4. each table entry and operand names the image of its old target;
+//! 5. constants stay whole and aligned, and nothing lies inside a sequence that must stay whole.
+//!
+//! By induction on the nodes that run, both versions run the same ones in the same order.
+//! [`requests`] shows that the boundaries asked for are met, [`probes`] that counting was asked for
+//! and is relocated, and [`metadata`] judges moved offsets.
+
+mod metadata;
+mod probes;
+mod proof;
+mod requests;
+mod survey;
+
+use crate::{
+    Aligned, Code, Fate, Marks, Mobility, OutputOffset, Rules, Segment, SourceOffset, Start,
+};
+pub use metadata::{Anchor, Tagged};
+use survey::Survey;
+
+/// Why the checker refused some output. Offsets are into the source.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum CheckError {
+    /// An instruction or datum changed, went missing or was added.
+    #[error("the code at offset {0:#x} changed")]
+    Changed(u32),
+    /// Control or a distance leads to something other than its old target.
+    #[error("the code at offset {0:#x} lost its target")]
+    WrongTarget(u32),
+    /// Control can reach data, or fill that is not NOPs.
+    #[error("control can reach bytes at offset {0:#x} that are not code")]
+    RunsIntoData(u32),
+    /// Where an indirect jump may go is not known.
+    #[error("the indirect jump at offset {0:#x} may go anywhere")]
+    UnknownJump(u32),
+    /// Something lies inside a sequence that must stay whole.
+    #[error("the sequence at offset {0:#x} is split")]
+    SplitSequence(u32),
+    /// Blocks changed places where they may not, or where the offset map does not say so.
+    #[error("the block at offset {0:#x} is out of its order")]
+    Reordered(u32),
+    /// A probe was not asked for, could do harm, or would not be pointed at a counter.
+    #[error("its probes are not as they must be")]
+    Probes,
+    /// A boundary was not met.
+    #[error("the boundary asked for at offset {0:#x} is not met")]
+    MissedBoundary(u32),
+    /// A piece of metadata is no longer on its instruction, or never was on one.
+    #[error("the metadata at offset {0:#x} is not on its instruction")]
+    MovedMetadata(u32),
+}
+
+/// Judges the pass's output. Reuse one to reuse its memory.
+#[derive(Debug, Default)]
+pub struct Checker {
+    survey: Survey,
+    images: Images,
+    proof: proof::Proof,
+    requests: requests::Requests,
+}
+
+impl Checker {
+    /// Judges `aligned` as the output for `code` under `rules`, laid out at `start`.
+    pub fn check(
+        &mut self,
+        code: &Code,
+        rules: &Rules,
+        aligned: &Aligned,
+        start: Start,
+    ) -> Result<(), CheckError> {
+        let entry = match start {
+            Start::At(offset) => offset + aligned.gap.len() as u64,
+            Start::Hidden => 0,
+        };
+        self.survey.make(code)?;
+        self.images.make(code, aligned)?;
+        self.images.judge_claims(code, aligned)?;
+        self.images.follow_dropped(code, &self.survey)?;
+        let case = Case { code, aligned, entry, survey: &self.survey, images: &self.images };
+        probes::check(case, rules)?;
+        self.proof.make(case, rules.aligns_blocks_by_kind() || !rules.guards().is_empty())?;
+        self.requests.check(case, rules, &self.proof)?;
+        tracing::debug!(segments = aligned.segments.len(), "accepted");
+        Ok(())
+    }
+}
+
+/// What is being judged.
+#[derive(Clone, Copy)]
+struct Case<'a> {
+    code: &'a Code,
+    aligned: &'a Aligned,
+    /// The address of the output's first byte, as far as it is known.
+    entry: u64,
+    survey: &'a Survey,
+    images: &'a Images,
+}
+
+/// The witness, once it is seen to be a one-to-one map.
+#[derive(Debug, Default)]
+struct Images {
+    /// The segments in source order, then an empty one for the end. A dropped one's output is
+    /// not the pass's claim, but the image of the node that it leads to.
+    segments: Vec<Segment>,
+    starts: Marks,
+    /// The indices of those that were kept, in output order.
+    kept: Vec<u32>,
+    /// For the dropped ones, whether they have been followed: not, in progress, or to a node.
+    states: Vec<u8>,
+    path: Vec<usize>,
+}
+
+impl Images {
+    fn make(&mut self, code: &Code, aligned: &Aligned) -> Result<(), CheckError> {
+        let (size, new_size) =
+            (SourceOffset(code.size()), OutputOffset(aligned.bytes.len() as u32));
+        self.starts.reset(size.0);
+        for Segment { source, .. } in &aligned.segments {
+            if source.is_empty() || source.end > size || self.starts.contains(source.start.0) {
+                return Err(CheckError::Changed(source.start.0));
+            }
+            self.starts.insert(source.start.0);
+        }
+        self.starts.insert(size.0);
+        self.starts.index();
+        let end = Segment { source: size..size, output: new_size..new_size, fate: Fate::Copied };
+        crate::ids::refill(&mut self.segments, aligned.segments.len() + 1, end);
+        self.kept.clear();
+        let mut written = OutputOffset(0);
+        for segment @ Segment { source, output, fate } in &aligned.segments {
+            let index = self.starts.rank(source.start.0);
+            self.segments[index] = segment.clone();
+            if *fate != Fate::Dropped {
+                let is_in_place = written <= output.start
+                    && output.start < output.end
+                    && output.end <= new_size
+                    && code
+                        .arch
+                        .instruction_boundary()
+                        .holds(output.start.0.wrapping_sub(source.start.0).into())
+                    && (*fate != Fate::Copied
+                        || output.end - output.start == source.end - source.start);
+                if !is_in_place {
+                    return Err(CheckError::Changed(source.start.0));
+                }
+                written = output.end;
+                self.kept.push(index as u32);
+            }
+        }
+        let mut covered = SourceOffset(0);
+        let hole = self
+            .segments
+            .iter()
+            .find(|it| std::mem::replace(&mut covered, it.source.end) != it.source.start);
+        hole.map_or(Ok(()), |segment| Err(CheckError::Changed(segment.source.start.0)))
+    }
+
+    /// A host skips the moving and sorting of its metadata on the offset map's word.
+    fn judge_claims(
+        &self,
+        code: &Code,
+        Aligned { offsets, .. }: &Aligned,
+    ) -> Result<(), CheckError> {
+        let has_moved = |it: &&Segment| {
+            (it.source.start.0, it.source.end.0) != (it.output.start.0, it.output.end.0)
+        };
+        if let Some(moved) = self.segments.iter().filter(|_| offsets.is_identity()).find(has_moved)
+        {
+            return Err(CheckError::MovedMetadata(moved.source.start.0));
+        }
+        let may_reorder = offsets.is_reordered()
+            && code.mobility != Mobility::Fixed
+            && code.arch.target().keeps_order.is_none();
+        // The prologue's unwind rules hold for all that follows it, so it stays first in any order.
+        let entry =
+            self.kept.first().filter(|&&first| first > 0 && self.segments[0].fate != Fate::Dropped);
+        let early = || {
+            self.kept
+                .array_windows()
+                .find(|[first, second]| first > second && !may_reorder)
+                .map(|[first, _]| first)
+        };
+        entry.or_else(early).map_or(Ok(()), |&index| {
+            Err(CheckError::Reordered(self.segments[index as usize].source.start.0))
+        })
+    }
+
+    /// Reads each dropped segment, and finds the node that control goes on to from it.
+    fn follow_dropped(&mut self, code: &Code, survey: &Survey) -> Result<(), CheckError> {
+        const FOLLOWING: u8 = 1;
+        const FOLLOWED: u8 = 2;
+        crate::ids::refill(&mut self.states, self.segments.len(), 0);
+        self.path.clear();
+        for first in 0..self.segments.len() {
+            let (mut index, mut at) = (first, self.segments[first].source.start);
+            while self.segments[index].fate == Fate::Dropped && self.states[index] != FOLLOWED {
+                // A cycle of jumps is an endless loop, which must not vanish.
+                if std::mem::replace(&mut self.states[index], FOLLOWING) == FOLLOWING {
+                    return Err(CheckError::Changed(at.0));
+                }
+                self.path.push(index);
+                at = survey.beyond_dropped(code, self.segments[index].source.clone())?;
+                index = self.starts.rank(at.0);
+            }
+            while let Some(index) = self.path.pop() {
+                let image = self.of(at);
+                (self.segments[index].output, self.states[index]) = (image..image, FOLLOWED);
+            }
+        }
+        Ok(())
+    }
+
+    /// The segment that holds `at`, which must lie in the function or at its end.
+    #[inline]
+    fn segment(&self, at: SourceOffset) -> &Segment {
+        &self.segments[self.starts.rank(at.0)]
+    }
+
+    /// The image of the byte at `at`, or if that was dropped, of the next node.
+    #[inline]
+    fn of(&self, at: SourceOffset) -> OutputOffset {
+        let Segment { source, output, .. } = self.segment(at);
+        (output.start + (at - source.start)).min(output.end)
+    }
+}

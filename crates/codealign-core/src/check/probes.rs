@@ -1,0 +1,39 @@
+//! Shows that probes were asked for, and that the host is told to relocate their fields and no
+//! other bytes.
+
+use super::{Case, CheckError};
+use crate::Rules;
+use crate::target::CounterAt;
+
+pub(super) fn check(
+    Case { code, aligned, images, survey, .. }: Case,
+    rules: &Rules,
+) -> Result<(), CheckError> {
+    let Some(probing) = code.arch.target().probing.as_ref().filter(|_| aligned.is_counting) else {
+        return if aligned.counter_fields.is_empty() { Ok(()) } else { Err(CheckError::Probes) };
+    };
+    let (mut relocated, mut fields, mut at) = (Vec::new(), Vec::new(), 0);
+    (probing.write)(&mut relocated, CounterAt::Relocated);
+    let kept = images
+        .kept
+        .iter()
+        .map(|&index| &images.segments[index as usize])
+        .chain(images.segments.last());
+    for output in kept.map(|segment| &segment.output) {
+        for start in (at..output.start.0)
+            .filter(|&start| aligned.bytes[start as usize..].starts_with(&relocated))
+        {
+            fields.extend(probing.fields.iter().map(|&(offset, field)| (start + offset, field)));
+        }
+        at = output.end.0;
+    }
+    let are_listed =
+        aligned.counter_fields.iter().map(|&(offset, field, _)| (offset, field)).eq(fields);
+    let name_one_counter = aligned
+        .counter_fields
+        .chunks(probing.fields.len())
+        .all(|own| own.iter().all(|it| it.2 == own[0].2));
+    // A probe's store between an exclusive load and its store could make that fail for ever.
+    let is_sound = rules.counts() && are_listed && name_one_counter && !survey.has_lone_exclusive;
+    if is_sound { Ok(()) } else { Err(CheckError::Probes) }
+}

@@ -1,0 +1,251 @@
+//! Shows that the boundaries which the host and the rules ask for are met.
+//!
+//! The blocks of each kind are found from the output's own jumps. Where a kind's edge is a matter
+//! of taste, the checker asks for less than the plan gives, and never for more.
+
+use super::proof::{Proof, Transfer};
+use super::{Case, CheckError};
+use crate::cfg::{Edge, EdgeKind};
+use crate::ids::refill;
+use crate::loops::Loops;
+use crate::policy::Guarded;
+use crate::target::{Decoder, Flow};
+use crate::{
+    BlockId, Boundary, Extent, Fate, Marks, OutputOffset, Request, Rules, Segment, Setting,
+    SourceOffset,
+};
+
+#[derive(Debug, Default)]
+pub(super) struct Requests {
+    /// The places in the output that something jumps to, and the tops of its loops.
+    targets: Marks,
+    tops: Marks,
+    /// The targets that the block before them may jump to.
+    near_targets: Marks,
+    edges: Vec<Edge>,
+    loops: Loops,
+    lowest: Vec<OutputOffset>,
+}
+
+impl Requests {
+    pub fn check(&mut self, case: Case, rules: &Rules, proof: &Proof) -> Result<(), CheckError> {
+        let Case { code, aligned, entry, images, .. } = case;
+        if code.bytes.is_empty() {
+            return Ok(());
+        } else if aligned.alignment < code.alignment || !code.alignment.holds(entry) {
+            return Err(CheckError::MissedBoundary(0));
+        }
+        for &(at, request) in &code.requests {
+            let start = if at == 0 { OutputOffset(0) } else { images.of(SourceOffset(at)) };
+            let end = request
+                .extent
+                .end()
+                .filter(|&end| end < code.size())
+                .map(|end| end_image(case, end));
+            // A probe may stand between a block's pad and its code.
+            if at == 0 || !aligned.is_counting {
+                meets(case, request, start, end).ok_or(CheckError::MissedBoundary(at))?;
+            }
+        }
+        // With a profile, a peer's preset passes over what is cold.
+        let asked = || {
+            rules
+                .requests()
+                .iter()
+                .filter(|it| rules.profile().is_none() || rules.peer_of(it.setting).is_none())
+        };
+        for &request in
+            asked().filter(|it| it.setting.is_for_functions() || it.setting == Setting::AllBlocks)
+        {
+            meets(case, request, OutputOffset(0), None).ok_or(CheckError::MissedBoundary(0))?;
+        }
+        if aligned.is_counting {
+            return Ok(());
+        }
+        check_guards(case, rules, proof)?;
+        if !rules.aligns_blocks_by_kind() {
+            return Ok(());
+        }
+        self.find_targets(case, proof);
+        self.tops.reset(aligned.bytes.len() as u32);
+        if rules.asks_for(Setting::Loops) {
+            self.find_tops(case, proof);
+        }
+        let mut follows_branch = false;
+        for Segment { source, output, fate } in
+            images.kept.iter().map(|&index| &images.segments[index as usize])
+        {
+            let at = output.start.0;
+            let is_open = at > 0
+                && case.survey.starts.contains(source.start.0)
+                && !proof.glued.contains(source.start.0);
+            let (is_target, is_fallen_into) =
+                (self.targets.contains(at), proof.fallen_into.contains(at));
+            for &request in asked().filter(|_| is_open) {
+                let applies = match request.setting {
+                    Setting::Loops => self.tops.contains(at),
+                    Setting::Jumps => is_target && !is_fallen_into,
+                    Setting::Labels => is_target,
+                    Setting::NoFallthroughBlocks => {
+                        is_target && !is_fallen_into && !self.near_targets.contains(at)
+                    }
+                    Setting::AllBlocks => {
+                        is_target || (follows_branch && is_fallen_into && *fate == Fate::Copied)
+                    }
+                    _ => false,
+                };
+                if applies {
+                    meets(case, request, output.start, None)
+                        .ok_or(CheckError::MissedBoundary(source.start.0))?;
+                }
+            }
+            follows_branch = *fate == Fate::Rewritten;
+        }
+        Ok(())
+    }
+
+    fn find_targets(&mut self, Case { aligned, .. }: Case, proof: &Proof) {
+        self.targets.reset(aligned.bytes.len() as u32);
+        self.near_targets.reset(aligned.bytes.len() as u32);
+        proof.transfers.iter().for_each(|it| self.targets.insert(it.to.0));
+        for Transfer { from, to, .. } in proof.transfers.iter().filter(|it| it.from < it.to) {
+            if self.targets.next_from(from.0 + 1) == Some(to.0) {
+                self.near_targets.insert(to.0);
+            }
+        }
+    }
+
+    /// Finds natural loops among the segments, and marks the first of each in the output.
+    fn find_tops(&mut self, Case { code, images, .. }: Case, proof: &Proof) {
+        let node = |at: SourceOffset| {
+            // The loops are those of the source, where a jump that was dropped may be a second entry.
+            if images.segment(at).fate == Fate::Dropped && !code.liberties.holds_padding {
+                return BlockId((images.kept.len() + images.starts.rank(at.0)) as u32);
+            }
+            let image = images.of(at);
+            let after = images
+                .kept
+                .partition_point(|&it| images.segments[it as usize].output.start <= image);
+            BlockId(after.saturating_sub(1) as u32)
+        };
+        let is_retry = |from: SourceOffset, to: SourceOffset| {
+            to <= from && (to.0 + 1..=from.0 + 1).all(|at| proof.glued.contains(at))
+        };
+        let ways = proof.edges.iter().filter(|&&(from, to)| {
+            to.0 < images.segments[images.segments.len() - 1].source.end.0 && !is_retry(from, to)
+        });
+        self.edges.clear();
+        self.edges.extend(ways.map(|&(from, to)| Edge {
+            from: node(from),
+            to: node(to),
+            kind: EdgeKind::Taken,
+        }));
+        self.loops.find(images.kept.len() + images.segments.len(), &self.edges);
+        refill(&mut self.lowest, self.loops.all.len() + 1, OutputOffset(u32::MAX));
+        for (node, &index) in BlockId::all(images.kept.len()).zip(&images.kept).rev() {
+            self.lowest[self.loops.region(node)] = images.segments[index as usize].output.start;
+        }
+        for (region, found) in self.loops.all.iter().enumerate() {
+            if self.lowest[region].0 != u32::MAX {
+                self.tops.insert(self.lowest[region].0);
+            }
+            self.lowest[found.parent] = self.lowest[found.parent].min(self.lowest[region]);
+        }
+        // A loop through the entry has its top there, even if the entry was a jump and is gone.
+        if images.segments[0].fate == Fate::Dropped {
+            self.tops.remove(images.of(SourceOffset(0)).0);
+        }
+    }
+}
+
+fn end_image(Case { images, .. }: Case, end: u32) -> OutputOffset {
+    let Segment { source, output, fate } = images.segment(SourceOffset(end.saturating_sub(1)));
+    if *fate == Fate::Copied { output.start + (end - source.start.0) } else { output.end }
+}
+
+/// `Some` if the code from `start` to `end`, or to the function's end, meets `request` or is excused.
+fn meets(
+    Case { aligned, entry, .. }: Case,
+    request: Request,
+    start: OutputOffset,
+    end: Option<OutputOffset>,
+) -> Option<()> {
+    let size = end.map_or(aligned.bytes.len() as u32, |end| end.0).saturating_sub(start.0);
+    let (boundary, max_skip) = match request.extent {
+        Extent::Any => (request.boundary, request.max_skip),
+        Extent::Proportional(_) => {
+            (request.boundary.min(Boundary::covering(size)), request.max_skip)
+        }
+        Extent::Limited(_) => {
+            (request.boundary, Some(request.max_skip.unwrap_or(size).min(size.saturating_sub(1))))
+        }
+        Extent::Clear(_) => (request.boundary, Some(request.max_skip.unwrap_or(size).min(size))),
+    };
+    let gap = |address: u64| boundary.gap((address as u32).wrapping_sub(request.residue));
+    // Pads that serve no request come first, and a max skip counts from after them.
+    let padding = || match aligned
+        .pads
+        .partition_point(|pad| pad.offset < start.0)
+        .checked_sub(1)
+        .map(|last| aligned.pads[last])
+    {
+        _ if start.0 == 0 => (aligned.gap.len() as u32).saturating_sub(aligned.gap_lead),
+        Some(pad)
+            if pad.offset + pad.len == start.0
+                && !matches!(pad.setting, Setting::Fit | Setting::Spacer) =>
+        {
+            pad.len
+        }
+        _ => 0,
+    };
+    let address = entry + u64::from(start.0);
+    let is_excused = |most| gap(address.wrapping_sub(padding().into())) > most;
+    (aligned.alignment >= boundary && (gap(address) == 0 || max_skip.is_some_and(is_excused)))
+        .then_some(())
+}
+
+/// No guarded branch crosses or ends on 32 bytes.
+fn check_guards(
+    Case { code, aligned, entry, images, survey }: Case,
+    rules: &Rules,
+    proof: &Proof,
+) -> Result<(), CheckError> {
+    let guards = rules.guards();
+    if guards.is_empty() {
+        return Ok(());
+    }
+    let crosses = |at: OutputOffset, len: u32| {
+        aligned.alignment.bytes() < 32 || (entry + u64::from(at.0)) % 32 + u64::from(len) >= 32
+    };
+    let mut decoder = Decoder::new(code.arch, &aligned.bytes);
+    // A fused partner that is inside a whole sequence takes the branch in with it.
+    let is_open = |at: u32| !proof.glued.contains_any(at.saturating_sub(1)..at + 1);
+    let sources =
+        std::iter::successors(survey.starts.next_from(0), |&at| survey.starts.next_from(at + 1));
+    for at in sources.filter(|&at| is_open(at)).map(SourceOffset) {
+        let (fate, image) = (images.segment(at).fate, images.of(at));
+        let is_astray = decoder.decode_afresh(image.0).is_some_and(|inst| {
+            let is_guarded = Guarded::of(inst, &aligned.bytes[image.0 as usize..])
+                .is_some_and(|kind| guards.has(kind));
+            is_guarded
+                && (inst.flow != Flow::Branch || fate == Fate::Rewritten)
+                && crosses(image, inst.len)
+        });
+        if fate != Fate::Dropped && is_astray {
+            return Err(CheckError::MissedBoundary(at.0));
+        }
+    }
+    let is_added = |at: OutputOffset| {
+        images
+            .kept
+            .binary_search_by_key(&at, |&it| images.segments[it as usize].output.start)
+            .is_err()
+    };
+    let mut added =
+        proof.transfers.iter().filter(|it| guards.has(Guarded::Jmp) && is_added(it.from));
+    if added.any(|it| it.len.is_some_and(|len| crosses(it.from, len))) {
+        Err(CheckError::MissedBoundary(0))
+    } else {
+        Ok(())
+    }
+}

@@ -1,0 +1,189 @@
+//! Makes a function's report from what the phases left.
+
+use crate::cfg::{EdgeKind, Joint};
+use crate::plan;
+use crate::policy::Guards;
+use crate::sequence::Piece;
+use crate::weigh::Basis;
+use crate::{
+    Aligner, BlockReport, Cause, Cfg, Change, Counts, Detail, Edit, FunctionReport, Jump,
+    LoopReport, Pad, Setting, SourceOffset, Span, SpanKind,
+};
+
+impl Aligner {
+    /// Describes the last function aligned. Its name and address are the caller's to fill in.
+    pub fn report(&mut self, detail: Detail) -> FunctionReport {
+        let aligned = &self.aligned;
+        let mut report = FunctionReport {
+            size: aligned.bytes.len() as u32,
+            gap: aligned.gap.len() as u32,
+            gap_setting: aligned.gap_setting,
+            alignment: aligned.alignment,
+            counts: self.counts(),
+            ..FunctionReport::default()
+        };
+        if detail >= Detail::Pads {
+            report.pads =
+                aligned.pads.iter().map(|&pad| Pad { runs: self.runs_of(pad), ..pad }).collect();
+            let data = self.sequence.pieces.iter().enumerate().filter_map(|(position, piece)| {
+                let start = self.layout.offset(position).0;
+                Some(Span { range: start..start + piece.body_len, kind: piece.data? })
+            });
+            report.data = data.collect();
+            self.find_loops_late();
+            report.loop_decisions = self.fitter.decisions(&self.spans, &self.layout);
+            report.edits = self.edits();
+            self.describe_flow(&mut report, detail);
+        }
+        report
+    }
+
+    /// Describes `cfg` as it stands, with the padding that it has.
+    pub fn survey(&mut self, cfg: &Cfg, detail: Detail) -> FunctionReport {
+        self.take_as_it_is(cfg, Guards::NONE);
+        let (padding, data): (Vec<_>, _) =
+            cfg.spans.iter().cloned().partition(|span| span.kind == SpanKind::Padding);
+        let describe = |Span { range, .. }| {
+            let next = cfg.block_at(SourceOffset(range.start)).next().index();
+            let cause = match next < cfg.blocks.len() {
+                true => plan::cause(&self.sequence, &self.spans, next, Setting::Found),
+                false => Cause::Function,
+            };
+            let executed = self.sequence.is_fallen_into(next);
+            Pad {
+                offset: range.start,
+                len: range.len() as u32,
+                cause,
+                setting: Setting::Found,
+                executed,
+                runs: None,
+            }
+        };
+        let pads = padding.into_iter().map(describe).collect();
+        let mut report =
+            FunctionReport { size: cfg.source.size(), pads, data, ..FunctionReport::default() };
+        self.describe_flow(&mut report, detail);
+        report
+    }
+
+    fn count(&self, weight: f64) -> Option<u64> {
+        (self.weights.basis == Basis::Profile).then_some(weight as u64)
+    }
+
+    fn counts(&self) -> Option<Counts> {
+        let sum = |of: fn(&Piece) -> f64| self.sequence.pieces.iter().map(of).sum::<f64>() as u64;
+        Some(Counts {
+            record: self.matched?,
+            calls: self.weights.calls as u64,
+            taken_branches: sum(
+                |piece| if piece.branch.is_some() { piece.traffic.taken } else { 0.0 },
+            ),
+            bytes_run: sum(|piece| {
+                piece.traffic.runs * f64::from(piece.source_end() - piece.start)
+            }),
+        })
+    }
+
+    fn runs_of(&self, pad: Pad) -> Option<u64> {
+        let (slots, entry) = (&self.layout.slots, self.layout.slots[0].start);
+        let next = slots.partition_point(|slot| slot.start - entry <= pad.offset);
+        self.count(self.sequence.pieces[next - 1].traffic.falls)
+    }
+
+    fn describe_flow(&self, report: &mut FunctionReport, detail: Detail) {
+        let Self { sequence, spans, layout, loops, .. } = self;
+        let inner = spans
+            .all()
+            .filter(|(_, it)| it.is_innermost && sequence.pieces[it.top].joint != Joint::Glued);
+        for (region, span) in inner {
+            let Some(size) = layout.size_within(span.pieces(), LoopReport::MAX_SIZE) else {
+                report.uncounted_loops += 1;
+                continue;
+            };
+            let runs = self
+                .weights
+                .blocks
+                .get(loops.all[region].header.index())
+                .and_then(|&it| self.count(it));
+            report.loops.push(LoopReport {
+                offset: layout.offset(span.top).0,
+                span: layout.span(span.pieces()),
+                size,
+                depth: span.depth,
+                runs,
+            });
+        }
+        report.loops.sort_unstable_by_key(|found| found.offset);
+        if detail >= Detail::Blocks {
+            report.blocks = self.blocks();
+        }
+    }
+
+    fn blocks(&self) -> Vec<BlockReport> {
+        let Self { sequence, spans, layout, .. } = self;
+        let jump = |position: usize, weight: f64| Jump {
+            to: layout.offset(position).0,
+            count: self.count(weight),
+        };
+        let describe = |(position, piece): (usize, &Piece)| BlockReport {
+            offset: layout.offset(position).0,
+            len: if piece.is_code() { layout.slots[position].size } else { 0 },
+            falls_through: piece.falls_through,
+            falls: self.count(piece.traffic.falls),
+            jumps: Vec::from_iter(
+                piece.branch.map(|it| jump(it.target as usize, piece.traffic.taken)),
+            ),
+            loop_depth: spans.depth(position),
+            is_loop_top: spans.is_top(position),
+        };
+        let mut blocks: Vec<_> = sequence.pieces.iter().enumerate().map(describe).collect();
+        for (index, edge) in sequence.edges.iter().enumerate() {
+            if matches!(edge.kind, EdgeKind::Case | EdgeKind::Hidden) {
+                let weight = self.weights.edges.get(index).copied().unwrap_or_default();
+                blocks[sequence.entry_of(edge.from)]
+                    .jumps
+                    .push(jump(sequence.entry_of(edge.to), weight));
+            }
+        }
+        blocks.retain(|block| block.len > 0);
+        blocks
+    }
+
+    /// What was done to the order and the branches.
+    fn edits(&self) -> Vec<Edit> {
+        let (pieces, mut edits) = (&self.sequence.pieces, Vec::new());
+        let stayed = stayed_in_order(pieces);
+        for (position, piece) in pieces.iter().enumerate() {
+            let offset = self.layout.offset(position).0;
+            let follows_on = position > 0
+                && !stayed[position - 1]
+                && pieces[position - 1].source_end() <= piece.start
+                && pieces[position - 1].block.next() >= piece.block;
+            if !stayed[position] && !follows_on && piece.is_code() {
+                edits.push(Edit { offset, change: Change::Moved { from: piece.start.0 } });
+            }
+            edits.extend(piece.probe.map(|_| Edit { offset, change: Change::Probe }));
+            let change = piece.branch.and_then(|branch| match branch.source_len {
+                0 => Some(Change::AddedJump),
+                _ => branch.is_inverted.then_some(Change::Inverted),
+            });
+            edits.extend(change.map(|change| Edit { offset: offset + piece.body_len, change }));
+        }
+        edits
+    }
+}
+
+/// For each piece, whether it is among the most that are still in the host's order.
+fn stayed_in_order(pieces: &[Piece]) -> Vec<bool> {
+    // The last piece of the best run of each length, and the piece before each in its run.
+    let (mut ends, mut before) = (Vec::<usize>::new(), Vec::with_capacity(pieces.len()));
+    for (position, piece) in pieces.iter().enumerate() {
+        let len = ends.partition_point(|&end| pieces[end].start <= piece.start);
+        before.push(len.checked_sub(1).map(|shorter| ends[shorter]));
+        if len == ends.len() { ends.push(position) } else { ends[len] = position }
+    }
+    let mut stayed = vec![false; pieces.len()];
+    std::iter::successors(ends.last().copied(), |&position| before[position])
+        .for_each(|it| stayed[it] = true);
+    stayed
+}

@@ -1,0 +1,130 @@
+//! `--for=GLOB`: flags that reach only some functions.
+
+use super::{Explanation, Policy, PolicyError, Rules};
+use glob::Pattern;
+use std::borrow::Cow;
+
+/// The flags after one `--for`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Aim {
+    pub glob: Glob,
+    pub flags: Policy,
+}
+
+/// A policy's aims, resolved.
+#[derive(Clone, Debug)]
+pub(super) struct Aims {
+    pub policy: Policy,
+    /// For each aim, the rules for a function that it alone matches.
+    pub rules: Vec<Rules>,
+}
+
+/// The pattern of a `--for`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Glob(pub Pattern);
+
+impl Glob {
+    /// Wasmtime's `wasm[0]::function[7]::f` also answers to `f`, and a name with brackets in it to
+    /// itself.
+    pub fn matches(&self, name: &str) -> bool {
+        let own = name.rsplit_once("]::").map_or(name, |(_, own)| own);
+        [name, own].iter().any(|name| self.0.matches(name) || self.0.as_str() == *name)
+    }
+}
+
+impl std::fmt::Display for Glob {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "--for={}", self.0)
+    }
+}
+
+impl Policy {
+    /// The flags before the first `--for`, with those of `aims` on top.
+    pub(super) fn with_aims<'a>(&self, aims: impl IntoIterator<Item = &'a Aim>) -> Self {
+        let mut policy = Self { aims: Vec::new(), ..self.clone() };
+        for Aim { flags, .. } in aims {
+            macro_rules! overlay {
+                ($($field:ident)*) => {
+                    // Naming every field makes a new one an error here, until it is listed.
+                    let Self { $($field,)* aims: _, profiles: _, strict: _, unchecked: _ } = flags;
+                    $(policy.$field = $field.clone().or(policy.$field);)*
+                };
+            }
+            overlay!(preset functions jumps loops labels all_blocks no_fallthrough_blocks prefalign
+                min_functions limit_functions max_bytes short_branches fit_loops guard_branches
+                guarded_kinds ordering profile_use profile_generate fill opt_level ecoff);
+        }
+        policy
+    }
+}
+
+impl Rules {
+    /// Resolves the aims of `policy`, whose other flags gave these rules.
+    pub(super) fn aim(mut self, policy: &Policy) -> Result<Self, PolicyError> {
+        if policy.aims.is_empty() {
+            return Ok(self);
+        }
+        let mut aims = Aims { policy: policy.clone(), rules: Vec::new() };
+        for aim in &policy.aims {
+            let rules = policy.with_aims([aim]).resolve_in(&self.context)?;
+            let own = rules.explanations.iter().filter(|line| !self.explanations.contains(line));
+            let glob = &aim.glob;
+            let lines: Vec<_> = own
+                .map(|line| Explanation {
+                    source: format!("{glob} {}", line.source),
+                    setting: None,
+                    ..line.clone()
+                })
+                .collect();
+            self.explanations.extend(lines);
+            aims.rules.push(rules);
+        }
+        self.aims = Some(Box::new(aims));
+        self.adopt_notes_of_aims();
+        Ok(self)
+    }
+
+    pub(super) fn adopt_notes_of_aims(&mut self) {
+        for note in self.aims.iter().flat_map(|aims| &aims.rules).flat_map(|rules| &rules.notes) {
+            if !self.notes.contains(note) {
+                self.notes.push(note.clone());
+            }
+        }
+    }
+
+    /// These rules, and those of each aim.
+    pub(super) fn all(&self) -> impl Iterator<Item = &Self> {
+        std::iter::once(self).chain(self.aims.iter().flat_map(|aims| &aims.rules))
+    }
+
+    /// Whether they depend on a function's name.
+    pub fn is_aimed(&self) -> bool {
+        self.aims.is_some()
+    }
+
+    /// The rules for the function called `name`.
+    pub fn for_function(&self, name: &str) -> Cow<'_, Self> {
+        let Some(Aims { policy, rules }) = self.aims.as_deref() else { return Cow::Borrowed(self) };
+        let matching = || policy.aims.iter().zip(rules).filter(|(aim, _)| aim.glob.matches(name));
+        match (matching().next(), matching().count()) {
+            (None, _) => Cow::Borrowed(self),
+            (Some((_, rules)), 1) => Cow::Borrowed(rules),
+            // Each flag was accepted with its own aim, so only a note could fail, under `--strict`.
+            _ => {
+                let lenient =
+                    Policy { strict: false, ..policy.with_aims(matching().map(|(aim, _)| aim)) };
+                let rules = lenient.resolve_in(&self.context).expect("each aim resolved alone");
+                Cow::Owned(Self {
+                    strict: self.strict,
+                    checks: self.checks,
+                    host_floor: self.host_floor,
+                    ..rules
+                })
+            }
+        }
+    }
+
+    pub(crate) fn globs(&self) -> impl Iterator<Item = &Glob> {
+        self.aims.iter().flat_map(|aims| &aims.policy.aims).map(|aim| &aim.glob)
+    }
+}

@@ -1,0 +1,244 @@
+//! The shape of a function's control flow, and the counters that go with it.
+//!
+//! Other CPU features or registers move instructions between edges, and so add or remove blocks
+//! that only pass control on, and turn branches round. So a shape holds only *decisions*: two-way
+//! branches and dispatches, and which decision each outcome leads to. A branch's outcomes are
+//! listed by its test and not by which is taken. A branch to a trap stub decides nothing.
+//!
+//! Every outcome has a counter of its own. Fewer would do if all that entered a block left it, but
+//! a call may exit or throw, and a host may read the counters at any time.
+
+use crate::cfg::EdgeKind;
+use crate::ids::refill;
+use crate::weigh::{Basis, Weights};
+use crate::{BlockId, Cfg, Terminator};
+
+/// What a counter counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Counter {
+    Calls,
+    /// The runs of a block that no decision leads to: a handler, or part of an endless loop.
+    Arrivals(BlockId),
+    /// One outcome of a block's branch: taken, or not.
+    Outcome(BlockId, bool),
+    /// A dispatch to a target. Of several entries for one target, the first gets all the counts.
+    Case(BlockId, BlockId),
+}
+
+/// What a block leads to, past all that only pass control on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Lead {
+    Unknown,
+    /// It is on the path being followed.
+    Pending,
+    End,
+    Decision(u32),
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Shape {
+    pub hash: u64,
+    pub counters: Vec<Counter>,
+    /// For each block, the counter of its arrivals, if it has one.
+    pub arrivals: Vec<Option<u32>>,
+    /// For each block that decides, its first counter.
+    pub outcomes: Vec<Option<u32>>,
+    leads: Vec<Lead>,
+    decisions: Vec<BlockId>,
+    handlers: Vec<BlockId>,
+    /// The blocks that pass control on and where to, each after the one that it passes to.
+    passes: Vec<(BlockId, BlockId)>,
+}
+
+/// Stirs `word` into `hash`. Stored profiles depend on this.
+pub(crate) const fn stir(hash: u64, word: u64) -> u64 {
+    (hash.rotate_left(super::STIR_ROTATION) ^ word).wrapping_mul(super::STIR_FACTOR)
+}
+
+impl Shape {
+    pub fn find(&mut self, cfg: &Cfg) {
+        refill(&mut self.leads, cfg.blocks.len(), Lead::Unknown);
+        refill(&mut self.arrivals, cfg.blocks.len(), None);
+        refill(&mut self.outcomes, cfg.blocks.len(), None);
+        self.decisions.clear();
+        self.handlers.clear();
+        self.passes.clear();
+        refill(&mut self.counters, 1, Counter::Calls);
+        self.hash = cfg.source.arch.target().name.bytes().map(u64::from).fold(0, stir);
+        self.follow(cfg, BlockId::ENTRY);
+        let (mut decided, mut handled) = (0, 0);
+        loop {
+            if let Some(&block) = self.decisions.get(decided) {
+                decided += 1;
+                self.decide(cfg, block);
+            } else if let Some(&handler) = self.handlers.get(handled) {
+                handled += 1;
+                if self.count_arrivals(handler) {
+                    self.follow(cfg, handler);
+                }
+            } else {
+                break;
+            }
+        }
+    }
+
+    fn count_arrivals(&mut self, block: BlockId) -> bool {
+        let is_new = self.arrivals[block].is_none();
+        if is_new {
+            self.arrivals[block] = Some(self.counters.len() as u32);
+            self.counters.push(Counter::Arrivals(block));
+            self.hash = stir(self.hash, u64::MAX);
+        }
+        is_new
+    }
+
+    fn decide(&mut self, cfg: &Cfg, block: BlockId) {
+        let first = self.counters.len();
+        self.outcomes[block] = Some(first as u32);
+        if let Terminator::Branches { test, .. } = cfg.blocks[block].terminator {
+            let is_negated = test.0 & (cfg.source.arch.target().branching.sense_bit)(test) != 0;
+            self.counters.extend(
+                [!is_negated, is_negated].map(|is_taken| Counter::Outcome(block, is_taken)),
+            );
+        } else {
+            self.counters.extend(cfg.cases_of(block).map(|target| Counter::Case(block, target)));
+        }
+        self.hash = stir(self.hash, (self.counters.len() - first) as u64);
+        for counter in first..self.counters.len() {
+            self.follow(cfg, self.counters[counter].target(cfg));
+        }
+    }
+
+    /// Follows control from `start` to the next decision, and adds that to the hash.
+    fn follow(&mut self, cfg: &Cfg, start: BlockId) {
+        let (first, mut block) = (self.passes.len(), start);
+        let lead = loop {
+            match self.leads.get(block.index()) {
+                None => break Lead::End,
+                Some(Lead::Unknown) => {}
+                Some(Lead::Pending) => {
+                    self.handlers.extend(Some(block).filter(|&block| !cfg.is_glued(block)));
+                    break Lead::End;
+                }
+                Some(&known) => break known,
+            }
+            let hidden =
+                cfg.edges[cfg.edges_of(block)].iter().filter(|edge| edge.kind == EdgeKind::Hidden);
+            self.handlers.extend(hidden.map(|edge| edge.to).filter(|&to| !cfg.is_glued(to)));
+            match step(cfg, block) {
+                Step::Passes(next) => {
+                    self.leads[block] = Lead::Pending;
+                    self.passes.push((block, next));
+                    block = next;
+                }
+                Step::Ends => self.leads[block] = Lead::End,
+                Step::Decides => {
+                    self.leads[block] = Lead::Decision(self.decisions.len() as u32);
+                    self.decisions.push(block);
+                }
+            }
+        };
+        self.passes[first..].reverse();
+        self.passes[first..].iter().for_each(|&(block, _)| self.leads[block] = lead);
+        self.hash = stir(
+            self.hash,
+            if let Lead::Decision(number) = lead { 1 + u64::from(number) } else { 0 },
+        );
+    }
+
+    /// Turns one count for each counter into the weights of all blocks and edges.
+    pub fn weigh(&self, cfg: &Cfg, counts: &[u64], weights: &mut Weights) {
+        weights.begin(cfg, Basis::Profile);
+        let send = |weights: &mut Weights,
+                    from: BlockId,
+                    to: BlockId,
+                    kind: Option<EdgeKind>,
+                    count: f64| {
+            let edges = cfg.edges_of(from);
+            let own = &cfg.edges[edges.clone()];
+            // Cases are sorted, and come after any other edge.
+            let cases = own.partition_point(|edge| edge.kind != EdgeKind::Case || edge.to < to);
+            let mut near = own
+                .iter()
+                .enumerate()
+                .skip(if kind == Some(EdgeKind::Case) { cases } else { 0 })
+                .take(2);
+            if let Some((index, _)) =
+                near.find(|(_, edge)| edge.to == to && kind.is_none_or(|it| it == edge.kind))
+            {
+                weights.edges[edges.start + index] += count;
+                weights.blocks[to] += if self.arrivals[to].is_none() { count } else { 0.0 };
+            }
+        };
+        for (counter, count) in self.counters.iter().zip(counts.iter().map(|&count| count as f64)) {
+            match *counter {
+                Counter::Calls => {
+                    weights.calls = count;
+                    weights.blocks[BlockId::ENTRY] +=
+                        if self.arrivals[BlockId::ENTRY].is_none() { count } else { 0.0 };
+                }
+                Counter::Arrivals(block) => {
+                    weights.blocks[block] = count;
+                    if let Step::Passes(next) = step(cfg, block) {
+                        send(weights, block, next, None, count);
+                    }
+                }
+                Counter::Outcome(block, is_taken) => {
+                    let kind = if is_taken { EdgeKind::Taken } else { EdgeKind::Falls };
+                    send(weights, block, counter.target(cfg), Some(kind), count);
+                }
+                Counter::Case(block, target) => {
+                    send(weights, block, target, Some(EdgeKind::Case), count)
+                }
+            }
+        }
+        for &(block, next) in
+            self.passes.iter().rev().filter(|&&(block, _)| self.arrivals[block].is_none())
+        {
+            send(weights, block, next, None, weights.blocks[block]);
+        }
+        weights.finish_counts();
+    }
+}
+
+impl Counter {
+    /// The block that runs next.
+    fn target(self, cfg: &Cfg) -> BlockId {
+        match self {
+            Self::Calls => BlockId::ENTRY,
+            Self::Arrivals(block) | Self::Case(_, block) => block,
+            Self::Outcome(block, is_taken) => match cfg.blocks[block].terminator {
+                Terminator::Branches { taken, .. } if is_taken => taken,
+                _ => block.next(),
+            },
+        }
+    }
+}
+
+enum Step {
+    Passes(BlockId),
+    Decides,
+    Ends,
+}
+
+fn step(cfg: &Cfg, block: BlockId) -> Step {
+    // A veneer or a two-way branch's `jmp` may stand before a stub.
+    let traps = |to: BlockId| {
+        let hops = std::iter::successors(Some(to), |to| cfg.blocks.get(to.index())?.only_jumps());
+        hops.take(3).any(|to| to.index() < cfg.blocks.len() && cfg.is_trap_stub(to))
+    };
+    match cfg.blocks[block].terminator {
+        Terminator::Falls(next) | Terminator::Jumps(next) => Step::Passes(next),
+        Terminator::Branches { taken, otherwise, .. } => match () {
+            () if cfg.is_pinned(block) || cfg.is_glued(otherwise) || traps(taken) => {
+                Step::Passes(otherwise)
+            }
+            () if traps(otherwise) => Step::Passes(taken),
+            () => Step::Decides,
+        },
+        Terminator::Dispatches if cfg.cases_of(block).next().is_some() => Step::Decides,
+        // A stack switch goes on from the instruction after it.
+        Terminator::Dispatches if cfg.is_glued(block.next()) => Step::Passes(block.next()),
+        Terminator::Dispatches | Terminator::Ends | Terminator::Traps => Step::Ends,
+    }
+}

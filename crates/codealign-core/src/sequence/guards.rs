@@ -1,0 +1,76 @@
+//! Cuts out the instructions that the JCC rule guards, so that each can have a pad of its own.
+
+use super::{Piece, Traffic};
+use crate::cfg::Joint;
+use crate::policy::{Guarded, Guards};
+use crate::target::{Decoder, Flow, Test};
+use crate::{Cfg, SourceOffset};
+
+/// Appends `rest` to `pieces`, cut before and after each instruction or fused pair that is guarded.
+pub(super) fn cut(cfg: &Cfg, guards: Guards, mut rest: Piece, pieces: &mut Vec<Piece>) {
+    let code = &cfg.source;
+    let fuses = code.arch.target().fuses.unwrap_or(|_| false);
+    // Where the guarded run starts, if the conditional branch at `start..end` is guarded.
+    let conditional = |previous: Option<u32>, start: u32, end: u32| {
+        let partner = previous
+            .filter(|&partner| guards.has(Guarded::Fused) && fuses(code.slice(partner..end)));
+        guards.has(Guarded::Jcc).then(|| partner.unwrap_or(start))
+    };
+    let (mut decoder, mut at, mut previous) =
+        (Decoder::new(code.arch, &code.bytes), rest.start.0, None);
+    while let Some(inst) = decoder.decode(at).filter(|_| at < rest.end.0) {
+        let end = at + inst.len;
+        let start = match Guarded::of(inst, code.slice(at..end)) {
+            Some(Guarded::Jcc)
+                if (code.arch.target().branching.read)(code.slice(at..end)).is_none() =>
+            {
+                None
+            }
+            Some(Guarded::Jcc) => conditional(previous, at, end),
+            kind => kind.filter(|&kind| guards.has(kind)).map(|_| at),
+        };
+        (previous, at) = (Some(at).filter(|_| inst.flow == Flow::Next), end);
+        let Some(start) = start else { continue };
+        split(cfg, &mut rest, start, pieces);
+        rest.is_guarded = true;
+        if end < rest.source_end().0 {
+            split(cfg, &mut rest, end, pieces);
+        }
+    }
+    let start = rest.branch.and_then(|branch| match branch.test {
+        Test::ALWAYS => guards.has(Guarded::Jmp).then_some(at),
+        _ => conditional(previous, at, rest.source_end().0),
+    });
+    if let Some(start) = start {
+        split(cfg, &mut rest, start, pieces);
+        rest.is_guarded = true;
+    }
+    pieces.push(rest);
+}
+
+/// Moves what comes before `at`, if anything does, from `rest` to `pieces`.
+fn split(cfg: &Cfg, rest: &mut Piece, at: u32, pieces: &mut Vec<Piece>) {
+    let at = SourceOffset(at);
+    let after = rest.end - at;
+    if after < rest.body_len {
+        let traffic = Traffic { taken: 0.0, falls: rest.traffic.runs, ..rest.traffic };
+        pieces.push(Piece {
+            end: at,
+            body_len: rest.body_len - after,
+            branch: None,
+            falls_through: true,
+            traffic,
+            ..*rest
+        });
+        let joint = if cfg.glued.contains(at.0) { Joint::Glued } else { Joint::Inner };
+        *rest = Piece {
+            start: at,
+            probe: None,
+            body_len: after,
+            joint,
+            is_target: false,
+            is_guarded: false,
+            ..*rest
+        };
+    }
+}

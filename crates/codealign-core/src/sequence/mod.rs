@@ -1,0 +1,292 @@
+//! The blocks in their final order, with the branches that this order needs.
+//!
+//! A *piece* is a run of source bytes, or a probe, with at most one branch after it. Most blocks
+//! are one piece. A *position* is a piece's index, and the later phases speak only of those.
+
+mod guards;
+mod probes;
+mod spans;
+
+use crate::cfg::{Edge, EdgeKind, Joint};
+use crate::ids::refill;
+use crate::order::Order;
+use crate::policy::Guards;
+use crate::profile::Shape;
+use crate::target::{CounterAt, Form, Test};
+use crate::weigh::{Basis, Weights};
+use crate::{Arch, Block, BlockId, Cfg, SourceOffset, SpanKind, Terminator};
+pub(crate) use spans::{LoopSpan, LoopSpans};
+
+/// A direct branch or jump that is written anew.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Branch {
+    pub test: Test,
+    /// The position that it goes to.
+    pub target: u32,
+    /// The size of the source's branch that it stands for; 0 if it was added.
+    pub source_len: u8,
+    pub is_inverted: bool,
+    pub forms: &'static [Form],
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Piece {
+    pub block: BlockId,
+    /// The source bytes that are copied. The source's branch, if any, follows them.
+    pub start: SourceOffset,
+    pub end: SourceOffset,
+    /// The counter that it adds to, in place of copying anything.
+    pub probe: Option<u32>,
+    /// Its size without its branch.
+    pub body_len: u32,
+    pub branch: Option<Branch>,
+    /// `None` for code.
+    pub data: Option<SpanKind>,
+    pub joint: Joint,
+    pub falls_through: bool,
+    /// Whether anything branches to it or takes its address.
+    pub is_target: bool,
+    /// Whether the JCC rule keeps it off a boundary.
+    pub is_guarded: bool,
+    /// How often it runs, takes its branch, and falls through; zero with no weights.
+    pub traffic: Traffic,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Traffic {
+    pub runs: f64,
+    pub taken: f64,
+    pub falls: f64,
+}
+
+impl Piece {
+    /// Its size with its branch, if any, in a given form.
+    #[inline]
+    pub fn size(&self, form: u8) -> u32 {
+        self.body_len + self.branch.map_or(0, |branch| branch.forms[usize::from(form)].len.into())
+    }
+
+    pub fn is_code(&self) -> bool {
+        self.data.is_none()
+    }
+
+    /// The end of the source bytes that it stands for.
+    #[inline]
+    pub fn source_end(&self) -> SourceOffset {
+        self.end + self.branch.map_or(0, |branch| branch.source_len.into())
+    }
+}
+
+/// How a function is counted.
+#[derive(Clone, Copy)]
+pub(crate) struct Counting<'a> {
+    pub shape: &'a Shape,
+    pub first_counter: CounterAt,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Sequence {
+    pub arch: Arch,
+    pub pieces: Vec<Piece>,
+    /// The position at which control enters each block, or its destination. After the blocks'
+    /// come those of probes that a branch goes to.
+    pub entries: Vec<u32>,
+    /// The CFG's edges, which a report may need after the CFG has gone.
+    pub edges: Vec<Edge>,
+    pub block_count: usize,
+    /// The start and end of each jump that was dropped, and the block that it went to.
+    pub dropped: Vec<(SourceOffset, SourceOffset, BlockId)>,
+    /// The position of the probe for each dispatch and target, sorted.
+    pub cases: Vec<((BlockId, BlockId), u32)>,
+    pub is_in_hosts_order: bool,
+    pub first_counter: Option<CounterAt>,
+    probe_len: u32,
+}
+
+/// What a sequence is made from.
+#[derive(Clone, Copy)]
+pub(crate) struct Parts<'a> {
+    pub cfg: &'a Cfg,
+    pub order: &'a Order,
+    pub weights: &'a Weights,
+    pub guards: Guards,
+    pub counting: Option<Counting<'a>>,
+}
+
+impl Sequence {
+    pub fn make(&mut self, parts: Parts) {
+        let Parts { cfg, order, .. } = parts;
+        (self.arch, self.block_count, self.is_in_hosts_order) =
+            (cfg.source.arch, cfg.blocks.len(), order.is_hosts);
+        self.pieces.clear();
+        self.dropped.clear();
+        self.edges.clone_from(&cfg.edges);
+        refill(&mut self.entries, cfg.blocks.len(), 0);
+        self.begin_probes(parts);
+        for (index, &id) in order.blocks.iter().enumerate() {
+            self.entries[id] = self.pieces.len() as u32;
+            let mut piece = self.body(parts, id);
+            if let Some(counting) = parts.counting
+                && self.push_counted(parts, counting, &mut piece)
+            {
+                continue;
+            }
+            self.push_terminated(parts, piece, order.blocks.get(index + 1).copied());
+        }
+        for (id, block) in
+            BlockId::all(cfg.blocks.len()).zip(&cfg.blocks).filter(|_| !order.is_hosts)
+        {
+            if order.destinations[id] != id {
+                self.entries[id] = self.entries[order.destinations[id]];
+                self.dropped.push((block.start, block.end, id));
+            }
+        }
+        self.resolve_targets(order);
+    }
+
+    /// Whether control can run into a pad before `position`.
+    #[inline]
+    pub fn is_fallen_into(&self, position: usize) -> bool {
+        position > 0 && self.pieces[position - 1].falls_through
+    }
+
+    /// The position at which control enters a block.
+    #[inline]
+    pub fn entry_of(&self, block: BlockId) -> usize {
+        self.entries[block] as usize
+    }
+
+    #[inline]
+    fn body(&self, Parts { cfg, weights, order, .. }: Parts, id: BlockId) -> Piece {
+        let block: &Block = &cfg.blocks[id];
+        let traffic = match weights.basis {
+            Basis::None => Traffic::default(),
+            _ => {
+                let (taken, falls) = weights.outcomes(cfg, id);
+                Traffic { runs: weights.blocks[id], taken, falls }
+            }
+        };
+        Piece {
+            block: id,
+            start: block.start,
+            end: block.body_end,
+            probe: None,
+            body_len: block.body_end - block.start,
+            branch: None,
+            data: block.data,
+            joint: block.joint,
+            falls_through: block.falls_through(),
+            is_target: block.is_target && order.is_hosts,
+            is_guarded: false,
+            traffic,
+        }
+    }
+
+    /// A branch to `entry`, an index of [`entries`](Self::entries), until targets are resolved.
+    #[inline]
+    fn branch(
+        &self,
+        test: Test,
+        entry: usize,
+        source_len: u32,
+        is_inverted: bool,
+    ) -> Option<Branch> {
+        let branching = &self.arch.target().branching;
+        let test = if is_inverted { branching.invert(test) } else { test };
+        let (target, source_len, forms) = (entry as u32, source_len as u8, (branching.forms)(test));
+        Some(Branch { test, target, source_len, is_inverted, forms })
+    }
+
+    /// Adds a block's piece, with whatever branches take it to its successors when `next` follows.
+    #[inline]
+    fn push_terminated(&mut self, parts: Parts, mut piece: Piece, next: Option<BlockId>) {
+        let Parts { cfg, order, .. } = parts;
+        let (id, Traffic { taken: took, falls, .. }) = (piece.block, piece.traffic);
+        let len = cfg.blocks[id].end - piece.end;
+        let is_next = |to: BlockId| Some(order.destinations[to]) == next;
+        let is_free = !order.is_hosts && !cfg.is_pinned(id);
+        let onward = match cfg.blocks[id].terminator {
+            Terminator::Falls(to) => Some(to),
+            Terminator::Jumps(to) if is_free && is_next(to) => {
+                self.dropped.push((piece.end, piece.end + len, to));
+                piece.falls_through = true;
+                piece.traffic = Traffic { taken: 0.0, falls: took, ..piece.traffic };
+                None
+            }
+            Terminator::Jumps(to) => {
+                piece.branch = self.branch(Test::ALWAYS, to.index(), len, false);
+                None
+            }
+            Terminator::Branches { test, taken, otherwise } => {
+                // If neither is next, the branch takes the commoner and a jump the rarer.
+                let inverts = is_free && !is_next(otherwise) && (is_next(taken) || falls > took);
+                let (target, onward) =
+                    if inverts { (otherwise, taken) } else { (taken, otherwise) };
+                if inverts {
+                    piece.traffic = Traffic { taken: falls, falls: took, ..piece.traffic };
+                }
+                piece.branch = self.branch(test, target.index(), len, inverts);
+                Some(onward)
+            }
+            Terminator::Dispatches | Terminator::Ends | Terminator::Traps => None,
+        };
+        self.push(parts, piece);
+        if let Some(to) = onward.filter(|&to| !order.is_hosts && !is_next(to)) {
+            self.push_jump(parts, &piece, to, None);
+        }
+    }
+
+    /// Adds a jump that `after` falls into, with a probe before it if there is a `counter`.
+    fn push_jump(&mut self, parts: Parts, after: &Piece, to: BlockId, counter: Option<u32>) {
+        let runs = after.traffic.falls;
+        let jump = Piece {
+            branch: self.branch(Test::ALWAYS, to.index(), 0, false),
+            falls_through: false,
+            traffic: Traffic { runs, taken: runs, falls: 0.0 },
+            ..self.added(after.block, after.source_end(), counter)
+        };
+        self.push(parts, jump);
+    }
+
+    /// A piece that the source does not have: a probe, or with no counter nothing yet.
+    fn added(&self, block: BlockId, at: SourceOffset, probe: Option<u32>) -> Piece {
+        Piece {
+            block,
+            start: at,
+            end: at,
+            probe,
+            body_len: if probe.is_some() { self.probe_len } else { 0 },
+            branch: None,
+            data: None,
+            joint: Joint::Inner,
+            falls_through: true,
+            is_target: false,
+            is_guarded: false,
+            traffic: Traffic::default(),
+        }
+    }
+
+    #[inline]
+    fn push(&mut self, Parts { cfg, guards, .. }: Parts, piece: Piece) {
+        if guards.is_empty() || !piece.is_code() {
+            self.pieces.push(piece);
+        } else {
+            guards::cut(cfg, guards, piece, &mut self.pieces);
+        }
+    }
+
+    fn resolve_targets(&mut self, order: &Order) {
+        for position in 0..self.pieces.len() {
+            if let Some(branch) = &mut self.pieces[position].branch {
+                branch.target = self.entries[branch.target as usize];
+                let target = branch.target as usize;
+                self.pieces[target].is_target = true;
+            }
+        }
+        let indirect =
+            self.edges.iter().filter(|edge| matches!(edge.kind, EdgeKind::Case | EdgeKind::Hidden));
+        for edge in indirect.filter(|_| !order.is_hosts) {
+            self.pieces[self.entries[edge.to] as usize].is_target = true;
+        }
+    }
+}

@@ -1,0 +1,79 @@
+//! Puts a probe on each way that has a counter. Counting code keeps the host's order.
+
+use super::{Counting, Parts, Piece, Sequence};
+use crate::cfg::Joint;
+use crate::profile::Counter;
+use crate::{BlockId, SourceOffset, SpanKind, Terminator};
+use std::collections::BTreeMap;
+
+impl Sequence {
+    pub(super) fn begin_probes(&mut self, parts: Parts) {
+        self.cases.clear();
+        self.first_counter = parts.counting.map(|counting| counting.first_counter);
+        if let Some((counter, probing)) =
+            self.first_counter.zip(self.arch.target().probing.as_ref())
+        {
+            let mut sample = Vec::new();
+            (probing.write)(&mut sample, counter);
+            self.probe_len = sample.len() as u32;
+            // Ahead of the prologue, so that a loop back to the entry does not count as a call.
+            self.pieces.push(Piece {
+                joint: Joint::Leader,
+                ..self.added(BlockId::ENTRY, SourceOffset(0), Some(0))
+            });
+        }
+    }
+
+    /// Adds the probes of `piece`'s block. Returns whether it has added the piece too.
+    pub(super) fn push_counted(
+        &mut self,
+        parts: Parts,
+        Counting { shape, .. }: Counting,
+        piece: &mut Piece,
+    ) -> bool {
+        let (cfg, id) = (parts.cfg, piece.block);
+        if let Some(counter) = shape.arrivals[id] {
+            self.pieces.push(Piece {
+                joint: piece.joint,
+                is_target: true,
+                ..self.added(id, piece.start, Some(counter))
+            });
+            (piece.joint, piece.is_target) = (Joint::Inner, false);
+        }
+        match (cfg.blocks[id].terminator, shape.outcomes[id]) {
+            // The opposite branch steps over the taken way's probe and jump.
+            (Terminator::Branches { test, taken, .. }, Some(first)) => {
+                let is_taken_first = shape.counters[first as usize] == Counter::Outcome(id, true);
+                let (if_taken, if_not) =
+                    if is_taken_first { (first, first + 1) } else { (first + 1, first) };
+                piece.branch =
+                    self.branch(test, self.entries.len(), cfg.blocks[id].end - piece.end, true);
+                self.push(parts, *piece);
+                self.push_jump(parts, piece, taken, Some(if_taken));
+                self.entries.push(self.pieces.len() as u32);
+                self.pieces.push(self.added(id, piece.source_end(), Some(if_not)));
+            }
+            // Each entry leads to a probe and a jump, which follow the table.
+            _ if piece.data == Some(SpanKind::Table) => {
+                let dispatch = BlockId(id.0 - 1);
+                let Some(first) = shape.outcomes[dispatch] else { return false };
+                let mut counters = BTreeMap::new();
+                (first..)
+                    .zip(cfg.cases_of(dispatch))
+                    .for_each(|(counter, target)| _ = counters.entry(target).or_insert(counter));
+                self.pieces.push(*piece);
+                for (target, counter) in counters {
+                    self.cases.push(((dispatch, target), self.pieces.len() as u32));
+                    self.push_jump(
+                        parts,
+                        &Piece { block: dispatch, ..*piece },
+                        target,
+                        Some(counter),
+                    );
+                }
+            }
+            _ => return false,
+        }
+        true
+    }
+}

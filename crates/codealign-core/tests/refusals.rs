@@ -1,0 +1,227 @@
+//! Output that is written by hand to look right, and that the checker must refuse.
+
+use CheckError::*;
+use codealign_core::Arch::{Aarch64, Alpha, X86_64};
+use codealign_core::Fate::{Copied, Dropped, Rewritten};
+use codealign_core::target::CounterAt;
+use codealign_core::*;
+use std::ops::Range;
+
+const COUNT: &str = "-fprofile-generate=unused";
+const NOP: u32 = 0xd503_201f;
+const RET: u32 = 0xd65f_03c0;
+const LDXR: u32 = 0xc85f_7c01;
+const STXR: u32 = 0xc802_7c03;
+/// `jne 1f; clc; ret; 1: stc; ret`.
+const FORK: &[u8] = &[0x75, 2, 0xf8, 0xc3, 0xf9, 0xc3];
+
+fn b(words: i32) -> u32 {
+    0x1400_0000 | words as u32 & 0x3ff_ffff
+}
+
+fn cbnz(words: i32) -> u32 {
+    0xb500_0001 | (words as u32 & 0x7ffff) << 5
+}
+
+fn words(words: &[u32]) -> Vec<u8> {
+    words.iter().flat_map(|word| word.to_le_bytes()).collect()
+}
+
+fn code(arch: Arch, bytes: &[u8]) -> Code {
+    Code { arch, bytes: bytes.to_vec(), has_no_red_zone: true, ..Code::default() }
+}
+
+fn rules(arch: Arch, flags: &str) -> Rules {
+    format!("--preset=none {flags}")
+        .parse::<Policy>()
+        .unwrap()
+        .resolve(arch, OptLevel::Speed)
+        .unwrap()
+}
+
+fn real(code: &Code, flags: &str) -> Result<Aligned, Error> {
+    let extras = Extras {
+        profile_name: Some("f"),
+        counters: Some(&|_| CounterAt::Relocated),
+        ..Extras::default()
+    };
+    Aligner::default()
+        .align_with(&Cfg::of(code.clone())?, &rules(code.arch, flags), Start::At(0), extras)
+        .cloned()
+}
+
+fn shuffled_fork() -> Aligned {
+    let shuffles =
+        (0..).map(|seed| real(&code(X86_64, FORK), &format!("-fshuffle-blocks={seed}")).unwrap());
+    shuffles.take(99).find(|it| it.offsets.start(4) < it.offsets.start(2)).unwrap()
+}
+
+/// Output whose offset map admits to moving and reordering.
+fn claim(bytes: &[u8], segments: &[(Range<u32>, Range<u32>, Fate)]) -> Aligned {
+    let segment = |(source, output, fate): &(Range<u32>, Range<u32>, Fate)| Segment {
+        source: SourceOffset(source.start)..SourceOffset(source.end),
+        output: OutputOffset(output.start)..OutputOffset(output.end),
+        fate: *fate,
+    };
+    Aligned {
+        bytes: bytes.to_vec(),
+        segments: segments.iter().map(segment).collect(),
+        alignment: Boundary::MAX,
+        ..shuffled_fork()
+    }
+}
+
+fn accept(code: &Code, flags: &str, aligned: &Aligned) -> Result<Checker, CheckError> {
+    let mut checker = Checker::default();
+    checker.check(code, &rules(code.arch, flags), aligned, Start::At(0)).map(|()| checker)
+}
+
+fn refusal(code: &Code, flags: &str, aligned: &Aligned) -> CheckError {
+    accept(code, flags, aligned).unwrap_err()
+}
+
+#[test]
+fn the_offset_map_and_the_order_are_not_taken_on_trust() {
+    let (fork, moved) = (code(X86_64, FORK), shuffled_fork());
+    assert!(matches!(
+        refusal(&fork, "", &Aligned { offsets: OffsetMap::default(), ..moved.clone() }),
+        MovedMetadata(_)
+    ));
+    assert_eq!(refusal(&Code { mobility: Mobility::Fixed, ..fork }, "", &moved), Reordered(4));
+    let (add, ret) = (0x4000_3400, 0x6bfa_8001);
+    let swapped = claim(
+        &words(&[0xf420_0001, ret, add, ret]),
+        &[(0..4, 0..4, Rewritten), (12..16, 4..8, Copied), (4..12, 8..16, Copied)],
+    );
+    assert_eq!(
+        refusal(&code(Alpha, &words(&[0xe420_0002, add, ret, ret])), "", &swapped),
+        Reordered(12)
+    );
+}
+
+#[test]
+fn the_entry_stays_first() {
+    let entry = words(&[0xd503_245f, RET]);
+    assert_eq!(
+        refusal(
+            &code(Aarch64, &entry),
+            "",
+            &claim(&[words(&[NOP]), entry.clone()].concat(), &[(0..8, 4..12, Copied)])
+        ),
+        WrongTarget(0)
+    );
+    let body_first =
+        claim(&[0xeb, 1, 0xc3, 0x55, 0xeb, 0xfc], &[(1..2, 2..3, Copied), (0..1, 3..4, Copied)]);
+    assert_eq!(refusal(&code(X86_64, &[0x55, 0xc3]), "", &body_first), Reordered(1));
+    let endbr64 = code(X86_64, &[0xf3, 0x0f, 0x1e, 0xfa, 0xc3]);
+    assert_eq!(real(&endbr64, COUNT).unwrap_err(), WrongTarget(0).into());
+}
+
+#[test]
+fn probes_must_be_asked_for_relocated_and_harmless() {
+    let fork = code(X86_64, FORK);
+    let good = real(&fork, COUNT).unwrap();
+    assert_eq!(refusal(&fork, "", &good), Probes);
+    assert_eq!(
+        refusal(&fork, COUNT, &Aligned { counter_fields: Vec::new(), ..good.clone() }),
+        Probes
+    );
+    let mut astray = good.clone();
+    astray.counter_fields[0].0 += 1;
+    assert_eq!(refusal(&fork, COUNT, &astray), Probes);
+    assert_eq!(refusal(&Code { has_no_red_zone: false, ..fork }, COUNT, &good), WrongTarget(0));
+    let store_first = code(Aarch64, &words(&[b(3), STXR, RET, LDXR, cbnz(-3), RET]));
+    assert_eq!(real(&store_first, COUNT).unwrap_err(), Probes.into());
+}
+
+#[test]
+fn nothing_hides_inside_a_whole_sequence() {
+    let swap = code(Aarch64, &words(&[LDXR, cbnz(2), STXR, RET]));
+    let in_a_branch = claim(
+        &words(&[LDXR, cbnz(3), NOP, STXR, RET]),
+        &[(0..4, 0..4, Copied), (4..8, 4..12, Rewritten), (8..16, 12..20, Copied)],
+    );
+    assert_eq!(refusal(&swap, "", &in_a_branch), SplitSequence(8));
+    let skip = code(Aarch64, &words(&[LDXR, cbnz(2), 0x9100_0463, STXR, RET]));
+    let detour = claim(
+        &words(&[LDXR, cbnz(4), 0x9100_0463, STXR, RET, b(-2)]),
+        &[(0..4, 0..4, Copied), (4..8, 4..8, Rewritten), (8..20, 8..20, Copied)],
+    );
+    assert_eq!(refusal(&skip, "", &detour), SplitSequence(12));
+}
+
+#[test]
+fn dead_bytes_cannot_swallow_live_ones() {
+    let in_a_jump = claim(
+        &[0xeb, 1, 0xcc, 0xf8, 0xc3],
+        &[(0..2, 0..2, Copied), (2..4, 2..4, Rewritten), (4..5, 4..5, Copied)],
+    );
+    assert_eq!(refusal(&code(X86_64, &[0xeb, 1, 0xeb, 0xf9, 0xc3]), "", &in_a_jump), Changed(2));
+    let in_a_nop = claim(
+        &[0xeb, 0, 0xc3],
+        &[(0..2, 0..2, Rewritten), (6..7, 2..3, Copied), (2..6, 2..2, Dropped)],
+    );
+    assert_eq!(
+        refusal(&code(X86_64, &[0xeb, 3, 0x0f, 0x1f, 0x40, 0xf9, 0xc3]), "", &in_a_nop),
+        Changed(2)
+    );
+    let with_data = Code {
+        spans: vec![Span { range: 1..3, kind: SpanKind::Opaque }],
+        ..code(X86_64, &[0xc3, 0x90, 0x90])
+    };
+    assert_eq!(
+        refusal(&with_data, "", &claim(&[0xc3], &[(0..1, 0..1, Copied), (1..3, 1..1, Dropped)])),
+        Changed(1)
+    );
+}
+
+#[test]
+fn an_unknown_jump_or_distance_is_refused() {
+    // A dispatch but for its scale of 8.
+    let lookalike = [
+        0x48, 0x8d, 5, 9, 0, 0, 0, 0x48, 0x63, 0x0c, 0xf8, 0x48, 0x01, 0xc8, 0xff, 0xe0, 4, 0, 0,
+        0, 0xc3,
+    ];
+    assert_eq!(
+        refusal(&code(X86_64, &lookalike), "", &claim(&lookalike, &[(0..21, 0..21, Copied)])),
+        UnknownJump(14)
+    );
+    assert_eq!(
+        real(&code(X86_64, &[0x67, 0x8b, 5, 1, 0, 0, 0, 0xc3]), "").unwrap_err(),
+        Error::Undecodable(0)
+    );
+    let reads_pc = Code {
+        labels: vec![8],
+        ..code(Alpha, &words(&[0x4000_3400, 0xc020_0000, 0x4000_3400, 0x6bfa_8001]))
+    };
+    assert_eq!(real(&reads_pc, "-align-all-blocks=4").unwrap().offsets.start(8), 8);
+}
+
+#[test]
+fn metadata_cannot_point_just_anywhere() {
+    let source = code(X86_64, &[0xf8, 0xeb, 0, 0xc3, 0xc3]);
+    let good = claim(
+        &[0xf8, 0xc3, 0xc3],
+        &[(0..1, 0..1, Copied), (3..5, 1..3, Copied), (1..3, 1..1, Dropped)],
+    );
+    let checker = accept(&source, "", &good).unwrap();
+    let holds =
+        |old, new, side| checker.check_anchor(&source, &good, Anchor { old, new, side }).is_ok();
+    assert_eq!(
+        [
+            holds(3, 1, Side::End),
+            holds(3, 99, Side::End),
+            holds(3, 1, Side::Landing),
+            holds(4, 2, Side::Landing)
+        ],
+        [true, false, true, false]
+    );
+    assert!(
+        checker.check_ranges(&[(0, 5, 'a')], &[(0, 3, 'a')]).is_ok()
+            && checker.check_ranges(&[(0, 5, 'a')], &[(0, 99, 'a')]).is_err()
+    );
+    assert!(
+        checker.check_range(0..4, &[0..1, 1..2]).is_ok()
+            && checker.check_range(0..4, &[0..1, 1..3]).is_err()
+    );
+}
