@@ -3,6 +3,7 @@
 //! The lines that are compared hold no addresses, so code that only moved is equal. Where it
 //! lies against 32- and 64-byte boundaries is kept beside each line.
 
+use crate::growth::identity;
 use crate::listing::{Item, Text};
 use crate::{Audit, Section, demangle};
 use codealign_core::{CACHE_LINE, FunctionReport};
@@ -34,6 +35,14 @@ pub struct DiffLine {
     pub boundaries: [Option<u32>; 2],
     /// The line.
     pub text: String,
+}
+
+impl std::fmt::Display for DiffLine {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let [old, new] =
+            self.boundaries.map(|it| it.map(|bytes| bytes.to_string()).unwrap_or_default());
+        write!(f, "{}{old:>2}|{new:<2} {}", self.sign, self.text)
+    }
 }
 
 #[derive(Default)]
@@ -77,15 +86,6 @@ pub fn diff(old: &Audit, new: &Audit, context: usize) -> Vec<FunctionDiff> {
         pairs.into_par_iter().filter_map(|(old, new)| diff_function(old, new, context)).collect();
     diffs.sort_by_key(|diff| Reverse((diff.old_bytes.abs_diff(diff.new_bytes), diff.hunks.len())));
     diffs
-}
-
-/// A made-up name holds an address, which is no part of a function's identity.
-fn identity(function: &FunctionReport) -> &str {
-    function
-        .name
-        .split_once(" at 0x")
-        .filter(|_| function.name.starts_with('['))
-        .map_or(&function.name, |(kind, _)| kind)
 }
 
 fn diff_function(old: Side, new: Side, context: usize) -> Option<FunctionDiff> {

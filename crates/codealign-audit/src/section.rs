@@ -1,17 +1,19 @@
 //! One executable section, divided into functions, and their survey.
 
-use crate::extents::{self, Extent, Piece, is_executable, within};
+use crate::extents::{self, Extent, Piece, Search, is_executable, within};
+use crate::fillers::Sites;
+use crate::habits::{Endings, Habits};
 use crate::hazards::{self, Hazards};
 use crate::lift::{Lifter, Place};
 use crate::listing::Text;
 use crate::subject::arch_of;
 use anyhow::{Context, Result, ensure};
-use codealign_core::target::Decoder;
 use codealign_core::{
     Aligner, Arch, Boundary, Detail, Error, FunctionReport, MAX_OUTPUT_BYTES, Report, Totals,
 };
 use object::{Object, ObjectKind, ObjectSection, SectionIndex};
 use rayon::prelude::*;
+use std::ops::Range;
 
 /// A section of machine code.
 pub struct Section<'a> {
@@ -22,6 +24,11 @@ pub struct Section<'a> {
     /// Its instruction set.
     pub arch: Arch,
     pub(crate) is_in_archive: bool,
+    /// Whether it is a linker's table of stubs, whose entries have a fixed size and so no padding.
+    pub(crate) is_stubs: bool,
+    habits: Habits,
+    /// The filler that is no padding, in order.
+    fillers: Vec<Range<u32>>,
     pub(crate) index: SectionIndex,
     pub(crate) address: u64,
     pub(crate) bytes: &'a [u8],
@@ -48,7 +55,8 @@ impl<'a> Section<'a> {
         let arch = arch_of(file).with_context(foreign)?;
         let is_cwasm = file.section_by_name(".wasmtime.engine").is_some();
         let mut candidates = extents::candidates(file);
-        let mut sections = Vec::new();
+        let (mut sections, mut endings) = (Vec::new(), Endings::default());
+        let (sites, habits) = (Sites::of(file), Habits::of(file));
         for section in
             file.sections().filter(|section| is_executable(section) && section.size() > 0)
         {
@@ -59,7 +67,8 @@ impl<'a> Section<'a> {
                 section.address().checked_add(room).is_some(),
                 "a section lies at the very end of the address space"
             );
-            let extents = extents::resolve(
+            let own_name = String::from_utf8_lossy(section.name_bytes()?).into_owned();
+            let mut extents = extents::resolve(
                 candidates.remove(&section.index()).unwrap_or_default(),
                 section.address() as usize,
                 bytes.len(),
@@ -67,11 +76,22 @@ impl<'a> Section<'a> {
             if let Some(last) = extents.last().filter(|_| is_cwasm) {
                 bytes = &bytes[..last.range.end];
             }
+            let is_stubs = habits.is_linked && holds_stubs(&own_name);
+            if habits.is_linked && !is_stubs {
+                discover(file, section.address(), arch, bytes, &mut extents);
+            }
+            if arch == Arch::X86_64 {
+                extents.iter().for_each(|extent| endings.count(bytes, extent));
+            }
+            let fillers = sites.claim(&section, arch, bytes, &mut extents);
             let mut relocations = crate::listing::relocations(file, &section);
             relocations.sort_by_key(|&(offset, _)| offset);
             sections.push(Self {
                 file: name.to_owned(),
-                name: String::from_utf8_lossy(section.name_bytes()?).into_owned(),
+                name: own_name,
+                is_stubs,
+                habits,
+                fillers,
                 arch,
                 is_in_archive: false,
                 index: section.index(),
@@ -80,11 +100,16 @@ impl<'a> Section<'a> {
                 alignment: Boundary::covering(section.align().try_into().unwrap_or(u32::MAX))
                     .max(arch.instruction_boundary()),
                 relocations,
-                pieces: divide(arch, bytes, extents),
+                pieces: if is_stubs {
+                    one_piece(bytes)
+                } else {
+                    extents::divide(arch, bytes, extents)
+                },
                 hazards: None,
                 report,
             });
         }
+        sections.iter_mut().for_each(|it| it.habits.is_hardened = endings.are_hardened());
         if arch == Arch::Alpha && file.kind() == ObjectKind::Relocatable {
             let texts =
                 sections.iter().map(|Self { index, name, bytes, alignment, pieces, .. }| {
@@ -97,6 +122,34 @@ impl<'a> Section<'a> {
                 .for_each(|(section, found)| section.hazards = Some(found));
         }
         Ok(sections)
+    }
+
+    /// The text of a universal file's slice for a processor that we cannot decode: all unknown.
+    pub(crate) fn all_unread(name: &str, file: &object::File<'a>) -> Result<Vec<Self>> {
+        let unread = |section: object::Section<'a, '_>| {
+            let bytes = section.data()?;
+            Ok(Self {
+                file: name.to_owned(),
+                name: String::from_utf8_lossy(section.name_bytes()?).into_owned(),
+                arch: Arch::default(),
+                is_in_archive: false,
+                is_stubs: false,
+                habits: Habits::default(),
+                fillers: Vec::new(),
+                index: section.index(),
+                address: section.address(),
+                bytes,
+                alignment: Boundary::NONE,
+                relocations: Vec::new(),
+                pieces: one_piece(bytes),
+                hazards: None,
+                report: None,
+            })
+        };
+        file.sections()
+            .filter(|section| is_executable(section) && section.size() > 0)
+            .map(unread)
+            .collect()
     }
 
     /// Its size.
@@ -122,6 +175,7 @@ impl<'a> Section<'a> {
             return report.functions.clone();
         }
         let survey = |(aligner, lifter): &mut (Aligner, Lifter), piece: &Piece| {
+            lifter.is_only_reading = true;
             let lifted = if piece.is_function {
                 self.lift(piece, lifter).map_err(|error| error.to_string())
             } else {
@@ -131,7 +185,7 @@ impl<'a> Section<'a> {
                 Ok(()) => aligner.survey(&lifter.cfg, detail),
                 Err(reason) => FunctionReport {
                     size: piece.extent.range.len() as u32,
-                    skipped: Some(reason),
+                    skipped: Some(reason).filter(|_| !self.is_stubs),
                     ..FunctionReport::default()
                 },
             };
@@ -189,6 +243,9 @@ impl<'a> Section<'a> {
                 .iter()
                 .map(|(offset, _)| offset - start),
         );
+        let fillers = within(&self.fillers, start..end, |filler| filler.start);
+        lifter.fillers.clear();
+        lifter.fillers.extend(fillers.iter().map(|it| it.start - start..it.end.min(end) - start));
         if let Some(hazards) = &self.hazards {
             hazards.describe(start..end, code);
         }
@@ -196,39 +253,43 @@ impl<'a> Section<'a> {
             address: self.address + u64::from(start),
             gap: piece.gap,
             limit: self.alignment,
+            is_sized: piece.extent.is_sized,
+            habits: self.habits,
         })
     }
 }
 
-/// Accounts for the bytes between `extents`: padding, or a piece of unknown contents.
-fn divide<'a>(arch: Arch, bytes: &[u8], extents: Vec<Extent<'a>>) -> Vec<Piece<'a>> {
-    let mut decoder = Decoder::new(arch, bytes);
-    let mut pieces = Vec::with_capacity(extents.len());
-    let mut end = 0;
-    let sentinel = Extent { name: "".into(), range: bytes.len()..bytes.len(), is_sized: true };
-    for extent in extents.into_iter().chain([sentinel]) {
-        let mut fill_end = end;
-        while let Some(len) = decoder
-            .fill_at(fill_end as u32)
-            .filter(|&len| fill_end + len as usize <= extent.range.start)
-        {
-            fill_end += len as usize;
-        }
-        if fill_end < extent.range.start {
-            let unknown =
-                Extent { name: "".into(), range: fill_end..extent.range.start, is_sized: true };
-            pieces.push(Piece {
-                extent: unknown,
-                is_function: false,
-                gap: (fill_end - end) as u32,
-            });
-            end = extent.range.start;
-        }
-        let gap = (extent.range.start - end) as u32;
-        if !extent.range.is_empty() {
-            end = extent.range.end;
-            pieces.push(Piece { extent, is_function: true, gap });
-        }
-    }
-    pieces
+fn holds_stubs(name: &str) -> bool {
+    [".plt", ".iplt"].iter().any(|prefix| name == *prefix || name.starts_with(".plt."))
+        || ["__stubs", "__auth_stubs", "__objc_stubs", "__stub_helper", "__symbol_stub1"]
+            .contains(&name)
+}
+
+fn one_piece(bytes: &[u8]) -> Vec<Piece<'static>> {
+    vec![Piece { extent: Extent::unnamed(0..bytes.len()), is_function: false, gap: 0 }]
+}
+
+/// Adds the functions that nothing lists to those of the section at `address`.
+fn discover<'a>(
+    file: &object::File<'a>,
+    address: u64,
+    arch: Arch,
+    bytes: &[u8],
+    extents: &mut Vec<Extent<'a>>,
+) {
+    let offset = |of: u64| of.wrapping_sub(address) as i64;
+    let code = file
+        .sections()
+        .filter(is_executable)
+        .map(|it| offset(it.address())..offset(it.address().wrapping_add(it.size())));
+    let code = code.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)).unwrap_or_default();
+    // Elsewhere an export is a symbol too.
+    let is_pe = file.format() == object::BinaryFormat::Pe;
+    let exports = if is_pe { file.exports().unwrap_or_default() } else { Vec::new() };
+    let starts =
+        exports.iter().map(|it| (it.address(), it.name())).chain([(file.entry(), &b""[..])]);
+    let starts: Vec<_> =
+        starts.filter_map(|(at, name)| Some((u32::try_from(offset(at)).ok()?, name))).collect();
+    let image_offset = is_pe.then(|| address.wrapping_sub(file.relative_address_base()) as u32);
+    Search { arch, bytes, code, image_offset }.complete(extents, &starts);
 }

@@ -5,6 +5,7 @@ use anyhow::{Context, Result, bail, ensure};
 use codealign_core::{Arch, Detail, Policy, Report};
 use memmap2::Mmap;
 use object::read::archive::ArchiveFile;
+use object::read::macho::{FatArch, MachOFatFile};
 use object::{Architecture, FileKind, Object, ObjectKind, ObjectSection};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -26,7 +27,7 @@ enum Contents {
 
 /// One object file, which may be a member of an archive.
 pub(crate) struct Member<'a> {
-    /// `file`, or `archive(member)`.
+    /// `file`, `archive(member)`, or for a universal file `file[architecture]`.
     pub name: String,
     /// `None` for an object for LTO, which gets its code only when it is linked.
     pub file: Option<object::File<'a>>,
@@ -140,12 +141,21 @@ impl Subject {
 
     /// Its executable sections. Fails for an architecture that we cannot decode.
     pub fn sections(&self) -> Result<Vec<Section<'_>>> {
-        let mut sections = Vec::new();
-        for Member { name, file } in self.members()? {
+        let (mut sections, members) = (Vec::new(), self.members()?);
+        let has_ours = members.iter().any(|it| it.file.as_ref().and_then(arch_of).is_some());
+        let is_universal = matches!(
+            FileKind::parse(self.bytes()),
+            Ok(FileKind::MachOFat32 | FileKind::MachOFat64)
+        );
+        for Member { name, file } in members {
             let Some(file) = file else {
                 bail!("{name}: an object for LTO has no machine code yet: audit the linked file")
             };
-            sections.extend(Section::all_of(&name, &file, self.report()).context(name)?);
+            let found = match arch_of(&file) {
+                None if is_universal && has_ours => Section::all_unread(&name, &file),
+                _ => Section::all_of(&name, &file, self.report()),
+            };
+            sections.extend(found.context(name)?);
         }
         let is_archive = is_archive(self.bytes());
         sections.iter_mut().for_each(|section| section.is_in_archive = is_archive);
@@ -154,6 +164,39 @@ impl Subject {
 
     pub(crate) fn members(&self) -> Result<Vec<Member<'_>>> {
         let (name, bytes) = (self.path.display().to_string(), self.bytes());
+        match FileKind::parse(bytes) {
+            Ok(FileKind::MachOFat32) => {
+                Member::all_of_slices::<object::macho::FatArch32>(&name, bytes)
+            }
+            Ok(FileKind::MachOFat64) => {
+                Member::all_of_slices::<object::macho::FatArch64>(&name, bytes)
+            }
+            _ => Member::all_of(name, bytes),
+        }
+    }
+}
+
+impl<'a> Member<'a> {
+    fn all_of_slices<Slice: FatArch>(name: &str, bytes: &'a [u8]) -> Result<Vec<Self>> {
+        let damaged = || format!("{name}: cut short, or no universal file");
+        let mut members = Vec::new();
+        for slice in MachOFatFile::<Slice>::parse(bytes).with_context(damaged)?.arches() {
+            let is_arm64e = slice.cpusubtype() & !object::macho::CPU_SUBTYPE_MASK
+                == object::macho::CPU_SUBTYPE_ARM64E;
+            let arch = match slice.architecture() {
+                Architecture::Aarch64 if is_arm64e => "arm64e".into(),
+                Architecture::Aarch64 => "arm64".into(),
+                other => format!("{other:?}").to_lowercase(),
+            };
+            members.extend(Self::all_of(
+                format!("{name}[{arch}]"),
+                slice.data(bytes).with_context(damaged)?,
+            )?);
+        }
+        Ok(members)
+    }
+
+    fn all_of(name: String, bytes: &'a [u8]) -> Result<Vec<Self>> {
         if !is_archive(bytes) {
             return Ok(vec![Member::parse(name, bytes)?]);
         }
@@ -170,9 +213,7 @@ impl Subject {
         }
         Ok(members)
     }
-}
 
-impl<'a> Member<'a> {
     fn parse(name: String, bytes: &'a [u8]) -> Result<Self> {
         if is_bitcode(bytes) {
             return Ok(Self { name, file: None });

@@ -1,13 +1,13 @@
 //! Makes a function's report from what the phases left.
 
 use crate::cfg::{EdgeKind, Joint};
-use crate::plan;
+use crate::plan::{self, Placement};
 use crate::policy::Guards;
 use crate::sequence::Piece;
 use crate::weigh::Basis;
 use crate::{
-    Aligner, BlockReport, Cause, Cfg, Change, Counts, Detail, Edit, FunctionReport, Jump,
-    LoopReport, Pad, Setting, SourceOffset, Span, SpanKind,
+    Aligner, BlockReport, Cause, Cfg, Change, Counts, Detail, Edit, Extent, FunctionReport,
+    GivenUp, Jump, LoopReport, Pad, Setting, SourceOffset, Span, SpanKind,
 };
 
 impl Aligner {
@@ -33,6 +33,7 @@ impl Aligner {
             self.find_loops_late();
             report.loop_decisions = self.fitter.decisions(&self.spans, &self.layout);
             report.edits = self.edits();
+            report.given_up = self.given_up();
             self.describe_flow(&mut report, detail);
         }
         report
@@ -49,7 +50,7 @@ impl Aligner {
                 true => plan::cause(&self.sequence, &self.spans, next, Setting::Found),
                 false => Cause::Function,
             };
-            let executed = self.sequence.is_fallen_into(next);
+            let executed = next < cfg.blocks.len() && self.sequence.is_fallen_into(next);
             Pad {
                 offset: range.start,
                 len: range.len() as u32,
@@ -134,9 +135,14 @@ impl Aligner {
                 piece.branch.map(|it| jump(it.target as usize, piece.traffic.taken)),
             ),
             loop_depth: spans.depth(position),
-            is_loop_top: spans.is_top(position),
+            loop_end: None,
         };
         let mut blocks: Vec<_> = sequence.pieces.iter().enumerate().map(describe).collect();
+        for (_, span) in spans.all() {
+            let end = layout.offset(span.top).0 + layout.span(span.pieces());
+            let loop_end = &mut blocks[span.top].loop_end;
+            *loop_end = Some(loop_end.map_or(end, |other| other.min(end)));
+        }
         for (index, edge) in sequence.edges.iter().enumerate() {
             if matches!(edge.kind, EdgeKind::Case | EdgeKind::Hidden) {
                 let weight = self.weights.edges.get(index).copied().unwrap_or_default();
@@ -147,6 +153,25 @@ impl Aligner {
         }
         blocks.retain(|block| block.len > 0);
         blocks
+    }
+
+    /// The requests that a max skip left unmet.
+    fn given_up(&self) -> Vec<GivenUp> {
+        let unmet = |&Placement { position, request, .. }: &Placement| {
+            let max_skip =
+                request.max_skip.filter(|_| !matches!(request.extent, Extent::Clear(_)))?;
+            let start = self.layout.slots[position as usize].start;
+            let missing = request.boundary.gap(start.wrapping_sub(request.residue));
+            let (offset, boundary) =
+                (self.layout.offset(position as usize).0, request.boundary.bytes());
+            (missing > 0).then_some(GivenUp {
+                offset,
+                boundary,
+                max_skip,
+                setting: request.setting,
+            })
+        };
+        self.layout.placements.iter().filter_map(unmet).collect()
     }
 
     /// What was done to the order and the branches.

@@ -81,7 +81,7 @@ pub use policy::{
 pub use profile::{FunctionKey, Profile, ProfileError, ProfileHeader};
 pub use relax::Start;
 pub use report::{
-    BlockReport, CACHE_LINE, Cause, Change, Counts, Detail, Edit, FunctionReport, Jump,
+    BlockReport, CACHE_LINE, Cause, Change, Counts, Detail, Edit, FunctionReport, GivenUp, Jump,
     LoopDecision, LoopReport, Pad, Reason, Report, Totals,
 };
 pub use request::{Extent, Fill, Request};

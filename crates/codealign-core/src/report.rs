@@ -62,6 +62,19 @@ pub struct Pad {
     pub runs: Option<u64>,
 }
 
+/// A place left off its boundary, because the pad would have been over the max skip.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub struct GivenUp {
+    /// Its offset from the function's symbol.
+    pub offset: u32,
+    /// The boundary, in bytes.
+    pub boundary: u32,
+    /// The most that the pad could be.
+    pub max_skip: u32,
+    /// Who asked for it.
+    pub setting: Setting,
+}
+
 /// What ordering or counting did at one place.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub struct Edit {
@@ -216,8 +229,8 @@ pub struct BlockReport {
     pub jumps: Vec<Jump>,
     /// The number of loops around it.
     pub loop_depth: u32,
-    /// Whether it is the first block of a loop.
-    pub is_loop_top: bool,
+    /// If it is the first block of a loop, where that ends; of several loops, the innermost.
+    pub loop_end: Option<u32>,
 }
 
 /// An edge that does not fall through.
@@ -261,6 +274,9 @@ pub struct FunctionReport {
     pub skipped: Option<String>,
     /// The pads within it.
     pub pads: Vec<Pad>,
+    /// The pads that a max skip gave up.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub given_up: Vec<GivenUp>,
     /// Its spans that are neither code nor padding.
     pub data: Vec<Span>,
     /// Its counted loops.

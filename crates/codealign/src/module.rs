@@ -6,8 +6,7 @@ use crate::{
     BlockMarks, Boundary, Counters, Detail, Error, Pass, Policy, Report, Rules, mirror,
     with_block_info,
 };
-use codealign_core::target::CounterField;
-use codealign_core::{FunctionKey, Host, Start};
+use codealign_core::{Host, Start};
 use cranelift_codegen::control::ControlPlane;
 use cranelift_codegen::incremental_cache::CacheKvStore;
 use cranelift_codegen::isa::{OwnedTargetIsa, TargetIsa};
@@ -38,8 +37,7 @@ pub(crate) mod sealed {
         pub is_cold: bool,
     }
 
-    /// A function's key, and the fields that must name its counters.
-    pub type Probes = (FunctionKey, Vec<(u32, CounterField, u32)>);
+    pub use crate::pass::Probes;
 
     /// How a backend places code, and what it must keep since it did not compile that code.
     pub trait Placing: Sized {

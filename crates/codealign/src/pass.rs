@@ -77,6 +77,9 @@ pub(crate) struct Task<'a> {
     pub keeps_relocation_order: bool,
 }
 
+/// A function's key, and the fields that must name its counters.
+pub type Probes = (FunctionKey, Vec<(u32, CounterField, u32)>);
+
 /// What became of one function.
 #[derive(Default)]
 pub(crate) struct Outcome {
@@ -85,7 +88,7 @@ pub(crate) struct Outcome {
     /// The fill to write before it, where its offset was known.
     pub gap: Vec<u8>,
     /// If it counts in an object: its key, and the fields that must name its counters.
-    pub probes: Option<(FunctionKey, Vec<(u32, CounterField, u32)>)>,
+    pub probes: Option<Probes>,
     /// Whether it was laid out at its cold start.
     pub is_cold: bool,
     pub report: FunctionReport,

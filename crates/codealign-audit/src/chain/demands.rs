@@ -95,12 +95,10 @@ pub(super) fn of_policy(file: &object::File, policy: &Policy) -> Result<Demands>
     let (mut aligner, mut lifter, mut all) =
         (Aligner::default(), Lifter::default(), Demands { coverage, ..Demands::default() });
     let asks = rules.is_aimed() || rules.looks_inside_functions() || !rules.requests().is_empty();
-    let is_stubs = |section: &Section| {
-        section.name.starts_with(".plt")
-            || [".iplt", ".init", ".fini", "__stubs", "__stub_helper"].contains(&&*section.name)
-    };
+    let is_the_linkers =
+        |section: &Section| section.is_stubs || [".init", ".fini"].contains(&&*section.name);
     for section in
-        Section::all_of("", file, None)?.iter().filter(|section| asks && !is_stubs(section))
+        Section::all_of("", file, None)?.iter().filter(|section| asks && !is_the_linkers(section))
     {
         // The cold part that GCC splits off is no function, and has no entry to align.
         for piece in section.pieces.iter().filter(|piece| !piece.extent.name.contains(".cold")) {

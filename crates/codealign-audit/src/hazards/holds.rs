@@ -219,6 +219,12 @@ fn tie(
     if !previous.is_function || !following.is_function {
         return Some("no function covers the bytes next to it");
     }
+    let flow_at = |at| word_at(text.bytes, at).map(|word| alpha::decode(word).flow);
+    if flow_at(gap.start.wrapping_sub(4)).is_some_and(Flow::may_resume)
+        && gap.step_by(4).any(|at| flow_at(at) == Some(Flow::Trap))
+    {
+        return Some("control may run on to a trap after it");
+    }
     let body = Body { bytes: text.bytes, range: previous.range(), names };
     falls_off(&body).then_some("it falls through into the next symbol")
 }

@@ -1,6 +1,7 @@
 //! The bytes that control does not fall into: fill, constants and tables.
 
-use codealign_core::target::{Decoder, Flow, Role};
+use super::Surroundings;
+use codealign_core::target::{Decoder, Flow, Role, word_at};
 use codealign_core::{Arch, Code, Error, Outline, Span, SpanKind};
 use std::ops::Range;
 
@@ -10,16 +11,29 @@ pub(super) fn skip_dead_bytes(
     outline: &mut Outline,
     code: &Code,
     decoder: &mut Decoder,
+    surroundings: Surroundings,
     rest: Range<u32>,
 ) -> Result<Option<u32>, Error> {
     let start = rest.start;
-    let is_named = |at| {
+    let is_named = |outline: &Outline, at| {
         outline.targets.contains(at)
             || outline.referenced.contains(at)
             || code.labels.binary_search(&at).is_ok()
     };
+    if !is_named(outline, start)
+        && let Some(end) = end_of_filler(outline, code, decoder, surroundings, start)
+    {
+        outline.add_span(code, Span { range: start..end, kind: SpanKind::Opaque })?;
+        return Ok(Some(end));
+    }
+    if let Some(end) = skip_image_tables(outline, code, decoder, surroundings, start)? {
+        return Ok(Some(end));
+    }
     let mut fill_end = start;
-    while fill_end < rest.end && !is_named(fill_end) {
+    while fill_end < rest.end
+        && !is_named(outline, fill_end)
+        && surroundings.filler_in(fill_end..fill_end + 1).is_none()
+    {
         match decoder.fill_at(fill_end).filter(|len| fill_end + len <= rest.end) {
             Some(len) => fill_end += len,
             None => break,
@@ -28,32 +42,114 @@ pub(super) fn skip_dead_bytes(
     let is_instruction = match code.arch {
         // A lone zero that code follows is the first byte of an instruction.
         Arch::X86_64 => {
-            code.slice(start..fill_end) == [0] && fill_end < rest.end && !is_named(fill_end)
+            code.slice(start..fill_end) == [0]
+                && fill_end < rest.end
+                && !is_named(outline, fill_end)
         }
         Arch::Aarch64 => false,
-        // Zero is `halt`.
-        Arch::Alpha => code.slice(start..fill_end).chunks(4).any(|word| word == [0; 4]),
+        // Zero is `halt`, and GCC leaves a `bugchk` where it thinks that control cannot come.
+        Arch::Alpha => (start..fill_end).step_by(4).any(|at| match decoder.decode(at) {
+            _ if word_at(&code.bytes, at) == Some(0) => true,
+            inst => {
+                inst.is_some_and(|it| it.flow == Flow::Trap) && !surroundings.place.habits.is_bare
+            }
+        }),
     };
     // GCC puts a NOP after an Alpha call that ends a function, for the unwinder's sake.
-    let (end, kind) =
-        if code.arch == Arch::Alpha && start + 4 == code.size() && fill_end == code.size() {
-            (fill_end, SpanKind::Opaque)
-        } else if fill_end > start && !is_instruction {
-            (fill_end, SpanKind::Padding)
-        } else if outline.targets.contains(start) || !outline.referenced.contains(start) {
-            return Ok(None);
-        } else if outline.loaded.contains(start) {
-            (
-                outline.targets.next_from(start).map_or(rest.end, |next| next.min(rest.end)),
-                SpanKind::Constants,
-            )
-        } else {
-            (guess_table_end(outline, code, decoder, rest), SpanKind::Table)
-        };
+    let (end, kind) = if code.arch == Arch::Alpha
+        && start + 4 == code.size()
+        && fill_end == code.size()
+        && !is_instruction
+    {
+        (fill_end, SpanKind::Opaque)
+    } else if fill_end > start && !is_instruction {
+        (fill_end, SpanKind::Padding)
+    } else if outline.targets.contains(start) || !outline.referenced.contains(start) {
+        return Ok(None);
+    } else if outline.loaded.contains(start) {
+        (
+            outline.targets.next_from(start).map_or(rest.end, |next| next.min(rest.end)),
+            SpanKind::Constants,
+        )
+    } else {
+        (guess_table_end(outline, code, decoder, rest), SpanKind::Table)
+    };
     if end > start {
         outline.add_span(code, Span { range: start..end, kind })?;
     }
     Ok((end > start).then_some(end))
+}
+
+/// The end of the filler at `start` that is there on purpose, if there is any.
+fn end_of_filler(
+    outline: &Outline,
+    code: &Code,
+    decoder: &mut Decoder,
+    surroundings: Surroundings,
+    start: u32,
+) -> Option<u32> {
+    if let Some(filler) = surroundings.filler_in(start..start + 1) {
+        return decoder.fill_at(start).map(|_| filler.end);
+    }
+    let last =
+        outline.sites.last().filter(|site| site.end == start && code.arch == Arch::X86_64)?;
+    let habits = surroundings.place.habits;
+    let is_filler = match code.bytes[start as usize] {
+        0xcc => habits.is_hardened && last.flow != Flow::Trap,
+        // A linker makes `jmp *f@GOTPCREL(%rip)` into `jmp f; nop`. As padding, one byte would
+        // end on a boundary, and within the function.
+        0x90 => {
+            let leaves =
+                last.flow == Flow::Jump && last.target.is_none() && start - last.start == 5;
+            let is_last = start + 1 == code.size() && surroundings.place.is_sized;
+            let may_align = surroundings.boundary_at(start + 1) >= 8 && !is_last;
+            habits.is_linked
+                && !habits.is_for_windows
+                && leaves
+                && !may_align
+                && decoder.fill_at(start + 1).is_none_or(|len| len > 1)
+        }
+        _ => false,
+    };
+    is_filler.then_some(start + 1)
+}
+
+/// Steps over MSVC's jump tables, whose entries count from the image's base. They end a function,
+/// and tables of bytes may lie among them.
+fn skip_image_tables(
+    outline: &mut Outline,
+    code: &Code,
+    decoder: &mut Decoder,
+    Surroundings { place, .. }: Surroundings,
+    start: u32,
+) -> Result<Option<u32>, Error> {
+    let Some(base) = place.habits.image_base.filter(|_| code.arch == Arch::X86_64) else {
+        return Ok(None);
+    };
+    let case_at = |at| {
+        let case = word_at(&code.bytes, at)?.wrapping_sub(place.address.wrapping_sub(base) as u32);
+        (case < start && outline.instructions.contains(case)).then_some(case)
+    };
+    let Some(jump) =
+        case_at(start).and_then(|_| outline.sites.iter().find(|it| it.flow == Flow::IndirectJump))
+    else {
+        return Ok(None);
+    };
+    let (from, mut end) = (jump.end, code.size());
+    let cases: Vec<_> = (start..end).step_by(4).filter_map(case_at).collect();
+    while !place.is_sized
+        && end > start + 4
+        && code.bytes[end as usize - 1] == 0xcc
+        && decoder.fill_at(end - 1).is_some()
+    {
+        end -= 1;
+    }
+    for case in cases {
+        outline.targets.insert(case);
+        outline.edges.push((from, case));
+    }
+    outline.add_span(code, Span { range: start..end, kind: SpanKind::Constants })?;
+    Ok(Some(end))
 }
 
 /// A table runs while its words can be entries, up to the next place that is named.

@@ -4,10 +4,12 @@
 mod dead;
 mod padding;
 
+use crate::habits::Habits;
 use codealign_core::target::{Decoder, Flow};
 use codealign_core::{
     Arch, Boundary, Cfg, Error, Liberties, Mobility, Outline, Request, Rules, Setting,
 };
+use std::ops::Range;
 
 /// Where a function lies in its file.
 #[derive(Clone, Copy, Default)]
@@ -17,6 +19,29 @@ pub(crate) struct Place {
     pub gap: u32,
     /// The alignment of its section, which bounds what anything in it can have asked for.
     pub limit: Boundary,
+    /// Whether its end was stated. If not, it holds the padding of the next function.
+    pub is_sized: bool,
+    pub habits: Habits,
+}
+
+/// What is known of a function besides its bytes.
+#[derive(Clone, Copy)]
+struct Surroundings<'a> {
+    place: Place,
+    fillers: &'a [Range<u32>],
+}
+
+impl Surroundings<'_> {
+    /// The last filler that overlaps `range`.
+    fn filler_in(&self, range: Range<u32>) -> Option<&Range<u32>> {
+        let earlier = &self.fillers[..self.fillers.partition_point(|it| it.start < range.end)];
+        earlier.last().filter(|it| it.end > range.start)
+    }
+
+    /// The largest boundary that `offset` can have been aligned to.
+    fn boundary_at(&self, offset: u32) -> u32 {
+        Boundary::of_address(self.place.address + u64::from(offset)).min(self.place.limit).bytes()
+    }
 }
 
 /// The function in hand, and working memory.
@@ -24,6 +49,10 @@ pub(crate) struct Place {
 pub(crate) struct Lifter {
     /// Fill in its source, and then call [`lift`](Self::lift).
     pub cfg: Cfg,
+    /// Fill these in too: the filler that is no padding, in order.
+    pub fillers: Vec<Range<u32>>,
+    /// Whether the function will only be described, and never laid out again.
+    pub is_only_reading: bool,
     /// Whether it has blocks that nothing is seen to reach.
     pub has_orphans: bool,
     place: Place,
@@ -35,27 +64,31 @@ impl Lifter {
         let (code, outline) = (&mut self.cfg.source, &mut self.outline);
         code.mobility = Mobility::Fixed;
         // A handler or the console may go on from Alpha's `bugchk` and `halt`.
-        let resumes_after_traps = code.arch == Arch::Alpha;
+        let resumes_after_traps =
+            code.arch == Arch::Alpha && !(self.is_only_reading && place.habits.is_bare);
         code.liberties =
             Liberties { holds_padding: true, names_outside: true, resumes_after_traps };
         outline.begin(code)?;
+        // A sled jumps to its own end, which must not be padded either.
+        outline.whole.extend(self.fillers.iter().map(|filler| filler.start..filler.end + 1));
+        let surroundings = Surroundings { place, fillers: &self.fillers };
         let mut decoder = Decoder::new(code.arch, &code.bytes);
         outline.sweep(code, &[], |outline, run| {
             let skipped = if run.start > 0 {
-                dead::skip_dead_bytes(outline, code, &mut decoder, run.clone())?
+                dead::skip_dead_bytes(outline, code, &mut decoder, surroundings, run.clone())?
             } else {
                 None
             };
             skipped.map_or_else(|| Ok(outline.decode(code, &mut decoder, run)?.0), Ok)
         })?;
-        padding::find_padding(outline, code, place);
+        padding::find_padding(outline, code, &mut decoder, surroundings);
         (self.place, self.has_orphans) = (place, adopt_orphans(outline) > 0);
         outline.cut(&mut self.cfg)
     }
 
     /// Asks again for the alignments that the function shows, where `rules` let those stand.
     pub fn keep_found_alignments(&mut self, rules: &Rules) {
-        let (Place { address, gap, limit }, blocks) = (self.place, self.cfg.blocks());
+        let (Place { address, gap, limit, .. }, blocks) = (self.place, self.cfg.blocks());
         let found = |(index, block): (usize, &codealign_core::Block)| {
             let (setting, padding) = match index.checked_sub(1).map(|previous| &blocks[previous]) {
                 None => (Setting::Functions, gap),

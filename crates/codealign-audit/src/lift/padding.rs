@@ -1,14 +1,19 @@
 //! Which of the NOPs that control falls into are padding.
 
-use super::Place;
-use codealign_core::target::{Flow, word_at};
-use codealign_core::{Arch, Boundary, Code, Outline, Span, SpanKind};
+use super::{Place, Surroundings};
+use codealign_core::target::{Decoder, Flow, Role, word_at};
+use codealign_core::{Arch, Code, Outline, Span, SpanKind};
 use std::ops::Range;
 
 const ALPHA_UNOP: u32 = 0x2ffe_0000;
 
 /// Adds to the spans the runs of NOPs that are padding, of those that control falls into.
-pub(super) fn find_padding(outline: &mut Outline, code: &Code, place: Place) {
+pub(super) fn find_padding(
+    outline: &mut Outline,
+    code: &Code,
+    decoder: &mut Decoder,
+    surroundings: Surroundings,
+) {
     let mut spans = std::mem::take(&mut outline.spans);
     let before = spans.len();
     let jump =
@@ -21,9 +26,18 @@ pub(super) fn find_padding(outline: &mut Outline, code: &Code, place: Place) {
             let end =
                 outline.targets.next_from(start + 1).map_or(run.end, |next| next.min(run.end));
             let previous = if start == run.start { *previous } else { Flow::Next };
-            let padding = padding_in(outline, code, place, start..end, previous, jump.is_some());
+            let padding = padding_in(
+                outline,
+                code,
+                decoder,
+                surroundings,
+                start..end,
+                previous,
+                jump.is_some(),
+            );
             // A place that is aligned though no branch names it is a case of a switch.
             let is_case = padding.is_some()
+                && !surroundings.place.habits.is_bare
                 && previous != Flow::Branch
                 && !outline.targets.contains(end)
                 && code.labels.binary_search(&end).is_err();
@@ -31,6 +45,11 @@ pub(super) fn find_padding(outline: &mut Outline, code: &Code, place: Place) {
             spans.extend(padding.map(|range| Span { range, kind: SpanKind::Padding }));
             start = end;
         }
+    }
+    if let Some(range) = next_functions_padding(outline, code, decoder, surroundings)
+        .filter(|it| spans.iter().all(|span| span.range.end <= it.start))
+    {
+        spans.push(Span { range, kind: SpanKind::Padding });
     }
     if spans.len() > before {
         spans.sort_unstable_by_key(|span| span.range.start);
@@ -42,6 +61,39 @@ pub(super) fn find_padding(outline: &mut Outline, code: &Code, place: Place) {
         }
     }
     outline.spans = spans;
+}
+
+/// The fill after a call that does not return, where that ends a function of no stated size.
+fn next_functions_padding(
+    outline: &Outline,
+    code: &Code,
+    decoder: &mut Decoder,
+    surroundings: Surroundings,
+) -> Option<Range<u32>> {
+    const LONGEST_INSTRUCTION: u32 = 15;
+    let mut start = code.size();
+    if surroundings.place.is_sized || code.arch == Arch::Alpha {
+        return None;
+    }
+    loop {
+        let last = (start.saturating_sub(LONGEST_INSTRUCTION)..start)
+            .rfind(|&at| outline.instructions.contains(at))?;
+        let inst = decoder.decode(last).filter(|inst| last + inst.len == start)?;
+        if inst.flow == Flow::Call {
+            // On Windows, the one instruction after such a call is part of the function.
+            let is_kept = surroundings.place.habits.is_for_windows && code.arch == Arch::X86_64;
+            return Some(start + u32::from(is_kept)..code.size()).filter(|it| !it.is_empty());
+        }
+        let is_trap =
+            code.arch == Arch::Aarch64 && word_at(&code.bytes, last)? & 0xffe0_001f == 0xd420_0000;
+        if decoder.fill_at(last).is_none()
+            || outline.targets.contains(last)
+            || surroundings.filler_in(last..start).is_some()
+        {
+            return Some(start..code.size()).filter(|it| is_trap && !it.is_empty());
+        }
+        start = last;
+    }
 }
 
 fn redirect(outline: &mut Outline, padding: &Range<u32>) {
@@ -58,16 +110,26 @@ fn redirect(outline: &mut Outline, padding: &Range<u32>) {
 fn padding_in(
     outline: &Outline,
     code: &Code,
-    Place { address, limit, .. }: Place,
+    decoder: &mut Decoder,
+    surroundings: Surroundings,
     mut run: Range<u32>,
     previous: Flow,
     has_switch: bool,
 ) -> Option<Range<u32>> {
+    let Place { address, habits, .. } = surroundings.place;
+    let entry = surroundings.filler_in(0..1).map_or(0, |room| room.end);
+    let opens_function = run.start == entry
+        || (run.start == 4
+            && !habits.is_bare
+            && decoder.decode(0).is_some_and(|first| first.role == Role::Landing));
+    let filler = surroundings.filler_in(run.clone());
+    run.start = filler.map_or(run.start, |filler| filler.end);
     if code.arch == Arch::Alpha {
         run.start = alpha_fill_start(code, address, &run, previous);
     }
     let named = code.labels.partition_point(|&label| label < run.start);
-    let is_site = run.start == 0 || code.labels.get(named).is_some_and(|&label| label < run.end);
+    let is_site = (opens_function && filler.is_none())
+        || code.labels.get(named).is_some_and(|&label| label < run.end);
     let is_pinned = code.whole[..code.whole.partition_point(|whole| whole.start < run.end)]
         .last()
         .is_some_and(|whole| run.start < whole.end)
@@ -78,23 +140,31 @@ fn padding_in(
     if run.is_empty() || run.end == code.size() || is_site || is_pinned {
         return None;
     }
-    let boundary = Boundary::of_address(address + u64::from(run.end)).min(limit).bytes();
+    let boundary = surroundings.boundary_at(run.end);
     let reaches_boundary = boundary >= 8 && (run.len() as u32) < boundary;
     // Unoptimised code has single NOPs of its own before labels.
     let is_single =
         code.arch != Arch::Alpha && run.len() as u32 == code.arch.instruction_boundary().bytes();
-    let is_padding =
-        if outline.targets.contains(run.end) || code.labels.binary_search(&run.end).is_ok() {
-            reaches_boundary || !is_single
-        } else {
-            // Alpha's cases are all named by relocations. On x86-64, a pad may also keep a
-            // branch off a 32-byte boundary.
-            let may_be_case = has_switch && code.arch != Arch::Alpha;
-            reaches_boundary
-                && (previous == Flow::Branch
-                    || may_be_case
-                    || (boundary >= 32 && !is_single && code.arch == Arch::X86_64))
-        };
+    // The Cortex-A53's erratum 835769 takes a NOP ahead of a 64-bit multiply-accumulate.
+    let is_for_erratum = code.arch == Arch::Aarch64
+        && !outline.targets.contains(run.end)
+        && word_at(&code.bytes, run.end).is_some_and(|next| next >> 24 == 0x9b);
+    let is_for_unwinder = habits.is_for_windows && previous == Flow::Call;
+    let is_padding = if habits.is_bare {
+        true
+    } else if is_single && (is_for_erratum || is_for_unwinder) {
+        false
+    } else if outline.targets.contains(run.end) || code.labels.binary_search(&run.end).is_ok() {
+        reaches_boundary || !is_single
+    } else {
+        // Alpha's cases are all named by relocations. On x86-64, a pad may also keep a
+        // branch off a 32-byte boundary.
+        let may_be_case = has_switch && code.arch != Arch::Alpha;
+        reaches_boundary
+            && (previous == Flow::Branch
+                || may_be_case
+                || (boundary >= 32 && !is_single && code.arch == Arch::X86_64))
+    };
     is_padding.then_some(run)
 }
 

@@ -195,7 +195,7 @@ impl Judge<'_> {
         ensure!(before.len() == after.len(), "an entry came or went");
         for (old, new) in before.iter().zip(&after) {
             let places = old.section.and_then(|index| self.places.get(&index));
-            let is_same_rule = |(old, new): (&(u64, Vec<u8>), &(u64, Vec<u8>))| {
+            let is_same_rule = |(old, new): (&Rule, &Rule)| {
                 old.1 == new.1 && places.map_or(old.0 == new.0, |it| it.is_between(old.0, new.0))
             };
             ensure!(
@@ -307,7 +307,7 @@ struct Entry {
     /// The section of the code that it describes.
     section: Option<SectionIndex>,
     /// Its header, each rule and its end, each with the place from which it holds.
-    rules: Vec<(u64, Vec<u8>)>,
+    rules: Vec<Rule>,
 }
 
 fn entries(file: &File, section: &Section) -> Result<Vec<Entry>> {
@@ -364,3 +364,6 @@ fn entries(file: &File, section: &Section) -> Result<Vec<Entry>> {
     }
     Ok(entries)
 }
+
+/// An unwind instruction, after the offset from which it holds.
+type Rule = (u64, Vec<u8>);

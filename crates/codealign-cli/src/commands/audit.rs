@@ -74,7 +74,7 @@ pub fn run(options: &Options, policy: &Policy) -> Result<ExitCode> {
         TableFormat::Text => tables::audit::text(&findings),
         TableFormat::Json => output::json(&findings)?,
         TableFormat::Csv => tables::audit::csv(&findings)?,
-        TableFormat::Html => pages::audit(&options.files, &audit, &findings, options.top.get()),
+        TableFormat::Html => pages::audit(&audit, &findings, options.top.get()),
     };
     output::write_or_print(options.output.as_deref(), &text)?;
     options.max_padding.map_or(Ok(ExitCode::SUCCESS), |most| gate(&findings.total, most))
@@ -129,7 +129,12 @@ fn find(audit: &Audit, options: &Options) -> Result<Findings> {
     let (tiny_function_count, tiny_functions) = audit.tiny_functions(top);
     let what_if =
         options.what_if.iter().map(|flags| audit.what_if(flags)).collect::<Result<_>>()?;
+    let more = match options.files.len() - 1 {
+        0 => String::new(),
+        others => format!(" and {} more", output::count(others as u64)),
+    };
     Ok(Findings {
+        subject: format!("{}{more}", options.files[0].display()),
         total: audit.total(),
         what_if,
         rows: audit.rows(grouping, top),

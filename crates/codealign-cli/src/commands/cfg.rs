@@ -3,8 +3,10 @@
 use crate::arguments::TargetOption;
 use crate::{output, pages};
 use anyhow::{Context, Result, ensure};
-use codealign::{Detail, Policy};
+use codealign::{Detail, FunctionReport, Policy};
 use codealign_audit::{Audit, demangle};
+use std::num::ParseIntError;
+use std::ops::Range;
 use std::path::PathBuf;
 
 #[derive(clap::Args)]
@@ -16,9 +18,16 @@ pub struct Options {
     /// The function to draw [default: the hottest by the profile, or the first that has a loop]
     #[arg(long, value_name = "NAME")]
     function: Option<String>,
+    /// Draw only the innermost loop around this address, in hex as audit lists it [default: the function's hottest or deepest loop]
+    #[arg(long = "loop", value_name = "ADDRESS", value_parser = address)]
+    one_loop: Option<Option<u64>>,
     /// Where to write the drawing: SVG, or Graphviz source if the name ends in .dot
     #[arg(short, long, value_name = "G.svg")]
     output: Option<PathBuf>,
+}
+
+fn address(text: &str) -> Result<u64, ParseIntError> {
+    u64::from_str_radix(text.trim_start_matches("0x"), 16)
 }
 
 pub fn run(options: &Options, policy: &Policy) -> Result<()> {
@@ -28,49 +37,33 @@ pub fn run(options: &Options, policy: &Policy) -> Result<()> {
     )?;
     let subject =
         [super::subjects::open(&options.input, &options.target.get()?, policy, Detail::Blocks)?];
-    let path = options.input.display();
+    let path = options.input.display().to_string();
     ensure!(
         subject[0].report().is_some() || *policy == Policy::default(),
         "{path}: policy flags apply to CLIF and Wasm, not to a binary"
     );
     let audit = Audit::new(&subject, Detail::Blocks, None, |_, _| {})?;
-
-    let drawable = || {
-        audit
-            .sections
-            .iter()
-            .flat_map(|entry| entry.1.iter().map(move |function| (entry, function)))
-            .filter(|(_, function)| !function.blocks.is_empty())
-    };
+    let drawable = audit
+        .sections
+        .iter()
+        .flat_map(|entry| entry.1.iter().map(move |function| (entry, function)));
+    let drawable = drawable.filter(|(_, function)| !function.blocks.is_empty());
     let ((section, functions), function) =
-        match options.function.as_deref().map(|name| name.trim_start_matches('%')) {
-            Some(wanted) => {
-                let is_named = |name: &str| {
-                    name == wanted
-                        || name.rsplit("::").next() == Some(wanted)
-                        || name.split('(').next() == Some(wanted)
-                };
-                drawable()
-                    .find(|(_, function)| {
-                        is_named(&function.name) || is_named(&demangle(&function.name))
-                    })
-                    .with_context(|| format!("{path}: has no function {wanted}"))?
-            }
-            None => {
-                let hottest = drawable()
-                    .filter(|(_, function)| function.counts.is_some_and(|it| it.bytes_run > 0))
-                    .max_by_key(|(_, function)| function.counts.map(|it| it.bytes_run));
-                let with_loop = || {
-                    drawable()
-                        .find(|(_, function)| function.blocks.iter().any(|block| block.is_loop_top))
-                };
-                hottest
-                    .or_else(with_loop)
-                    .or_else(|| drawable().next())
-                    .with_context(|| format!("{path}: has no function to draw"))?
-            }
-        };
-    let graph = pages::Graph::new(function, section.text(functions).list(function));
+        choose_function(drawable, options).context(path.clone())?;
+
+    let mut lines = section.text(functions).list(function);
+    let mut title = format!("{path}: {}", output::shorten(&demangle(&function.name)));
+    if let Some(address) = options.one_loop {
+        let span =
+            choose_loop(function, address).with_context(|| format!("{title} has no such loop"))?;
+        // The pad that places a loop is drawn with it.
+        let pad = function.pads.iter().find(|pad| pad.offset + pad.len == span.start);
+        lines.retain(|line| {
+            (pad.map_or(span.start, |pad| pad.offset)..span.end).contains(&line.range.start)
+        });
+        title += &format!(", the loop at {:#x}", function.address + u64::from(span.start));
+    }
+    let graph = pages::Graph::new(&title, function, lines);
     let is_dot = options
         .output
         .as_ref()
@@ -80,4 +73,52 @@ pub fn run(options: &Options, policy: &Policy) -> Result<()> {
         options.output.as_deref(),
         &if is_dot { graph.dot() } else { graph.svg() },
     )
+}
+
+fn choose_function<'a, T>(
+    mut all: impl Iterator<Item = (T, &'a FunctionReport)> + Clone,
+    options: &Options,
+) -> Result<(T, &'a FunctionReport)> {
+    if let Some(wanted) = options.function.as_deref().map(|name| name.trim_start_matches('%')) {
+        let is_named = |name: &str| {
+            name == wanted
+                || name.rsplit("::").next() == Some(wanted)
+                || name.split('(').next() == Some(wanted)
+        };
+        let found = all.find(|(_, it)| is_named(&it.name) || is_named(&demangle(&it.name)));
+        return found.with_context(|| format!("has no function {wanted}"));
+    }
+    if let Some(Some(address)) = options.one_loop {
+        let found = all.find(|(_, it)| choose_loop(it, Some(address)).is_some());
+        return found.with_context(|| format!("has no loop at {address:#x}"));
+    }
+    let has_loop =
+        |function: &FunctionReport| function.blocks.iter().any(|block| block.loop_end.is_some());
+    let heat = |function: &FunctionReport| function.counts.map_or(0, |it| it.bytes_run);
+    let ran =
+        all.clone().filter(|(_, it)| heat(it) > 0 && (options.one_loop.is_none() || has_loop(it)));
+    let chosen =
+        ran.max_by_key(|(_, it)| heat(it)).or_else(|| all.clone().find(|(_, it)| has_loop(it)));
+    chosen.or_else(|| all.next()).context("has no function to draw")
+}
+
+/// The offsets of the smallest loop around `address`; or with none, of the hottest or deepest.
+fn choose_loop(function: &FunctionReport, address: Option<u64>) -> Option<Range<u32>> {
+    let offset = match address {
+        Some(address) => Some(
+            u32::try_from(address.checked_sub(function.address)?)
+                .ok()
+                .filter(|&it| it < function.size)?,
+        ),
+        None => None,
+    };
+    let loops = function.blocks.iter().filter_map(|top| Some((top, top.offset..top.loop_end?)));
+    let runs = |at| function.loops.iter().find(|it| it.offset == at).map(|it| it.runs);
+    match offset {
+        Some(offset) => {
+            loops.filter(|(_, span)| span.contains(&offset)).min_by_key(|(_, span)| span.len())
+        }
+        None => loops.rev().max_by_key(|(top, _)| (runs(top.offset), top.loop_depth)),
+    }
+    .map(|(_, span)| span)
 }

@@ -1,11 +1,11 @@
 //! `codealign compile`.
 
 use crate::arguments::TargetOption;
-use crate::output::{self, printable};
+use crate::output::{self, count, printable};
 use anyhow::Result;
 use codealign::{Detail, FunctionReport, Policy, Report, Rules};
 use codealign_audit::listing::{Item, Text};
-use codealign_core::CACHE_LINE;
+use codealign_core::{CACHE_LINE, GivenUp};
 use codealign_driver::{Compiled, Input, compile};
 use serde::Serialize;
 use std::fmt::Write;
@@ -93,12 +93,15 @@ fn listing(Compiled { file, report, rules }: &Compiled) -> Result<String> {
     writeln!(
         out,
         "; text {} bytes, padding {} ({} executed)",
-        totals.text_bytes, totals.padding_bytes, totals.executed_padding_bytes
+        count(totals.text_bytes),
+        count(totals.padding_bytes),
+        count(totals.executed_padding_bytes)
     )?;
     writeln!(
         out,
         "; loops {}, needless {CACHE_LINE}-byte crossings {}",
-        totals.loops, totals.needless_crossings
+        count(totals.loops),
+        count(totals.needless_crossings)
     )?;
     Ok(out)
 }
@@ -125,8 +128,18 @@ fn list_function(
     if let Some(reason) = &function.skipped {
         writeln!(out, "          ; left unaligned: {reason}")?;
     }
+    let mut given_up = function.given_up.iter().peekable();
     for line in text.list(function) {
         let (address, item) = (function.address + u64::from(line.range.start), &line.item);
+        while let Some(GivenUp { boundary, max_skip, setting, .. }) =
+            given_up.next_if(|it| it.offset <= line.range.start)
+        {
+            let source = rules.source_of(*setting);
+            writeln!(
+                out,
+                "          ; pad to {boundary} given up: it needs over {max_skip} bytes ({source})"
+            )?;
+        }
         match item {
             Item::Label(_) => writeln!(out, "        {item}")?,
             Item::Loop(..) | Item::Decision(_) | Item::Change(_) => {
@@ -136,6 +149,12 @@ fn list_function(
             Item::Pad(pad) => {
                 writeln!(out, "{address:6x}    {item} ({})", rules.source_of(pad.setting))?
             }
+        }
+        let end = function.address + u64::from(line.range.end);
+        let edge = end - end % u64::from(CACHE_LINE);
+        if edge > address {
+            let place = if edge < end { ", inside the above" } else { "" };
+            writeln!(out, "          ; ---- line ends at {edge:x}{place}")?;
         }
     }
     Ok(writeln!(out)?)

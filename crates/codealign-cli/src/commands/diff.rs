@@ -1,16 +1,19 @@
 //! `codealign diff`.
 
 use super::subjects;
-use crate::arguments::{FilterOption, Format, TargetOption};
-use crate::output::{self, printable};
+use crate::arguments::{FilterOption, TargetOption};
+use crate::output::{self, count, printable};
+use crate::tables::{self, diff::Comparison};
+use crate::{pages, status};
 use anstyle::{AnsiColor, Style};
 use anyhow::{Result, ensure};
-use codealign::{Detail, Policy, Totals};
-use codealign_audit::Audit;
+use codealign::{Detail, Policy};
 use codealign_audit::diff::{FunctionDiff, diff};
+use codealign_audit::{Account, Audit, Subject, demangle, growth};
 use serde_json::json;
 use std::fmt::Write;
 use std::path::PathBuf;
+use std::process::ExitCode;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -28,64 +31,149 @@ pub struct Options {
     target: TargetOption,
     #[command(flatten)]
     filter: FilterOption,
-    /// Lines of context around each change
-    #[arg(short = 'U', long, value_name = "N", default_value_t = 3)]
-    context: usize,
+    /// The most rows in each table, or functions in the listing; 0 for all [default: 15 rows]
+    #[arg(short = 'n', long, value_name = "N")]
+    top: Option<usize>,
+    /// Also compare each function's instructions, as is done for one input under two policies
+    #[arg(long)]
+    listing: bool,
+    /// Lines of context around each change of the listing, which this asks for [default: 3]
+    #[arg(short = 'U', long, value_name = "N")]
+    context: Option<usize>,
+    /// Exit 1 if the text grew by more than this percentage
+    #[arg(long, value_name = "PCT", value_parser = percentage, allow_hyphen_values = true)]
+    max_growth: Option<f64>,
     /// How to write the result
     #[arg(long, value_enum, default_value_t)]
     format: Format,
+    /// Write the result to this file
+    #[arg(short, long, value_name = "OUT")]
+    output: Option<PathBuf>,
 }
 
-pub fn run(options: &Options) -> Result<()> {
+#[derive(Clone, Copy, Default, clap::ValueEnum)]
+enum Format {
+    #[default]
+    Text,
+    Json,
+    Html,
+}
+
+fn percentage(text: &str) -> Result<f64, &'static str> {
+    text.trim_end_matches('%')
+        .parse()
+        .ok()
+        .filter(|value: &f64| value.is_finite())
+        .ok_or("give a number, such as 2.5")
+}
+
+pub fn run(options: &Options) -> Result<ExitCode> {
+    let subjects = open(options)?;
+    let filter = options.filter.get();
+    let [old, new] = subjects.each_ref().map(|subject| {
+        Audit::new(
+            std::slice::from_ref(subject),
+            Detail::Pads,
+            filter.as_ref().map(|filter| filter as _),
+            |_, _| {},
+        )
+    });
+    let (old, new) = (old?, new?);
+    let name = |(subject, flags): (&Subject, &Option<String>)| {
+        format!("{} {}", subject.path().display(), flags.as_deref().unwrap_or_default())
+            .trim()
+            .to_owned()
+    };
+    let accounts = [old.total(), new.total()];
+    let comparison = Comparison {
+        names: [(&subjects[0], &options.a), (&subjects[1], &options.b)].map(name),
+        file_bytes: subjects.each_ref().map(|subject| subject.bytes().len() as u64),
+        sections: growth::by_section(subjects.each_ref())?,
+        causes: growth::by_cause(accounts.each_ref()),
+        functions: growth::by_function([&old, &new]),
+        accounts,
+    };
+    let top = options.top.map(|top| if top == 0 { usize::MAX } else { top });
+    let lists = options.listing || options.context.is_some() || options.new.is_none();
+    let mut listings = lists.then(|| diff(&old, &new, options.context.unwrap_or(3)));
+    listings.iter_mut().for_each(|it| it.truncate(top.unwrap_or(usize::MAX)));
+
+    let (rows, shown) = (top.unwrap_or(15), listings.as_deref().unwrap_or_default());
+    let text = match options.format {
+        Format::Json => json(&comparison, listings, top.unwrap_or(usize::MAX))?,
+        Format::Html => pages::diff(&comparison, rows, shown),
+        Format::Text => {
+            let [old, new] = comparison.names.each_ref().map(|name| printable(name));
+            let (summary, tables) = (comparison.summary(), tables::text(comparison.tables(rows)));
+            format!("--- {old}\n+++ {new}\n{summary}\n{tables}{}", hunks(shown)?)
+        }
+    };
+    match &options.output {
+        Some(path) => {
+            output::write_file(path, anstream::adapter::strip_str(&text).to_string().as_bytes())?
+        }
+        None => output::print(&text)?,
+    }
+    options.max_growth.map_or(Ok(ExitCode::SUCCESS), |most| gate(&comparison.accounts, most))
+}
+
+fn open(options: &Options) -> Result<[Subject; 2]> {
     ensure!(
         options.new.is_some() || options.a.is_some() || options.b.is_some(),
         "give a second file, or policies with -a and -b"
     );
-    output::check_outputs(options.new.iter().chain([&options.old]), [output::STANDARD])?;
-    let target = options.target.get()?;
     let policy = |flags: &Option<String>| flags.as_deref().unwrap_or_default().parse::<Policy>();
-    let (a, b) = (policy(&options.a)?, policy(&options.b)?);
+    let (a, b, target) = (policy(&options.a)?, policy(&options.b)?, options.target.get()?);
+    let files = options.new.iter().chain([&options.old]).map(PathBuf::as_path);
+    output::check_outputs(
+        files.chain(a.profile_inputs()).chain(b.profile_inputs()),
+        [output::or_standard(&options.output)],
+    )?;
     let old = subjects::open(&options.old, &target, &a, Detail::Pads)?;
     let new = options.new.as_ref().map_or_else(
         || old.recompile(&b),
         |path| subjects::open(path, &target, &b, Detail::Pads),
     )?;
-    let sides = [([old], &options.a), ([new], &options.b)];
-
-    let filter = options.filter.get();
-    let [old, new] = sides.each_ref().map(|(subject, flags)| {
-        let path = subject[0].path().display();
+    for (subject, flags) in [(&old, &options.a), (&new, &options.b)] {
+        let path = subject.path().display();
         ensure!(
-            flags.is_none() || subject[0].report().is_some(),
+            flags.is_none() || subject.report().is_some(),
             "{path}: -a and -b apply to CLIF and Wasm, not to a binary"
         );
-        let audit = Audit::new(
-            subject,
-            Detail::Pads,
-            filter.as_ref().map(|filter| filter as _),
-            |_, _| {},
-        )?;
-        Ok((format!("{path} {}", flags.as_deref().unwrap_or_default()), audit))
-    });
-    let ((old_name, old), (new_name, new)) = (old?, new?);
-    let (functions, before, after) =
-        (diff(&old, &new, options.context), old.total().totals, new.total().totals);
-    output::print(&match options.format {
-        Format::Json => {
-            output::json(json!({ "old": before, "new": after, "functions": functions }))?
-        }
-        Format::Text => format!(
-            "--- {}\n+++ {}\n{}{}",
-            printable(old_name.trim()),
-            printable(new_name.trim()),
-            hunks(&functions)?,
-            summary(before, after)
-        ),
-    })
+    }
+    Ok([old, new])
+}
+
+/// The text's size is exact however much of it could be read, so only an empty side is in doubt.
+fn gate(accounts: &[Account; 2], most: f64) -> Result<ExitCode> {
+    let [old, new] = accounts.each_ref().map(|it| it.totals.text_bytes);
+    for (bytes, side) in [(old, "old"), (new, "new")] {
+        ensure!(bytes > 0, "--max-growth examined nothing: no code in the {side} build matches");
+    }
+    let percent = 100.0 * (new as f64 - old as f64) / old as f64;
+    if percent > most {
+        output::error(&format!("the text grew by {percent:.2}%, over the limit of {most}%"));
+    }
+    Ok(status(percent <= most))
+}
+
+fn json(
+    comparison: &Comparison,
+    listings: Option<Vec<FunctionDiff>>,
+    top: usize,
+) -> Result<String> {
+    let Comparison { accounts: [old, new], sections, causes, functions, .. } = comparison;
+    let unlisted = |it: &growth::Change| json!({ "name": demangle(&it.name), "old_bytes": it.old_bytes, "new_bytes": it.new_bytes, "padding_change": it.padding_change, "hunks": [] });
+    let functions =
+        listings.map_or_else(|| functions.iter().take(top).map(unlisted).collect(), |it| json!(it));
+    let sections = &sections[..top.min(sections.len())];
+    output::json(
+        json!({ "old": old, "new": new, "sections": sections, "causes": causes, "functions": functions }),
+    )
 }
 
 fn hunks(functions: &[FunctionDiff]) -> Result<String> {
-    let mut out = String::new();
+    let mut out = String::from(if functions.is_empty() { "" } else { "\n" });
     let colour = |colour: AnsiColor| Style::new().fg_color(Some(colour.into()));
     for function in functions {
         let (heading, change) = (
@@ -94,7 +182,11 @@ fn hunks(functions: &[FunctionDiff]) -> Result<String> {
         );
         for (index, hunk) in function.hunks.iter().enumerate() {
             let sizes = if index == 0 {
-                format!(": {} -> {} bytes, {change}", function.old_bytes, function.new_bytes)
+                format!(
+                    ": {} -> {} bytes, {change}",
+                    count(function.old_bytes),
+                    count(function.new_bytes)
+                )
             } else {
                 String::new()
             };
@@ -105,30 +197,9 @@ fn hunks(functions: &[FunctionDiff]) -> Result<String> {
                     '+' => colour(AnsiColor::Green),
                     _ => Style::new(),
                 };
-                let [old, new] = line
-                    .boundaries
-                    .map(|boundary| boundary.map(|bytes| bytes.to_string()).unwrap_or_default());
-                writeln!(
-                    out,
-                    "{style}{}{old:>2}|{new:<2} {}{style:#}",
-                    line.sign,
-                    printable(&line.text)
-                )?;
+                writeln!(out, "{style}{}{style:#}", printable(&line.to_string()))?;
             }
         }
     }
     Ok(out)
-}
-
-fn summary(old: Totals, new: Totals) -> String {
-    format!(
-        "text {} -> {} bytes, {}; padding {} -> {}; needless crossings {} -> {}\n",
-        old.text_bytes,
-        new.text_bytes,
-        output::change(old.text_bytes, new.text_bytes),
-        old.padding_bytes,
-        new.padding_bytes,
-        old.needless_crossings,
-        new.needless_crossings
-    )
 }

@@ -78,7 +78,7 @@ pub fn run(command: Command, policy: &Policy) -> Result<ExitCode> {
         Command::Explain(options) => explain::run(&options, policy).map(succeed),
         Command::Audit(options) => audit::run(&options, policy),
         Command::Chain(options) => chain::run(&options),
-        Command::Diff(options) => diff::run(&options).map(succeed),
+        Command::Diff(options) => diff::run(&options),
         Command::Cfg(options) => cfg::run(&options, policy).map(succeed),
         Command::Bench(options) => bench::run(&options),
         Command::Tune(options) => tune::run(&options).map(succeed),

@@ -56,13 +56,22 @@ pub fn csv<R: IntoIterator<Item = String>>(
     Ok(String::from_utf8(writer.into_inner()?)?)
 }
 
-/// A size change, such as `+120 (+3.4%)`.
+/// A number with its thousands set apart.
+pub fn count(number: impl Into<u64>) -> String {
+    indicatif::HumanCount(number.into()).to_string()
+}
+
+/// The same, with a sign.
+pub fn signed(number: i64) -> String {
+    format!("{}{}", if number < 0 { '-' } else { '+' }, count(number.unsigned_abs()))
+}
+
+/// A size change, such as `+1,200 (+3.4%)`.
 pub fn change(old: u64, new: u64) -> String {
     let difference = new as i64 - old as i64;
-    if old == 0 {
-        format!("{difference:+}")
-    } else {
-        format!("{difference:+} ({:+.1}%)", 100.0 * difference as f64 / old as f64)
+    match old {
+        0 => signed(difference),
+        _ => format!("{} ({:+.1}%)", signed(difference), 100.0 * difference as f64 / old as f64),
     }
 }
 

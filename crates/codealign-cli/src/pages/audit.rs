@@ -1,7 +1,7 @@
 //! The audit as a page: its tables, a chart of the what-ifs, and a map of each function.
 
 use super::{legend, page, table};
-use crate::output::{printable, shorten};
+use crate::output::{count, printable, shorten};
 use crate::tables::audit::Findings;
 use codealign::{FunctionReport, Totals};
 use codealign_audit::{Account, Audit, demangle};
@@ -9,23 +9,39 @@ use codealign_core::CACHE_LINE;
 use maud::{Markup, html};
 use std::cmp::Reverse;
 use std::ops::Range;
-use std::path::PathBuf;
 
-pub fn audit(files: &[PathBuf], audit: &Audit, findings: &Findings, top: usize) -> String {
-    let more =
-        if files.len() > 1 { format!(" and {} more", files.len() - 1) } else { String::new() };
+/// One row of maps at a laptop's width, which keeps the tables in reach.
+const LEADING_MAPS: usize = 3;
+
+pub fn audit(audit: &Audit, findings: &Findings, top: usize) -> String {
     let mut functions: Vec<_> = audit.functions().map(|(_, function)| function).collect();
-    functions.sort_by_cached_key(|function| Reverse(Account::of(function).totals.padding_bytes));
+    // What ran most comes first; with no profile, what a policy could change most.
+    functions.sort_by_cached_key(|function| {
+        let totals = Account::of(function).totals;
+        Reverse((function.counts.map_or(0, |it| it.bytes_run), totals.padding_bytes))
+    });
+    let (top, first) = (
+        top.min(functions.len()),
+        if findings.heat.is_some() { "hottest" } else { "most padding" },
+    );
+    let (leading, others) = functions[..top].split_at(top.min(LEADING_MAPS));
     let body = html! {
-        p { (findings.summary()) }
+        p.answer { (findings.summary()) }
+        ul { @for advice in findings.advice() { li { (printable(&advice)) } } }
         @if !findings.what_if.is_empty() { (chart(findings)) }
-        @for (title, found) in findings.tables() { h2 { (title) } (table(&found)) }
-        h2 { "Cache-line maps, most padding first" }
+        h2 { (printable(&findings.subject)) ": Cache-line maps, " (first) " first" }
         p { "Each row is one 64-byte line. Point at a span for its offset and size." }
         (legend(&[("code", "code"), ("loop", "inner loop"), ("crossing", "loop on a needless line"), ("executed", "executed padding"), ("dead", "dead padding"), ("data", "data"), ("unknown", "unknown")]))
-        div.maps { @for function in functions.into_iter().take(top) { (map(function)) } }
+        div.maps { @for function in leading { (map(function)) } }
+        @if !others.is_empty() {
+            details {
+                summary { (count(others.len() as u64)) " more maps" }
+                div.maps { @for function in others { (map(function)) } }
+            }
+        }
+        @for (title, found) in findings.tables() { h2 { (printable(&title)) } (table(&found)) }
     };
-    page(&format!("Padding in {}{more}", files[0].display()), body)
+    page(&format!("Padding in {}", findings.subject), body)
 }
 
 fn chart(findings: &Findings) -> Markup {
@@ -46,7 +62,7 @@ fn chart(findings: &Findings) -> Markup {
                     @for (class, bytes) in [("executed", totals.text_bytes), ("dead", totals.text_bytes - totals.executed_padding_bytes), ("code", totals.text_bytes - totals.padding_bytes)] {
                         rect class=(class) width=(format!("{:.1}", bytes as f64 * scale)) height="20" {}
                     }
-                    text x=(format!("{:.1}", totals.text_bytes as f64 * scale + 8.0)) y="14" { (totals.text_bytes) " bytes, " (totals.needless_crossings) " crossings" }
+                    text x=(format!("{:.1}", totals.text_bytes as f64 * scale + 8.0)) y="14" { (count(totals.text_bytes)) " bytes, " (count(totals.needless_crossings)) " crossings" }
                 }
             }
         }
@@ -99,7 +115,7 @@ fn map(function: &FunctionReport) -> Markup {
     };
     html! {
         figure {
-            figcaption { b { (printable(&shorten(&demangle(&function.name)))) } br; (function.size) " bytes, " (Account::of(function).totals.padding_bytes) " of padding" }
+            figcaption { b { (printable(&shorten(&demangle(&function.name)))) } br; (count(function.size)) " bytes, " (count(Account::of(function).totals.padding_bytes)) " of padding" }
             div.scroll {
                 svg width=(line * BYTE) height=((end.div_ceil(line) - first_line) * ROW) {
                     @for (class, span) in spans.iter().filter(|(_, span)| !span.is_empty()) {

@@ -4,7 +4,7 @@
 //! what falls through, where pads lie and which lines a loop touches.
 
 use super::drawing;
-use crate::output::printable;
+use crate::output::{self, printable};
 use codealign::{FunctionReport, Pad};
 use codealign_audit::listing::{Item, Line};
 use codealign_core::{BlockReport, CACHE_LINE};
@@ -32,6 +32,7 @@ struct Node<'a> {
 }
 
 pub struct Graph<'a> {
+    title: String,
     function: &'a FunctionReport,
     nodes: Vec<Node<'a>>,
     /// Indices of nodes.
@@ -75,9 +76,12 @@ impl Node<'_> {
 }
 
 impl<'a> Graph<'a> {
-    pub fn new(function: &'a FunctionReport, lines: Vec<Line>) -> Self {
+    /// Draws `lines`, which are all of the function's listing or a run of it.
+    pub fn new(title: &str, function: &'a FunctionReport, lines: Vec<Line>) -> Self {
+        let start = lines.first().map_or(0, |line| line.range.start);
         let (mut nodes, mut by_offset) = (Vec::<Node>::new(), HashMap::new());
-        let (mut blocks, mut block_end) = (function.blocks.iter().peekable(), 0);
+        let (mut blocks, mut block_end) =
+            (function.blocks.iter().skip_while(|block| block.offset < start).peekable(), 0);
         for line in lines {
             let kind = match (&line.item, blocks.next_if(|block| block.offset <= line.range.start))
             {
@@ -109,11 +113,7 @@ impl<'a> Graph<'a> {
                 .into_iter()
                 .for_each(|count| *counts.entry((from, to)).or_default() += count);
         }
-        Self { function, nodes, jumps, counts }
-    }
-
-    fn title(&self) -> String {
-        printable(&codealign_audit::demangle(&self.function.name))
+        Self { title: printable(title), function, nodes, jumps, counts }
     }
 
     fn text(&self, line: &Line) -> String {
@@ -122,7 +122,7 @@ impl<'a> Graph<'a> {
         } else {
             format!("{:x}", self.function.address + u64::from(line.range.start))
         };
-        format!("{address:>6}  {}", printable(&crate::output::shorten(&line.item.to_string())))
+        format!("{address:>6}  {}", printable(&output::shorten(&line.item.to_string())))
     }
 
     pub fn dot(&self) -> String {
@@ -133,7 +133,7 @@ impl<'a> Graph<'a> {
         };
         let mut dot = format!(
             "digraph {{\n  label=\"{}\"; labelloc=t;\n  node [shape=box, style=filled, fontname=monospace];\n",
-            quote(&self.title())
+            quote(&self.title)
         );
         for (index, node) in self.nodes.iter().enumerate() {
             let colour = match node.class() {
@@ -234,19 +234,20 @@ impl<'a> Graph<'a> {
         };
         let body = html! {
                     defs { marker #arrow viewBox="0 0 8 8" refX="7" refY="4" markerWidth="6" markerHeight="6" orient="auto" { path d="M0 0L8 4L0 8z" fill="#1c2530" {} } }
-                    text x="12" y="20" font-weight="bold" { (self.title()) }
+                    text x="12" y="20" font-weight="bold" { (self.title) }
                     text.faint x="12" y="40" { "solid arrow: falls through; dashed: jumps; blue: in a loop" }
                     text.faint x="12" y="56" { "red pad: executed; yellow: dead; purple tick: a 64-byte line starts" }
                     @for (node, top) in self.nodes.iter().zip(&tops) {
                         g transform={ "translate(" (left) " " (top) ")" } { (self.node(node, width)) }
                     }
                     @for (from, count) in self.taken() {
-            text.count x=(left + width - 6.0) y=(tops[from] + self.nodes[from].height() - 8.0) text-anchor="end" { "jumps " (count) }
+            text.count x=(left + width - 6.0) y=(tops[from] + self.nodes[from].height() - 8.0) text-anchor="end" { "jumps " (output::count(count)) }
         }
         @for &jump in &backward { path.jump.back d=(arc(jump, left, -1.0)) marker-end="url(#arrow)" {} }
                     @for &jump in &forward { path.jump d=(arc(jump, left + width, 1.0)) marker-end="url(#arrow)" {} }
                 };
-        drawing((left + width + margin(&forward)).max(520.0), bottom, body)
+        let heading = (self.title.chars().count() as f64 * LETTER_WIDTH + 24.0).round().max(520.0);
+        drawing((left + width + margin(&forward)).max(heading), bottom, body)
     }
 
     fn node(&self, node: &Node, width: f64) -> Markup {
@@ -262,7 +263,7 @@ impl<'a> Graph<'a> {
                         text.faint[matches!(line.item, Item::Label(_) | Item::Loop(..) | Item::Decision(_) | Item::Change(_))] x="8" y=(y) xml:space="preserve" { (self.text(line)) }
                         @if starts_line(line) { path.boundary d={ "M0 " (y - 4.0) "h12" } {} }
                     }
-                    @if let Some(count) = node.falls() { text.count x=(width / 2.0 + 8.0) y=(node.height() + 13.0) { (count) } }
+                    @if let Some(count) = node.falls() { text.count x=(width / 2.0 + 8.0) y=(node.height() + 13.0) { (output::count(count)) } }
         @if node.falls_through() { path.fall d={ "M" (width / 2.0) " " (node.height()) "v" (SPACING - 1.0) } marker-end="url(#arrow)" {} }
                 }
     }

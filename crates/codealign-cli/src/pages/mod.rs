@@ -2,11 +2,13 @@
 
 mod audit;
 mod bench;
+mod diff;
 mod graph;
 mod sweep;
 
 pub use audit::audit;
 pub use bench::bench;
+pub use diff::diff;
 pub use graph::Graph;
 pub use sweep::{sweep, sweep_drawing};
 
@@ -26,7 +28,11 @@ fn page(title: &str, body: Markup) -> String {
                 title { (printable(title)) }
                 style { (PreEscaped(STYLE)) }
             }
-            body { h1 { (printable(title)) } (body) }
+            body {
+                h1 { (printable(title)) }
+                (body)
+                script type="module" { (PreEscaped(include_str!("sort.js"))) }
+            }
         }
     };
     page.into_string() + "\n"
@@ -48,7 +54,13 @@ fn drawing(width: f64, height: f64, body: Markup) -> String {
 fn table(Table { headings, rows }: &Table) -> Markup {
     html! {
         table {
-            tr { @for heading in *headings { th.number[heading.starts_with('>')] { (heading.trim_start_matches('>')) } } }
+            thead {
+                tr {
+                    @for heading in *headings {
+                        th.number[heading.starts_with('>')] { button { (heading.trim_start_matches('>')) } }
+                    }
+                }
+            }
             @for row in rows {
                 tr { @for (cell, heading) in row.iter().zip(*headings) { td.number[heading.starts_with('>')] { (printable(cell)) } } }
             }

@@ -22,12 +22,21 @@ pub fn sweep_drawing(sweep: &Sweep) -> String {
     let ceiling = ceiling(sweep);
     let y = |ratio: f64| (BARS * (1.0 - ratio / ceiling)).round();
     let (right, bar) = (LEFT + 64.0 * BYTE, (64 / sweep.offsets.len()) as f64 * BYTE - 1.0);
-    let height = 52.0 + PANEL * sweep.series.len() as f64;
+    let height = 72.0 + PANEL * sweep.series.len() as f64;
+    let margin = format!("{:.0}% of its policy's best", 100.0 * (CLIFF - 1.0));
+    let legend = [
+        (8, "loop", format!("within {margin}")),
+        (280, "slower", "slower than that: a cliff".into()),
+    ];
     let body = html! {
         text x="8" y="18" { (printable(&sweep.kernel)) ": time by start offset, over the first policy's best" }
+        @for (x, class, meaning) in legend {
+            rect class=(class) x=(x) y="28" width="12" height="12" {}
+            text.faint x=(x + 18) y="38" { (meaning) }
+        }
         @for (panel, series) in sweep.series.iter().enumerate() {
             @let best = series.ratios.iter().copied().fold(f64::INFINITY, f64::min);
-            g transform={ "translate(0 " (56.0 + PANEL * panel as f64) ")" } {
+            g transform={ "translate(0 " (76.0 + PANEL * panel as f64) ")" } {
                 text x=(LEFT) y="-10" font-weight="bold" { (caption(series)) }
                 @for tick in [0.0, 1.0, ceiling] {
                     line.rule x1=(LEFT) x2=(right) y1=(y(tick)) y2=(y(tick)) {}

@@ -1,20 +1,18 @@
 //! The tables of an audit.
 
-use super::Table;
-use crate::output::{self, shorten};
+use super::{Table, cells};
+use crate::output::{self, count, printable, shorten};
 use anyhow::Result;
 use codealign::Cause;
 use codealign_audit::{Account, Crossing, Heat, HotFunction, HotSpot, Row, TinyFunction, WhatIf};
 use serde::Serialize;
 
-/// A row of anything that can be shown.
-macro_rules! cells {
-    ($($cell:expr),+ $(,)?) => { vec![$($cell.to_string()),+] };
-}
-
 /// Everything that an audit shows.
 #[derive(Serialize)]
 pub struct Findings {
+    /// The files, for a title.
+    #[serde(skip)]
+    pub subject: String,
     #[serde(flatten)]
     pub total: Account,
     pub what_if: Vec<WhatIf>,
@@ -52,12 +50,63 @@ impl Findings {
     pub fn summary(&self) -> String {
         let Account { totals, code_bytes, data_bytes, unknown_bytes, .. } = &self.total;
         format!(
-            "{} bytes of text: {code_bytes} code, {data_bytes} data, {} padding ({:.1}%, {} executed), {unknown_bytes} unknown",
-            totals.text_bytes,
-            totals.padding_bytes,
+            "{} bytes of text: {} code, {} data, {} padding ({:.1}%, {} executed), {} unknown",
+            count(totals.text_bytes),
+            count(*code_bytes),
+            count(*data_bytes),
+            count(totals.padding_bytes),
             self.total.padding_percent(),
-            totals.executed_padding_bytes
+            count(totals.executed_padding_bytes),
+            count(*unknown_bytes)
         )
+    }
+
+    /// What a person could do next, the most telling first.
+    pub fn advice(&self) -> Vec<String> {
+        let (totals, mut advice) = (self.total.totals, Vec::new());
+        let share = |bytes: u64| {
+            format!(
+                "{} bytes ({:.1}% of the text)",
+                count(bytes),
+                100.0 * bytes as f64 / totals.text_bytes.max(1) as f64
+            )
+        };
+        if self.total.unknown_bytes * 100 > totals.text_bytes {
+            advice.push(format!("{} could not be read, so there may be more padding. A build with symbols may tell.", share(self.total.unknown_bytes)));
+        }
+        if let Some(hot) = self.heat.as_ref().and_then(|heat| heat.hot_crossings.first()) {
+            advice.push(format!("The loop at {:#x} in {} ran {} times across a needless line. -ffit-loops moves it.", hot.address, shorten(&hot.function), count(hot.runs)));
+        }
+        if let Some(best) = self
+            .what_if
+            .iter()
+            .min_by_key(|it| it.totals.text_bytes)
+            .filter(|it| it.totals.text_bytes < totals.text_bytes)
+        {
+            advice.push(format!(
+                "Of the policies tried, '{}' saves most: {}.",
+                best.flags,
+                share(totals.text_bytes - best.totals.text_bytes)
+            ));
+        }
+        let levers = [
+            (Cause::Function, "-falign-functions"),
+            (Cause::Loop, "-falign-loops"),
+            (Cause::JumpTarget, "-falign-jumps"),
+        ];
+        let sizes = levers
+            .map(|(cause, flag)| (self.total.padding_by_cause.0[cause as usize], cause, flag));
+        if let Some((bytes, cause, flag)) = sizes.into_iter().max().filter(|&(bytes, ..)| bytes > 0)
+        {
+            advice.push(format!(
+                "Aligning each {cause} takes {}. Price a lower {flag} with --what-if.",
+                share(bytes)
+            ));
+        }
+        if totals.needless_crossings > 0 {
+            advice.push(format!("{} of {} inner loops cross a line needlessly. Price the cure with --what-if -ffit-loops.", count(totals.needless_crossings), count(totals.loops)));
+        }
+        advice
     }
 
     /// The tables that have rows, each with its title.
@@ -65,11 +114,12 @@ impl Findings {
         let totals = self.total.totals;
         let crossings = format!(
             "{} of {} loops cross a 64-byte line needlessly",
-            totals.needless_crossings, totals.loops
+            count(totals.needless_crossings),
+            count(totals.loops)
         );
         let tiny = format!(
             "{} functions are smaller than their padding; try --what-if '-prefalign=4'",
-            self.tiny_function_count
+            count(self.tiny_function_count as u64)
         );
         let mut tables: Vec<_> = self.heat.iter().flat_map(hot_tables).collect();
         tables.extend([
@@ -80,6 +130,7 @@ impl Findings {
             (tiny, self.outweighed_functions()),
         ]);
         tables.retain(|(_, table)| !table.rows.is_empty());
+        tables.iter_mut().for_each(|(title, _)| *title = format!("{}: {title}", self.subject));
         tables
     }
 
@@ -107,10 +158,9 @@ impl Findings {
     fn causes(&self) -> Table {
         let sizes =
             self.total.padding_by_cause.0.into_iter().zip(self.total.executed_padding_by_cause.0);
-        let rows = Cause::ALL
-            .into_iter()
-            .zip(sizes)
-            .map(|(cause, (bytes, executed))| cells![cause, bytes, executed, bytes - executed]);
+        let rows = Cause::ALL.into_iter().zip(sizes).map(|(cause, (bytes, executed))| {
+            cells![cause.to_string(), bytes, executed, bytes - executed]
+        });
         Table { headings: &["cause", ">padding", ">executed", ">dead"], rows: rows.collect() }
     }
 
@@ -163,9 +213,12 @@ impl Findings {
 }
 
 pub fn text(findings: &Findings) -> String {
-    let tables =
-        findings.tables().into_iter().map(|(title, table)| format!("\n{title}\n{}", table.text()));
-    format!("{}\n{}", findings.summary(), tables.collect::<String>())
+    format!(
+        "{}: {}\n{}",
+        printable(&findings.subject),
+        findings.summary(),
+        super::text(findings.tables())
+    )
 }
 
 pub fn csv(findings: &Findings) -> Result<String> {

@@ -2,7 +2,48 @@
 
 pub mod audit;
 pub mod bench;
+pub mod diff;
 pub mod sweep;
+
+/// Something that a table for people can hold.
+pub trait Cell {
+    fn cell(&self) -> String;
+}
+
+impl Cell for str {
+    fn cell(&self) -> String {
+        self.to_owned()
+    }
+}
+
+impl Cell for u64 {
+    fn cell(&self) -> String {
+        crate::output::count(*self)
+    }
+}
+
+impl Cell for u32 {
+    fn cell(&self) -> String {
+        crate::output::count(*self)
+    }
+}
+
+/// A row of numbers and text.
+macro_rules! cells {
+    ($($cell:expr),+ $(,)?) => {{
+        use $crate::tables::Cell;
+        vec![$($cell.cell()),+]
+    }};
+}
+use cells;
+
+/// Tables, each under its title.
+pub fn text(tables: Vec<(String, Table)>) -> String {
+    let titled = |(title, table): (String, Table)| {
+        format!("\n{}\n{}", crate::output::printable(&title), table.text())
+    };
+    tables.into_iter().map(titled).collect()
+}
 
 /// A heading that starts with `>` is that of a column of numbers.
 pub struct Table {

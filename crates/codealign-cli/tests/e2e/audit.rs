@@ -290,12 +290,12 @@ fn names_stay_text() {
     assert!(csv.contains("row,\"<b>\"\"\",") && csv.contains("row,'=1\\u{1b},"), "{csv}");
     assert!(folder.run("codealign audit odd.o").contains(" =1\\u{1b}\n"));
     assert!(
-        folder.run("codealign cfg odd.o --function '<b>\"'").contains(">&lt;b&gt;&quot;</text>")
+        folder.run("codealign cfg odd.o --function '<b>\"'").contains(": &lt;b&gt;&quot;</text>")
     );
     let drawing = folder.run("codealign cfg odd.o --function \u{ffff}");
-    assert!(drawing.contains(">\\u{ffff}</text>") && !drawing.contains('\u{ffff}'));
+    assert!(drawing.contains(": \\u{ffff}</text>") && !drawing.contains('\u{ffff}'));
     folder.run("codealign cfg odd.o --function '<b>\"' -o G.DOT");
-    assert!(String::from_utf8(folder.read("G.DOT")).unwrap().contains("label=\"<b>\\\"\""));
+    assert!(String::from_utf8(folder.read("G.DOT")).unwrap().contains("label=\"odd.o: <b>\\\"\""));
 }
 
 fn diff_shows_only_real_changes() {
@@ -315,6 +315,6 @@ fn diff_shows_only_real_changes() {
 
     folder.run("codealign compile features.clif -o old.o");
     folder.run("codealign compile features.clif -malign-functions=6 -malign-jumps=5 -o new.o");
-    assert_eq!(changes("codealign diff old.o new.o"), padded);
-    assert_eq!(changes("codealign diff old.o old.o"), [""; 0]);
+    assert_eq!(changes("codealign diff old.o new.o --listing"), padded);
+    assert_eq!(changes("codealign diff old.o old.o --listing"), [""; 0]);
 }

@@ -105,7 +105,7 @@ fn the_hosts_config_works_as_in_stock() {
         );
         let compiled = recording
             .finish(&"-fshuffle-blocks=1 --strict".parse().unwrap(), Detail::Pads)
-            .expect(&index.to_string());
+            .unwrap_or_else(|error| panic!("{index}: {error}"));
         assert!(
             compiled.report.functions.iter().any(|function| function.name.ends_with("divide")),
             "{index}"

@@ -19,6 +19,7 @@ mod plugin;
 mod profiles;
 mod random;
 mod realign;
+mod shipped;
 mod support;
 mod wasm;
 
@@ -40,6 +41,7 @@ fn main() -> std::process::ExitCode {
         profiles::add,
         peers::add,
         plugin::add,
+        shipped::add,
         wasm::add,
     ] {
         add(&mut suite);

@@ -201,7 +201,7 @@ fn jit_addresses_hold_and_the_context_has_the_aligned_code() {
         let address = module.get_finalized_function(FuncId::from_u32(index));
         assert_eq!((address.addr() % 64, address.addr() as u64), (0, function.address));
         assert!(!code.buffer.relocs().is_empty() || in_memory(address, code) == code.code_buffer());
-        for top in function.blocks.iter().filter(|block| block.is_loop_top) {
+        for top in function.blocks.iter().filter(|block| block.loop_end.is_some()) {
             assert_eq!((address.addr() + top.offset as usize) % 512, 0);
             tops += 1;
         }

@@ -1,7 +1,7 @@
 //! What a front end has found in a function so far. All offsets are source offsets.
 
 use crate::target::{Decoder, EXCLUSIVE_REACH, Field, Flow, Inst, Role};
-use crate::{Code, Error, Marks, Span, SpanKind};
+use crate::{Boundary, Code, Error, Marks, Span, SpanKind};
 use std::ops::Range;
 
 /// An instruction that ends a block or names a place in the function.
@@ -214,7 +214,7 @@ impl Outline {
                 let reach = end.min(start + code.constant_boundary().bytes());
                 if let Some(first) = (start..reach).find(|&at| self.referenced.contains(at))
                     && first > start
-                    && code.constant_boundary().holds(first.into())
+                    && first - start < Boundary::of_address(first.into()).bytes()
                     && code.slice(start..first).iter().all(|&byte| byte == 0)
                 {
                     self.spans.push(Span { range: start..first, kind: SpanKind::Padding });

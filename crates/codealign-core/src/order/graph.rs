@@ -49,12 +49,12 @@ impl Group {
 }
 
 impl Graph {
-    pub fn make(&mut self, cfg: &Cfg, destinations: &Vec<BlockId>, weights: &Weights) {
+    pub fn make(&mut self, cfg: &Cfg, destinations: &[BlockId], weights: &Weights) {
         self.groups.clear();
         refill(&mut self.group_of, cfg.blocks.len(), 0);
         for (id, block) in BlockId::all(cfg.blocks.len())
             .zip(&cfg.blocks)
-            .filter(|&(id, _)| destinations[id] == id)
+            .filter(|&(id, _)| destinations[id.index()] == id)
         {
             let size = block.end - block.start;
             if let Some(group) = self.groups.last_mut().filter(|_| cfg.is_glued(id)) {
@@ -80,21 +80,19 @@ impl Graph {
             self.group_of[id] = self.groups.len() - 1;
         }
         for id in BlockId::all(cfg.blocks.len()) {
-            self.group_of[id] = self.group_of[destinations[id]];
+            self.group_of[id] = self.group_of[destinations[id.index()]];
         }
         for own in 0..self.groups.len() {
             let last = self.groups[own].last;
             let (taken, falls) = weights.outcomes(cfg, last);
-            let way = |to: BlockId, weight: f64, jumps: f64| {
-                let group = self.group_of[to];
-                let favour = if group == own + 1 { HOSTS_CHOICE } else { 1.0 };
-                let gain = (weight + JUMP * jumps) * favour;
-                (group > 0 && self.groups[group].first == destinations[to]).then_some(Way {
-                    to: group,
-                    weight,
-                    gain,
-                })
-            };
+            let way =
+                |to: BlockId, weight: f64, jumps: f64| {
+                    let group = self.group_of[to];
+                    let favour = if group == own + 1 { HOSTS_CHOICE } else { 1.0 };
+                    let gain = (weight + JUMP * jumps) * favour;
+                    (group > 0 && self.groups[group].first == destinations[to.index()])
+                        .then_some(Way { to: group, weight, gain })
+                };
             // If neither way of a branch falls through, the rarer one takes a `jmp` too.
             self.groups[own].ways = match cfg.blocks[last].terminator {
                 Terminator::Falls(to) => [way(to, falls, falls), None],

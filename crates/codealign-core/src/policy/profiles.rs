@@ -39,7 +39,7 @@ impl Policy {
     /// The file that `-fprofile-generate` adds to.
     pub fn profile_output(&self) -> Option<&Path> {
         let scopes = std::iter::once(self).chain(self.aims.iter().map(|aim| &aim.flags));
-        scopes.filter_map(|scope| scope.profile_generate.as_ref()?.value.as_deref()).last()
+        scopes.filter_map(|scope| scope.profile_generate.as_ref()?.value.as_deref()).next_back()
     }
 
     /// The sum of its profiles, if it has any.

@@ -21,6 +21,7 @@ pub(super) static TARGET: Target = Target {
     branching: Branching { read, forms, write, sense_bit, compare },
     trap_len: 4,
     breakpoint: &BRK.to_le_bytes(),
+    linkers_trap: &[0xd4; 4],
     longest_nop: 4,
     write_nops: |out, _, len| super::repeat(out, &NOP.to_le_bytes(), len),
     fuses: None,

@@ -37,6 +37,7 @@ pub(super) static TARGET: Target = Target {
     },
     trap_len: 4,
     breakpoint: &BUGCHK.to_le_bytes(),
+    linkers_trap: &[],
     longest_nop: 4,
     write_nops: |out, address, len| super::repeat(out, &nop_pair(address).to_le_bytes(), len),
     fuses: None,

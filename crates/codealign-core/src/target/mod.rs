@@ -38,6 +38,8 @@ pub(crate) struct Target {
     pub trap_len: u32,
     /// What `--fill=trap` repeats.
     pub breakpoint: &'static [u8],
+    /// What lld writes between sections of code.
+    pub linkers_trap: &'static [u8],
     pub longest_nop: u32,
     /// Appends NOPs, given their address and size.
     pub write_nops: fn(&mut Vec<u8>, u32, u32),
@@ -276,7 +278,10 @@ impl<'a> Decoder<'a> {
     pub fn fill_at(&mut self, offset: u32) -> Option<u32> {
         let len = self.target.instruction_boundary.bytes();
         let unit = self.bytes.get(offset as usize..)?.get(..len as usize)?;
-        if (len == 1 && unit == self.target.breakpoint) || unit.iter().all(|&byte| byte == 0) {
+        if unit == self.target.breakpoint
+            || unit == self.target.linkers_trap
+            || unit.iter().all(|&byte| byte == 0)
+        {
             return Some(len);
         }
         self.decode(offset).filter(|inst| inst.role == Role::Nop).map(|nop| nop.len)

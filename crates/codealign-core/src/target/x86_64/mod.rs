@@ -19,6 +19,7 @@ pub(super) static TARGET: Target = Target {
     branching: Branching { read, forms, write, sense_bit: |_| 1, compare },
     trap_len: 2,
     breakpoint: &[0xcc],
+    linkers_trap: &[0xcc],
     longest_nop: LONGEST_NOP as u32,
     write_nops,
     fuses: Some(fuses),

@@ -1,9 +1,16 @@
 //! Finds where each function of a binary starts and ends.
 
-use gimli::{BaseAddresses, CieOrFde, EhFrame, LittleEndian, UnwindSection};
+mod discover;
+mod go;
+mod tables;
+
+use codealign_core::Arch;
+use codealign_core::target::Decoder;
+pub(crate) use discover::Search;
 use object::{
     BinaryFormat, Object, ObjectKind, ObjectSection, ObjectSymbol, SectionIndex, SymbolKind,
 };
+use rayon::prelude::*;
 use std::borrow::Cow;
 use std::collections::HashMap;
 use std::ops::Range;
@@ -11,11 +18,18 @@ use std::ops::Range;
 /// A function's place in its section.
 #[derive(Clone, Debug)]
 pub(crate) struct Extent<'a> {
-    /// Empty if only `.eh_frame` knows of it.
+    /// Empty if nothing names it.
     pub name: Cow<'a, str>,
     pub range: Range<usize>,
     /// Whether its end was stated. If not, it runs to the next function.
     pub is_sized: bool,
+}
+
+impl Extent<'_> {
+    /// An empty range stands for a start alone.
+    pub fn unnamed(range: Range<usize>) -> Self {
+        Self { name: Cow::Borrowed(""), is_sized: !range.is_empty(), range }
+    }
 }
 
 /// A function, or bytes that no function covers.
@@ -44,12 +58,18 @@ pub(crate) fn is_executable(section: &object::Section) -> bool {
     has_flag || section.kind() == object::SectionKind::Text || section.name() == Ok(".text")
 }
 
-/// What symbols and frames say of each section, in no order, by address.
+/// What symbols and function tables say of each section, in no order, by address.
 pub(crate) fn candidates<'a>(file: &object::File<'a>) -> HashMap<SectionIndex, Vec<Extent<'a>>> {
     let mut by_section: HashMap<_, Vec<_>> = HashMap::new();
+    let is_linked = file.kind() != ObjectKind::Relocatable;
+    let (in_go_table, in_tables) = match is_linked {
+        true => (go::functions(file), tables::functions(file)),
+        false => Default::default(),
+    };
     for symbol in file.symbols().chain(file.dynamic_symbols()) {
         let name = String::from_utf8_lossy(symbol.name_bytes().unwrap_or_default());
         let is_function = match (file.format(), symbol.kind()) {
+            _ if !in_go_table.is_empty() && go::is_marker(&name) => false,
             (BinaryFormat::Elf, SymbolKind::Text) => true,
             (BinaryFormat::Elf, SymbolKind::Unknown | SymbolKind::Label) => {
                 symbol.is_global() || symbol.size() > 0
@@ -70,40 +90,15 @@ pub(crate) fn candidates<'a>(file: &object::File<'a>) -> HashMap<SectionIndex, V
             });
         }
     }
-    let sections: Vec<_> = file.sections().filter(is_executable).collect();
-    for range in frames(file) {
-        let holds = |section: &&object::Section| {
-            (range.start as u64).wrapping_sub(section.address()) < section.size()
-        };
-        if let Some(section) = sections.iter().find(holds) {
-            by_section.entry(section.index()).or_default().push(Extent {
-                name: Cow::Borrowed(""),
-                range,
-                is_sized: true,
-            });
+    let mut sections: Vec<_> = file.sections().filter(is_executable).collect();
+    sections.sort_by_key(|section| (section.address(), section.size()));
+    for extent in in_go_table.into_iter().chain(in_tables) {
+        let after = sections.partition_point(|it| it.address() <= extent.range.start as u64);
+        if let Some(section) = sections[..after].last() {
+            by_section.entry(section.index()).or_default().push(extent);
         }
     }
     by_section
-}
-
-/// The address ranges in a linked file's `.eh_frame`, which stripping leaves in place.
-fn frames(file: &object::File) -> Vec<Range<usize>> {
-    let Some(section) =
-        file.section_by_name(".eh_frame").filter(|_| file.kind() != ObjectKind::Relocatable)
-    else {
-        return Vec::new();
-    };
-    let frames = EhFrame::new(section.data().unwrap_or_default(), LittleEndian);
-    let bases = BaseAddresses::default().set_eh_frame(section.address());
-    let (mut entries, mut ranges) = (frames.entries(&bases), Vec::new());
-    while let Ok(Some(entry)) = entries.next() {
-        if let CieOrFde::Fde(partial) = entry
-            && let Ok(frame) = partial.parse(EhFrame::cie_from_offset)
-        {
-            ranges.push(frame.initial_address() as usize..frame.end_address() as usize);
-        }
-    }
-    ranges
 }
 
 /// Makes `candidates` disjoint, ascending and relative to a section of `size` bytes at `address`.
@@ -117,7 +112,7 @@ pub(crate) fn resolve(
             && range.start.checked_sub(address).is_some_and(|offset| offset < size)
     });
     // Of aliases, a named one of stated size wins. Among those the order must be steady.
-    candidates.sort_unstable_by(|a, b| {
+    candidates.par_sort_unstable_by(|a, b| {
         let key = |extent: &Extent| {
             (
                 extent.range.start,
@@ -137,7 +132,11 @@ pub(crate) fn resolve(
             size
         };
         match extents.last_mut() {
-            Some(last) if last.range.start == extent.range.start => {}
+            Some(last) if last.range.start == extent.range.start => {
+                if !last.is_sized {
+                    (last.range, last.is_sized) = (extent.range, extent.is_sized);
+                }
+            }
             Some(last) if !last.is_sized => {
                 last.range.end = extent.range.start;
                 extents.push(extent);
@@ -151,4 +150,39 @@ pub(crate) fn resolve(
         }
     }
     extents
+}
+
+/// Accounts for the bytes between `extents`: padding, or a piece of unknown contents.
+pub(crate) fn divide<'a>(arch: Arch, bytes: &[u8], extents: Vec<Extent<'a>>) -> Vec<Piece<'a>> {
+    let mut decoder = Decoder::new(arch, bytes);
+    let mut pieces = Vec::with_capacity(extents.len());
+    let mut end = 0;
+    for extent in extents.into_iter().chain([Extent::unnamed(bytes.len()..bytes.len())]) {
+        let fill_end = skip_fill(&mut decoder, end as u32..extent.range.start as u32) as usize;
+        if fill_end < extent.range.start {
+            let unknown = Extent::unnamed(fill_end..extent.range.start);
+            pieces.push(Piece {
+                extent: unknown,
+                is_function: false,
+                gap: (fill_end - end) as u32,
+            });
+            end = extent.range.start;
+        }
+        let gap = (extent.range.start - end) as u32;
+        if !extent.range.is_empty() {
+            end = extent.range.end;
+            pieces.push(Piece { extent, is_function: true, gap });
+        }
+    }
+    pieces
+}
+
+/// The end of the fill that `range` starts with.
+pub(crate) fn skip_fill(decoder: &mut Decoder, Range { mut start, end }: Range<u32>) -> u32 {
+    while start < end
+        && let Some(len) = decoder.fill_at(start).filter(|&len| len <= end - start)
+    {
+        start += len;
+    }
+    start
 }
