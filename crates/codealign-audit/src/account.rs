@@ -140,6 +140,19 @@ pub struct TinyFunction {
     pub padding_bytes: u32,
 }
 
+/// Text that counts as unknown.
+#[derive(Clone, Debug, Serialize)]
+pub struct Unread {
+    /// Its function, demangled, or its place.
+    pub function: String,
+    /// Its address, or its offset in its section.
+    pub address: u64,
+    /// Its size.
+    pub bytes: u32,
+    /// Why it could not be read.
+    pub reason: String,
+}
+
 /// What another policy would make of the same code.
 #[derive(Clone, Debug, Serialize)]
 pub struct WhatIf {
@@ -295,6 +308,20 @@ impl<'a> Audit<'a> {
             padding_bytes: function.gap,
         };
         (tiny.len(), tiny.iter().take(top).map(describe).collect())
+    }
+
+    /// The `top` largest parts of the unknown bytes.
+    pub fn unread(&self, top: usize) -> Vec<Unread> {
+        let skipped = self.functions().filter_map(|(_, it)| Some((it, it.skipped.as_ref()?)));
+        let mut skipped: Vec<_> = skipped.collect();
+        skipped.sort_by_key(|(function, _)| Reverse(function.size));
+        let describe = |(function, reason): (&FunctionReport, &String)| Unread {
+            function: demangle(&function.name),
+            address: function.address,
+            bytes: function.size,
+            reason: reason.clone(),
+        };
+        skipped.into_iter().take(top).map(describe).collect()
     }
 
     /// Lays all the code out again under `flags`, whatever the filter. An input is compiled

@@ -19,7 +19,7 @@ mod section;
 mod subject;
 mod units;
 
-pub use account::{Account, Audit, ByCause, Crossing, Grouping, Row, TinyFunction, WhatIf};
+pub use account::{Account, Audit, ByCause, Crossing, Grouping, Row, TinyFunction, Unread, WhatIf};
 pub use heat::{Heat, HotFunction, HotSpot};
 pub use section::Section;
 pub use subject::{Compiler, Subject, is_binary};

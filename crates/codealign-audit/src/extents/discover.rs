@@ -13,6 +13,11 @@ use std::ops::Range;
 /// Where the tables leave out less than this share of a section, its calls are not worth reading.
 const WORTH_FOLLOWING: usize = 1000;
 
+/// A jump that goes further is taken to leave its function.
+const TAIL_CALL: u32 = 4096;
+/// Data hardly ever decodes for this many bytes.
+const TOO_LONG_FOR_CHANCE: u32 = 256;
+
 /// One section.
 pub(crate) struct Search<'a> {
     pub arch: Arch,
@@ -105,7 +110,7 @@ impl Search<'_> {
                     found.push(start..end);
                     end
                 }
-                Err(stop) => self.after_data(stop..limit),
+                Err(stop) => self.after_data(&mut decoder, stop..limit),
             };
         }
         found
@@ -133,6 +138,7 @@ impl Search<'_> {
             }
             let ahead = target.and_then(|it| u32::try_from(it).ok()).filter(|it| room.contains(it));
             match (inst.flow, ahead) {
+                (Flow::Jump, Some(target)) if target > at + TAIL_CALL => {}
                 (Flow::Branch | Flow::Jump, Some(target)) => furthest = furthest.max(target),
                 (Flow::Next, Some(target)) if inst.role != Role::Address => {
                     literals = literals.max(target + 8)
@@ -146,11 +152,11 @@ impl Search<'_> {
                 let next = skip_fill(decoder, at..room.end);
                 let is_fenced =
                     next == room.end || self.bytes[at as usize..next as usize].ends_with(&[0xcc]);
-                if inst.flow == Flow::Call && !is_fenced {
-                    continue;
-                }
                 if let Some(table_end) = self.end_of_tables(room.start, next..room.end) {
                     return Ok(table_end);
+                }
+                if inst.flow == Flow::Call && !is_fenced {
+                    continue;
                 }
                 if furthest < at && (next..next + 64).contains(&literals) {
                     return Ok(skip_fill(decoder, literals.min(room.end)..room.end));
@@ -158,16 +164,25 @@ impl Search<'_> {
                 if furthest < at && (is_fenced || !has_switch) || next == room.end {
                     return Ok(next);
                 }
-                (at, end) = (next, Some(next).filter(|_| furthest < at).or(end));
+                if furthest < at || at - room.start >= TOO_LONG_FOR_CHANCE {
+                    end = Some(next);
+                }
+                at = next;
             }
         }
         end.ok_or(at)
     }
 
     /// The next place at which a function could start, after bytes that are none.
-    fn after_data(&self, Range { start, end }: Range<u32>) -> u32 {
-        let follows_fill = |&at: &u32| self.bytes[..at as usize].ends_with(&[0xcc; 2]);
-        ((start + 1).next_multiple_of(16)..end).step_by(16).find(follows_fill).unwrap_or(end)
+    fn after_data(&self, decoder: &mut Decoder, Range { start, end }: Range<u32>) -> u32 {
+        let rest = &self.bytes[start as usize..end as usize];
+        // A `ret` or an `int3`, and then fill up to a boundary.
+        let mut starts = memchr::memchr2_iter(0xc3, 0xcc, rest).filter_map(|index| {
+            let after = start + index as u32 + 1;
+            let next = skip_fill(decoder, after..after.next_multiple_of(16).min(end));
+            (next > after && next.is_multiple_of(16) && rest[index + 1] != 0).then_some(next)
+        });
+        starts.next().filter(|_| self.arch == Arch::X86_64).unwrap_or(end)
     }
 
     /// Where MSVC's jump tables end, if `rest` starts with one of the function at `start`. Their

@@ -12,7 +12,11 @@ use std::ops::Range;
 pub(super) fn functions(file: &object::File) -> Vec<Extent<'static>> {
     let mut ranges = frames(file);
     match file {
-        object::File::MachO64(file) => function_starts(file, &mut ranges),
+        object::File::MachO64(file) => {
+            // A frame there leaves out the jump tables that follow its function.
+            ranges.iter_mut().for_each(|range| range.end = range.start);
+            function_starts(file, &mut ranges)
+        }
         object::File::Pe64(file) => exception_table(file, &mut ranges),
         _ => None,
     };

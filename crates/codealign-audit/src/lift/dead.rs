@@ -26,9 +26,6 @@ pub(super) fn skip_dead_bytes(
         outline.add_span(code, Span { range: start..end, kind: SpanKind::Opaque })?;
         return Ok(Some(end));
     }
-    if let Some(end) = skip_image_tables(outline, code, decoder, surroundings, start)? {
-        return Ok(Some(end));
-    }
     let mut fill_end = start;
     while fill_end < rest.end
         && !is_named(outline, fill_end)
@@ -112,44 +109,6 @@ fn end_of_filler(
         _ => false,
     };
     is_filler.then_some(start + 1)
-}
-
-/// Steps over MSVC's jump tables, whose entries count from the image's base. They end a function,
-/// and tables of bytes may lie among them.
-fn skip_image_tables(
-    outline: &mut Outline,
-    code: &Code,
-    decoder: &mut Decoder,
-    Surroundings { place, .. }: Surroundings,
-    start: u32,
-) -> Result<Option<u32>, Error> {
-    let Some(base) = place.habits.image_base.filter(|_| code.arch == Arch::X86_64) else {
-        return Ok(None);
-    };
-    let case_at = |at| {
-        let case = word_at(&code.bytes, at)?.wrapping_sub(place.address.wrapping_sub(base) as u32);
-        (case < start && outline.instructions.contains(case)).then_some(case)
-    };
-    let Some(jump) =
-        case_at(start).and_then(|_| outline.sites.iter().find(|it| it.flow == Flow::IndirectJump))
-    else {
-        return Ok(None);
-    };
-    let (from, mut end) = (jump.end, code.size());
-    let cases: Vec<_> = (start..end).step_by(4).filter_map(case_at).collect();
-    while !place.is_sized
-        && end > start + 4
-        && code.bytes[end as usize - 1] == 0xcc
-        && decoder.fill_at(end - 1).is_some()
-    {
-        end -= 1;
-    }
-    for case in cases {
-        outline.targets.insert(case);
-        outline.edges.push((from, case));
-    }
-    outline.add_span(code, Span { range: start..end, kind: SpanKind::Constants })?;
-    Ok(Some(end))
 }
 
 /// A table runs while its words can be entries, up to the next place that is named.

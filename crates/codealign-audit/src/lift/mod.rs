@@ -1,14 +1,17 @@
 //! The front end for a file on disk, which leaves much to inference: padding, inline data, and the
 //! blocks that only a jump table or an unwinder reaches.
 
+mod data;
 mod dead;
 mod padding;
 
 use crate::habits::Habits;
 use codealign_core::target::{Decoder, Flow};
 use codealign_core::{
-    Arch, Boundary, Cfg, Error, Liberties, Mobility, Outline, Request, Rules, Setting,
+    Arch, Boundary, Cfg, Code, Error, Liberties, Mobility, Outline, Request, Rules, Setting, Span,
+    SpanKind,
 };
+use data::{Ahead, ImageTables};
 use std::ops::Range;
 
 /// Where a function lies in its file.
@@ -57,6 +60,7 @@ pub(crate) struct Lifter {
     pub has_orphans: bool,
     place: Place,
     outline: Outline,
+    ahead: Ahead,
 }
 
 impl Lifter {
@@ -73,14 +77,39 @@ impl Lifter {
         outline.whole.extend(self.fillers.iter().map(|filler| filler.start..filler.end + 1));
         let surroundings = Surroundings { place, fillers: &self.fillers };
         let mut decoder = Decoder::new(code.arch, &code.bytes);
-        outline.sweep(code, &[], |outline, run| {
-            let skipped = if run.start > 0 {
-                dead::skip_dead_bytes(outline, code, &mut decoder, surroundings, run.clone())?
-            } else {
-                None
-            };
-            skipped.map_or_else(|| Ok(outline.decode(code, &mut decoder, run)?.0), Ok)
-        })?;
+        let tables = ImageTables::find(code, place);
+        self.ahead.clear();
+        outline.sweep(
+            code,
+            tables.as_ref().map(|it| it.span.clone()).as_slice(),
+            |outline, run| {
+                let skipped = if run.start > 0 {
+                    dead::skip_dead_bytes(outline, code, &mut decoder, surroundings, run.clone())?
+                } else {
+                    None
+                };
+                if let Some(end) = skipped {
+                    return Ok(end);
+                }
+                let data =
+                    self.ahead.next_data(outline, code, run.start).filter(|&data| data < run.end);
+                match outline.decode(code, &mut decoder, run.start..data.unwrap_or(run.end)) {
+                    // Apple's linker fills with zeros, and after a call they decode in pairs.
+                    Err(Error::Undecodable(at))
+                        if !place.is_sized && code.slice(at..code.size()) == [0] =>
+                    {
+                        outline
+                            .add_span(code, Span { range: at..at + 1, kind: SpanKind::Padding })?;
+                        Ok(at + 1)
+                    }
+                    decoded => Ok(decoded?.0),
+                }
+            },
+        )?;
+        tables.inspect(|tables| tables.add_cases(outline, code));
+        if code.arch == Arch::X86_64 {
+            keep_skipped_locks(outline, code);
+        }
         padding::find_padding(outline, code, &mut decoder, surroundings);
         (self.place, self.has_orphans) = (place, adopt_orphans(outline) > 0);
         outline.cut(&mut self.cfg)
@@ -113,6 +142,25 @@ impl Lifter {
         };
         let requests: Vec<_> = blocks.iter().enumerate().filter_map(found).collect();
         self.cfg.source.requests.extend(requests);
+    }
+}
+
+/// glibc branches over a `lock` prefix when there is one thread. The branch and the instruction
+/// stay together, and then their distance needs no care.
+fn keep_skipped_locks(
+    Outline { sites, instructions, targets, whole, .. }: &mut Outline,
+    code: &Code,
+) {
+    for site in sites.iter_mut().filter(|site| site.flow == Flow::Branch) {
+        let skips_lock = |target: u32| {
+            target == site.end + 1
+                && code.bytes[site.end as usize] == 0xf0
+                && !instructions.contains(target)
+        };
+        if let Some((_, target)) = site.target.take_if(|&mut (_, target)| skips_lock(target)) {
+            targets.remove(target);
+            whole.push(site.start..target);
+        }
     }
 }
 

@@ -37,6 +37,7 @@ pub(super) fn find_padding(
             );
             // A place that is aligned though no branch names it is a case of a switch.
             let is_case = padding.is_some()
+                && outline.instructions.contains(end)
                 && !surroundings.place.habits.is_bare
                 && previous != Flow::Branch
                 && !outline.targets.contains(end)
@@ -46,8 +47,14 @@ pub(super) fn find_padding(
             start = end;
         }
     }
-    if let Some(range) = next_functions_padding(outline, code, decoder, surroundings)
-        .filter(|it| spans.iter().all(|span| span.range.end <= it.start))
+    let last = spans
+        .iter()
+        .map(|span| span.range.clone())
+        .max_by_key(|range| range.end)
+        .unwrap_or_default();
+    let end = if last.end == code.size() { last.start } else { code.size() };
+    if let Some(range) = next_functions_padding(outline, code, decoder, surroundings, end)
+        .filter(|it| last.start == end || last.end <= it.start)
     {
         spans.push(Span { range, kind: SpanKind::Padding });
     }
@@ -63,15 +70,16 @@ pub(super) fn find_padding(
     outline.spans = spans;
 }
 
-/// The fill after a call that does not return, where that ends a function of no stated size.
+/// The fill up to `end` after a call that does not return, where that ends a function of no stated size.
 fn next_functions_padding(
     outline: &Outline,
     code: &Code,
     decoder: &mut Decoder,
     surroundings: Surroundings,
+    end: u32,
 ) -> Option<Range<u32>> {
     const LONGEST_INSTRUCTION: u32 = 15;
-    let mut start = code.size();
+    let mut start = end;
     if surroundings.place.is_sized || code.arch == Arch::Alpha {
         return None;
     }
@@ -82,7 +90,7 @@ fn next_functions_padding(
         if inst.flow == Flow::Call {
             // On Windows, the one instruction after such a call is part of the function.
             let is_kept = surroundings.place.habits.is_for_windows && code.arch == Arch::X86_64;
-            return Some(start + u32::from(is_kept)..code.size()).filter(|it| !it.is_empty());
+            return Some(start + u32::from(is_kept)..end).filter(|it| !it.is_empty());
         }
         let is_trap =
             code.arch == Arch::Aarch64 && word_at(&code.bytes, last)? & 0xffe0_001f == 0xd420_0000;
@@ -90,7 +98,7 @@ fn next_functions_padding(
             || outline.targets.contains(last)
             || surroundings.filler_in(last..start).is_some()
         {
-            return Some(start..code.size()).filter(|it| is_trap && !it.is_empty());
+            return Some(start..end).filter(|it| is_trap && !it.is_empty());
         }
         start = last;
     }
@@ -150,7 +158,10 @@ fn padding_in(
         && !outline.targets.contains(run.end)
         && word_at(&code.bytes, run.end).is_some_and(|next| next >> 24 == 0x9b);
     let is_for_unwinder = habits.is_for_windows && previous == Flow::Call;
-    let is_padding = if habits.is_bare {
+    let aligns_data = previous == Flow::Call
+        && outline.referenced.contains(run.end)
+        && !outline.instructions.contains(run.end);
+    let is_padding = if habits.is_bare || aligns_data {
         true
     } else if is_single && (is_for_erratum || is_for_unwinder) {
         false

@@ -141,6 +141,7 @@ fn find(audit: &Audit, options: &Options) -> Result<Findings> {
         crossings: audit.crossings(top),
         tiny_function_count,
         tiny_functions,
+        unread: audit.unread(top),
         heat: audit.heat(top),
     })
 }

@@ -4,7 +4,9 @@ use super::{Table, cells};
 use crate::output::{self, count, printable, shorten};
 use anyhow::Result;
 use codealign::Cause;
-use codealign_audit::{Account, Crossing, Heat, HotFunction, HotSpot, Row, TinyFunction, WhatIf};
+use codealign_audit::{
+    Account, Crossing, Heat, HotFunction, HotSpot, Row, TinyFunction, Unread, WhatIf,
+};
 use serde::Serialize;
 
 /// Everything that an audit shows.
@@ -20,6 +22,7 @@ pub struct Findings {
     pub crossings: Vec<Crossing>,
     pub tiny_function_count: usize,
     pub tiny_functions: Vec<TinyFunction>,
+    pub unread: Vec<Unread>,
     #[serde(flatten)]
     pub heat: Option<Heat>,
 }
@@ -128,6 +131,7 @@ impl Findings {
             ("Most padding".into(), self.top_rows()),
             (crossings, self.crossing_loops()),
             (tiny, self.outweighed_functions()),
+            ("Not read".into(), self.unread_parts()),
         ]);
         tables.retain(|(_, table)| !table.rows.is_empty());
         tables.iter_mut().for_each(|(title, _)| *title = format!("{}: {title}", self.subject));
@@ -199,6 +203,14 @@ impl Findings {
         Table {
             headings: &[">address", ">bytes", ">depth", "function"],
             rows: self.crossings.iter().map(row).collect(),
+        }
+    }
+
+    fn unread_parts(&self) -> Table {
+        let row = |it: &Unread| cells![it.bytes, it.reason, shorten(&it.function)];
+        Table {
+            headings: &[">bytes", "reason", "function"],
+            rows: self.unread.iter().map(row).collect(),
         }
     }
 

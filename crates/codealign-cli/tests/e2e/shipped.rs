@@ -24,6 +24,7 @@ pub fn add(suite: &mut Suite) {
     crate::tests!(
         suite,
         ["gcc", "strip"],
+        a_table_may_follow_a_call,
         data_in_the_text_stays_unknown,
         diff_says_why_a_build_grew
     );
@@ -186,13 +187,26 @@ fn msvc_tables_are_data() {
     folder.write(
         "table.s",
         ".globl main\nmain: cmp $2, %ecx\nja 3f\nlea __ImageBase(%rip), %rdx\nmov 4f@IMGREL(%rdx,%rcx,4), %eax\n\
-         add %rdx, %rax\njmp *%rax\n1: mov $7, %eax\nret\n2: jmp leaf\n3: ret\n.p2align 2\n\
+         add %rdx, %rax\njmp *%rax\n1: mov $7, %eax\nret\n2: jmp leaf\n3: call leaf\n.p2align 2\n\
          4: .long 1b@IMGREL, 2b@IMGREL, 3b@IMGREL\n.byte 0, 2, 1, 6\n.p2align 5, 0xcc\nleaf: ret\n",
     );
     folder.run("clang-19 --target=x86_64-pc-windows-msvc -c table.s");
     folder.run(&format!("{LINK_PE} table.o /largeaddressaware:no /out:table.exe"));
     let report = audit(&folder, "table.exe");
     assert_eq!([&report["functions"], &report["data_bytes"], &report["unknown_bytes"]], [2, 16, 0]);
+}
+
+fn a_table_may_follow_a_call() {
+    let folder = Folder::new();
+    folder.write("table.s",
+        ".globl f\nf: lea 3f(%rip), %rdx\nmovslq (%rdx,%rdi,4), %rax\nadd %rdx, %rax\njmp *%rax\n\
+         1: je 1f\nlock\n1: incl (%rsi)\n2: call abort\n.p2align 2\n3: .long 2b-3b, f-3b, 2b-3b\n.size f, .-f\n");
+    folder.run("gcc -c table.s");
+    let report = audit(&folder, "table.o");
+    assert_eq!(
+        [&report["data_bytes"], &report["padding_bytes"], &report["unknown_bytes"]],
+        [12, 2, 0]
+    );
 }
 
 fn data_in_the_text_stays_unknown() {

@@ -1,0 +1,89 @@
+//! Data in a function that control seems to fall into, because the call before it never returns.
+
+use super::Place;
+use codealign_core::target::{Flow, word_at};
+use codealign_core::{Arch, Code, Outline, Span, SpanKind};
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+
+/// The places ahead of the sweep that instructions have read, or taken the address of.
+#[derive(Default)]
+pub(super) struct Ahead {
+    places: BinaryHeap<Reverse<u32>>,
+    sites_seen: usize,
+}
+
+impl Ahead {
+    pub fn clear(&mut self) {
+        self.places.clear();
+        self.sites_seen = 0;
+    }
+
+    /// The first constant or jump table after `start`.
+    pub fn next_data(&mut self, outline: &Outline, code: &Code, start: u32) -> Option<u32> {
+        let sites = &outline.sites[std::mem::replace(&mut self.sites_seen, outline.sites.len())..];
+        let named =
+            sites.iter().filter(|site| site.flow == Flow::Next).filter_map(|site| site.target);
+        self.places.extend(named.map(|(_, place)| Reverse(place)));
+        loop {
+            let Reverse(place) = *self.places.peek()?;
+            let is_table = || code.table_entry(place, place).is_some_and(|case| case < place);
+            if place > start
+                && !outline.targets.contains(place)
+                && (outline.loaded.contains(place) || is_table())
+            {
+                return Some(place);
+            }
+            self.places.pop();
+        }
+    }
+}
+
+/// MSVC's jump tables, whose entries count from the image's base. They end a function, and tables
+/// of bytes may lie among them.
+pub(super) struct ImageTables {
+    pub span: Span,
+    /// What an entry for the function's first byte would be.
+    origin: u32,
+}
+
+/// Code seldom looks like two entries by chance, and each try reads the function again.
+const MOST_TRIES: usize = 32;
+
+impl ImageTables {
+    pub fn find(code: &Code, place: Place) -> Option<Self> {
+        let base = place.habits.image_base.filter(|_| code.arch == Arch::X86_64)?;
+        let origin = place.address.wrapping_sub(base) as u32;
+        let is_entry =
+            |at| word_at(&code.bytes, at).is_some_and(|entry| entry.wrapping_sub(origin) < at);
+        let words = (origin.wrapping_neg() % 4..code.size()).step_by(4);
+        let is_named = |at: u32| {
+            memchr::memmem::find(code.slice(0..at), &origin.wrapping_add(at).to_le_bytes())
+                .is_some()
+        };
+        let start = words
+            .filter(|&at| is_entry(at) && is_entry(at + 4))
+            .take(MOST_TRIES)
+            .find(|&at| is_named(at))?;
+        let fill =
+            code.bytes.iter().rev().take_while(|&&byte| byte == 0xcc && !place.is_sized).count();
+        Some(Self {
+            span: Span { range: start..code.size() - fill as u32, kind: SpanKind::Constants },
+            origin,
+        })
+    }
+
+    /// Gives each case an edge from the function's first indirect jump.
+    pub fn add_cases(&self, outline: &mut Outline, code: &Code) {
+        let Some(jump) = outline.sites.iter().find(|it| it.flow == Flow::IndirectJump) else {
+            return;
+        };
+        let entries = self.span.range.clone().step_by(4).filter_map(|at| word_at(&code.bytes, at));
+        for case in entries.map(|entry| entry.wrapping_sub(self.origin)) {
+            if outline.instructions.contains(case) {
+                outline.targets.insert(case);
+                outline.edges.push((jump.end, case));
+            }
+        }
+    }
+}
