@@ -4,10 +4,11 @@ use crate::relayout::Workshop;
 use crate::{Section, Subject, demangle, realign};
 use anyhow::Result;
 use codealign_core::{Cause, Detail, FunctionReport, Policy, Report, SpanKind, Totals};
+use foldhash::{HashMap, HashMapExt};
 use rayon::prelude::*;
 use serde::Serialize;
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
 /// Where some text's bytes go.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
@@ -236,42 +237,52 @@ impl<'a> Audit<'a> {
 
     /// The `top` groups with the most padding, and then one row for all the others.
     pub fn rows(&self, grouping: Grouping, top: usize) -> Vec<Row> {
-        let mut groups: HashMap<&str, Account> = HashMap::new();
-        let causes = Cause::ALL.map(|cause| cause.to_string());
-        if grouping == Grouping::Cause {
-            let total = self.total();
-            let account = |cause| {
+        let (total, causes) = (self.total(), Cause::ALL.map(|cause| cause.to_string()));
+        let entries = || -> Box<dyn Iterator<Item = (&str, Account)>> {
+            let of_cause = |cause| {
                 Account::of_padding(
                     cause,
                     total.padding_by_cause.0[cause as usize],
                     total.executed_padding_by_cause.0[cause as usize],
                 )
             };
-            groups.extend(causes.iter().map(String::as_str).zip(Cause::ALL.map(account)));
-        } else {
-            for (section, function, account) in self.entries() {
-                let name = match grouping {
-                    Grouping::File => &section.file,
-                    Grouping::Section => &section.name,
-                    _ => function,
-                };
-                groups.entry(name).or_default().add(&account);
+            match grouping {
+                Grouping::Cause => {
+                    Box::new(causes.iter().map(String::as_str).zip(Cause::ALL.map(of_cause)))
+                }
+                Grouping::File => {
+                    Box::new(self.entries().map(|(section, _, it)| (&*section.file, it)))
+                }
+                Grouping::Section => {
+                    Box::new(self.entries().map(|(section, _, it)| (&*section.name, it)))
+                }
+                Grouping::Function => Box::new(self.entries().map(|(_, name, it)| (name, it))),
             }
+        };
+        // An account is large and there may be a million groups, so they are first ranked by size alone.
+        let mut sizes: HashMap<&str, (u64, u64)> = HashMap::new();
+        for (name, Account { totals, .. }) in entries() {
+            let (padding, text) = sizes.entry(name).or_default();
+            (*padding, *text) = (*padding + totals.padding_bytes, *text + totals.text_bytes);
         }
-        let mut groups: Vec<_> = groups.into_iter().collect();
-        groups.sort_unstable_by_key(|(name, account)| {
-            (Reverse((account.totals.padding_bytes, account.totals.text_bytes)), *name)
+        let mut ranked: Vec<_> =
+            sizes.into_iter().map(|(name, sizes)| (Reverse(sizes), name)).collect();
+        let others = ranked.len().saturating_sub(top);
+        if others > 0 {
+            ranked.select_nth_unstable(top);
+            ranked.truncate(top);
+        }
+        ranked.sort_unstable();
+        let places: HashMap<_, _> = ranked.iter().map(|&(_, name)| name).zip(0..).collect();
+        let names = ranked
+            .iter()
+            .map(|(_, name)| demangle(name))
+            .chain((others > 0).then(|| format!("[{others} others]")));
+        let mut rows: Vec<_> =
+            names.map(|name| Row { name, account: Account::default() }).collect();
+        entries().for_each(|(name, it)| {
+            rows[places.get(name).map_or(top, |&place| place)].account.add(&it)
         });
-        let others = groups.split_off(top.min(groups.len()));
-        let mut rows: Vec<_> = groups
-            .into_iter()
-            .map(|(name, account)| Row { name: demangle(name), account })
-            .collect();
-        if !others.is_empty() {
-            let mut account = Account::default();
-            others.iter().for_each(|(_, other)| account.add(other));
-            rows.push(Row { name: format!("[{} others]", others.len()), account });
-        }
         rows
     }
 

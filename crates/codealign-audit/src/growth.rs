@@ -3,12 +3,13 @@
 use crate::{Account, Audit, Subject, demangle};
 use anyhow::Result;
 use codealign_core::{Cause, FunctionReport};
+use foldhash::{HashMap, HashMapExt};
 use object::{Object, ObjectSection};
 use rayon::prelude::*;
 use serde::Serialize;
 use std::borrow::Cow;
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
 /// Something whose size changed.
 #[derive(Clone, Debug, Default, Serialize)]

@@ -47,7 +47,7 @@ impl Workshop {
         for unit in section.units() {
             let free = out.size;
             let doubt = self.realign(section, &unit, rules, &mut out).err().map(|reason| {
-                self.move_whole(section, &unit, &mut out);
+                self.move_whole(section, &unit, rules.fill().unwrap_or(Fill::Nop), &mut out);
                 let name = section
                     .pieces
                     .get(unit.pieces.start)
@@ -88,7 +88,7 @@ impl Workshop {
             if tail > 0 {
                 // Not the section's own alignment, which a block may have raised since.
                 let boundary = Boundary::covering(16.max(tail + 1)).min(section.alignment);
-                out.pad(section, boundary.gap(out.size as u32));
+                out.pad(section, Fill::Nop, boundary.gap(out.size as u32));
             }
         }
         out
@@ -129,9 +129,13 @@ impl Workshop {
     }
 
     /// Keeps the unit's offset modulo the section's alignment, and so every alignment in it.
-    fn move_whole(&mut self, section: &Section, unit: &Unit, out: &mut Relayout) {
+    fn move_whole(&mut self, section: &Section, unit: &Unit, fill: Fill, out: &mut Relayout) {
         out.alignment = out.alignment.max(section.alignment);
-        out.pad(section, section.alignment.gap((out.size as u32).wrapping_sub(unit.range.start)));
+        out.pad(
+            section,
+            fill,
+            section.alignment.gap((out.size as u32).wrapping_sub(unit.range.start)),
+        );
         out.bytes
             .extend_from_slice(&section.bytes[unit.range.start as usize..unit.range.end as usize]);
         let end = out.size + unit.range.len() as u64;
@@ -167,8 +171,8 @@ impl Relayout {
         self.size += len;
     }
 
-    fn pad(&mut self, section: &Section, len: u32) {
-        section.arch.write_fill(&mut self.bytes, Fill::Nop, self.size as u32, len);
+    fn pad(&mut self, section: &Section, fill: Fill, len: u32) {
+        section.arch.write_fill(&mut self.bytes, fill, self.size as u32, len);
         self.count_padding(len.into());
     }
 }

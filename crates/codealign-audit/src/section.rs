@@ -189,7 +189,6 @@ impl<'a> Section<'a> {
                     ..FunctionReport::default()
                 },
             };
-            progress(u64::from(report.size + piece.gap));
             FunctionReport {
                 name: self.name_of(piece),
                 address: self.address + piece.extent.range.start as u64,
@@ -197,7 +196,20 @@ impl<'a> Section<'a> {
                 ..report
             }
         };
-        self.pieces.par_iter().with_min_len(64).map_init(Default::default, survey).collect()
+        const STEP: usize = 256;
+        let counted = |workshop: &mut _, (index, piece): (usize, &Piece)| {
+            if index % STEP == 0 {
+                let step = &self.pieces[index..self.pieces.len().min(index + STEP)];
+                progress(step.iter().map(|it| it.range().len() as u64 + u64::from(it.gap)).sum());
+            }
+            survey(workshop, piece)
+        };
+        self.pieces
+            .par_iter()
+            .enumerate()
+            .with_min_len(STEP)
+            .map_init(Default::default, counted)
+            .collect()
     }
 
     /// The sums of its survey.

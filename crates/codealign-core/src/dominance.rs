@@ -1,6 +1,7 @@
 //! Dominators, by the simple algorithm of Lengauer and Tarjan ("A fast algorithm for
 //! finding dominators in a flowgraph", 1979). It takes O(E log N) on any graph, where the
-//! iterative algorithms are quadratic on deep nests.
+//! iterative algorithms are quadratic on deep nests. Its first step, a depth-first search, is all
+//! that most functions need.
 
 use crate::cfg::Edge;
 use crate::ids::refill;
@@ -47,7 +48,7 @@ struct Node {
     /// The list of nodes whose semidominator this is, and this node's link in its own list.
     bucket: u32,
     next_in_bucket: u32,
-    /// Its subtree of the dominator tree, as an interval of a preorder.
+    /// Its subtree of the search tree or of the dominator tree, as an interval of a preorder.
     first: u32,
     size: u32,
 }
@@ -55,7 +56,8 @@ struct Node {
 /// The dominator tree of the blocks that block 0 reaches.
 #[derive(Debug, Default)]
 pub(crate) struct Dominance {
-    successors: Adjacency,
+    /// Where each block's edges start, and last where they all end.
+    first_edges: Vec<u32>,
     pub predecessors: Adjacency,
     number: Vec<u32>,
     nodes: Vec<Node>,
@@ -63,10 +65,27 @@ pub(crate) struct Dominance {
 }
 
 impl Dominance {
-    pub fn compute(&mut self, blocks: usize, edges: &[Edge]) {
-        self.successors.rebuild(blocks, edges.iter().map(|edge| (edge.from.0, edge.to.0)));
-        self.predecessors.rebuild(blocks, edges.iter().map(|edge| (edge.to.0, edge.from.0)));
-        self.number_depth_first(blocks);
+    /// Makes the tree that of a depth-first search. `edges` are sorted by origin.
+    pub fn search(&mut self, blocks: usize, edges: &[Edge]) {
+        debug_assert!(edges.is_sorted_by_key(|edge| edge.from));
+        refill(&mut self.first_edges, blocks + 1, 0);
+        edges.iter().for_each(|edge| self.first_edges[edge.from.next()] += 1);
+        (1..=blocks).for_each(|block| self.first_edges[block] += self.first_edges[block - 1]);
+        self.number_depth_first(blocks, edges);
+        for own in (1..self.nodes.len()).rev() {
+            let Node { parent, size, .. } = self.nodes[own];
+            self.nodes[parent as usize].size += size;
+        }
+    }
+
+    pub fn find_predecessors(&mut self, edges: &[Edge]) {
+        self.predecessors
+            .rebuild(self.number.len(), edges.iter().map(|edge| (edge.to.0, edge.from.0)));
+    }
+
+    /// Makes the tree that of the dominators. The predecessors must have been found.
+    pub fn refine(&mut self) {
+        self.nodes.iter_mut().for_each(|node| node.size = 1);
         self.find_dominators();
         self.number_tree();
     }
@@ -75,19 +94,21 @@ impl Dominance {
         self.number[block as usize] != NONE
     }
 
-    pub fn dominates(&self, upper: u32, lower: u32) -> bool {
+    /// Whether `lower` is `upper`, or lies under it in the tree.
+    #[inline]
+    pub fn is_above(&self, upper: u32, lower: u32) -> bool {
         let node = |block: u32| self.nodes.get(self.number[block as usize] as usize);
         node(upper)
             .zip(node(lower))
             .is_some_and(|(upper, lower)| lower.first.wrapping_sub(upper.first) < upper.size)
     }
 
-    /// The reached blocks, each after its dominators.
-    pub fn preorder(&self) -> impl DoubleEndedIterator<Item = u32> {
-        self.nodes.iter().map(|node| node.block)
+    /// A block's place in the search, which is after all above it in either tree.
+    pub fn rank(&self, block: u32) -> u32 {
+        self.number[block as usize]
     }
 
-    fn number_depth_first(&mut self, blocks: usize) {
+    fn number_depth_first(&mut self, blocks: usize, edges: &[Edge]) {
         refill(&mut self.number, blocks, NONE);
         self.nodes.clear();
         self.stack.push((0, 0));
@@ -106,10 +127,13 @@ impl Dominance {
                 best: own,
                 bucket: NONE,
                 next_in_bucket: NONE,
-                first: 0,
+                first: own,
                 size: 1,
             });
-            self.stack.extend(self.successors.of(block).iter().rev().map(|&next| (next, own)));
+            let [first, end] = [block, block + 1].map(|it| self.first_edges[it as usize] as usize);
+            for edge in edges[first..end].iter().rev().filter(|edge| self.number[edge.to] == NONE) {
+                self.stack.push((edge.to.0, own));
+            }
         }
     }
 
@@ -202,19 +226,23 @@ mod tests {
         let mut dominance = Dominance::default();
         for _ in 0..500 {
             let blocks = rng.random_range(1..12);
-            let edges: Vec<_> = (0..rng.random_range(0..blocks * 3))
+            let mut edges: Vec<_> = (0..rng.random_range(0..blocks * 3))
                 .map(|_| (rng.random_range(0..blocks), rng.random_range(0..blocks)))
                 .collect();
             let edge =
                 |&(from, to)| Edge { from: BlockId(from), to: BlockId(to), kind: EdgeKind::Taken };
-            dominance.compute(blocks as usize, &Vec::from_iter(edges.iter().map(edge)));
+            edges.sort();
+            let sorted = Vec::from_iter(edges.iter().map(edge));
+            dominance.search(blocks as usize, &sorted);
+            dominance.find_predecessors(&sorted);
+            dominance.refine();
             for (upper, lower) in
                 (0..blocks).flat_map(|upper| (0..blocks).map(move |lower| (upper, lower)))
             {
                 let expected = reaches_without(&edges, lower, None)
                     && !reaches_without(&edges, lower, Some(upper));
                 assert_eq!(
-                    dominance.dominates(upper, lower),
+                    dominance.is_above(upper, lower),
                     expected,
                     "{upper} over {lower} in {edges:?}"
                 );

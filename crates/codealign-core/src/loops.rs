@@ -2,6 +2,9 @@
 //!
 //! A backward branch is no loop: a cold block jumps back without looping. An edge closes a
 //! loop only if its target dominates its origin, so a cycle with two entries is none.
+//!
+//! Where every cycle has one entry, those are just the edges that go up a depth-first search's
+//! tree. So dominators are found only once a cycle with a second entry shows.
 
 use crate::BlockId;
 use crate::cfg::Edge;
@@ -33,6 +36,8 @@ pub(crate) struct Loops {
     /// The innermost loop of each block; empty if there are no loops.
     owner: Vec<u32>,
     dominance: Dominance,
+    /// The targets of the edges that go up the search's tree, the last that it reached first.
+    headers: Vec<u32>,
     worklist: Vec<u32>,
 }
 
@@ -43,9 +48,25 @@ impl Loops {
         if edges.iter().all(|edge| edge.from < edge.to) {
             return;
         }
-        self.dominance.compute(blocks, edges);
-        refill(&mut self.owner, blocks, NONE);
-        self.collect_bodies();
+        let Self { dominance, headers, .. } = self;
+        dominance.search(blocks, edges);
+        headers.clear();
+        headers.extend(
+            edges
+                .iter()
+                .filter(|edge| dominance.is_above(edge.to.0, edge.from.0))
+                .map(|edge| edge.to.0),
+        );
+        if headers.is_empty() {
+            return;
+        }
+        headers.sort_unstable_by_key(|&header| std::cmp::Reverse(dominance.rank(header)));
+        headers.dedup();
+        dominance.find_predecessors(edges);
+        if !self.collect_bodies(blocks) {
+            self.dominance.refine();
+            self.collect_bodies(blocks);
+        }
         self.number();
     }
 
@@ -89,9 +110,13 @@ impl Loops {
     }
 
     /// Walks back from each header's latches. An inner loop, found earlier, is crossed in
-    /// one step, so each edge is walked once however deep the nest.
-    fn collect_bodies(&mut self) {
-        let Self { all, owner, dominance, worklist, .. } = self;
+    /// one step, so each edge is walked once however deep the nest. Returns whether each walk
+    /// stayed under its header, as it does in the dominator tree.
+    fn collect_bodies(&mut self, blocks: usize) -> bool {
+        let Self { all, owner, dominance, headers, worklist } = self;
+        all.clear();
+        worklist.clear();
+        refill(owner, blocks, NONE);
         let predecessors = |block| {
             dominance
                 .predecessors
@@ -100,9 +125,9 @@ impl Loops {
                 .copied()
                 .filter(|&from| dominance.is_reached(from))
         };
-        for header in dominance.preorder().rev() {
+        for &header in &*headers {
             worklist
-                .extend(predecessors(header).filter(|&latch| dominance.dominates(header, latch)));
+                .extend(predecessors(header).filter(|&latch| dominance.is_above(header, latch)));
             if worklist.is_empty() {
                 continue;
             }
@@ -119,6 +144,9 @@ impl Loops {
             });
             owner[header as usize] = own;
             while let Some(mut block) = worklist.pop() {
+                if !dominance.is_above(header, block) {
+                    return false;
+                }
                 if owner[block as usize] == NONE {
                     owner[block as usize] = own;
                 } else {
@@ -137,6 +165,7 @@ impl Loops {
                 worklist.extend(predecessors(block));
             }
         }
+        true
     }
 
     fn number(&mut self) {

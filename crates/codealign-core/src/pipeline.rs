@@ -2,7 +2,7 @@
 
 use crate::fit::Fitter;
 use crate::loops::Loops;
-use crate::order::Order;
+use crate::order::{self, Order};
 use crate::plan::{self, Plan, Subject};
 use crate::policy::{Fitting, Guards, Ordering};
 use crate::profile::Shape;
@@ -94,6 +94,9 @@ impl Aligner {
         let ordering = ordering.filter(|&it| match it {
             Ordering::Shuffled(_) => true,
             _ if extras.is_hinted && self.matched.is_none() => false,
+            _ if self.matched.is_some() && order::has_hot_two_way_dispatch(cfg, &self.weights) => {
+                false
+            }
             Ordering::AroundLoops => !self.loops.all.is_empty(),
             Ordering::Everywhere => true,
         });

@@ -48,7 +48,9 @@ pub(super) fn skip_dead_bytes(
         Arch::Alpha => (start..fill_end).step_by(4).any(|at| match decoder.decode(at) {
             _ if word_at(&code.bytes, at) == Some(0) => true,
             inst => {
-                inst.is_some_and(|it| it.flow == Flow::Trap) && !surroundings.place.habits.is_bare
+                inst.is_some_and(|it| it.flow == Flow::Trap)
+                    && !surroundings.place.habits.is_bare
+                    && !(surroundings.is_only_reading && surroundings.boundary_at(fill_end) >= 8)
             }
         }),
     };

@@ -32,6 +32,7 @@ pub(crate) struct Place {
 struct Surroundings<'a> {
     place: Place,
     fillers: &'a [Range<u32>],
+    is_only_reading: bool,
 }
 
 impl Surroundings<'_> {
@@ -75,7 +76,8 @@ impl Lifter {
         outline.begin(code)?;
         // A sled jumps to its own end, which must not be padded either.
         outline.whole.extend(self.fillers.iter().map(|filler| filler.start..filler.end + 1));
-        let surroundings = Surroundings { place, fillers: &self.fillers };
+        let surroundings =
+            Surroundings { place, fillers: &self.fillers, is_only_reading: self.is_only_reading };
         let mut decoder = Decoder::new(code.arch, &code.bytes);
         let tables = ImageTables::find(code, place);
         self.ahead.clear();

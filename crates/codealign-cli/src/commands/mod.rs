@@ -45,7 +45,7 @@ pub enum Command {
     #[command(after_help = with_policy("audit /bin/sh --what-if '--preset=none'"))]
     Audit(audit::Options),
     /// Check that alignments survive the compiler, the object, the linker and the loader
-    #[command(after_help = example("chain /bin/sh --require '-malign-functions=0'"))]
+    #[command(after_help = example("compile tests/filetests/while.clif -falign-functions=64 -o /dev/stdout |\n    codealign chain - --require -falign-functions=64"))]
     Chain(Box<chain::Options>),
     /// Say why one build is larger than another, or compare one input under two policies
     #[command(after_help = example("diff tests/filetests/while.clif -b '--preset=fit'"))]

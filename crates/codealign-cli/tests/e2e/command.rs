@@ -5,6 +5,7 @@ use object::{Object, ObjectSymbol};
 use std::os::unix::fs::PermissionsExt;
 
 pub fn add(suite: &mut Suite) {
+    crate::tests!(suite, ["alpha-linux-gnu-gcc"], each_example_in_the_help_runs);
     crate::tests!(
         suite,
         [],
@@ -239,5 +240,14 @@ fn files_as_people_save_them_work_like_clean_ones() {
                 .stdin(std::fs::File::open(folder.path(&saved)).unwrap()),
         );
         assert_eq!(piped, clean);
+    }
+}
+
+fn each_example_in_the_help_runs() {
+    let folder = Folder::new();
+    for command in "compile run explain audit chain diff cfg bench realign completions".split(' ') {
+        let help = folder.run(&format!("codealign {command} --help"));
+        let (_, example) = help.split_once("Example:").expect(command);
+        crate::support::succeed(folder.shell(example).current_dir(crate::support::repository("")));
     }
 }

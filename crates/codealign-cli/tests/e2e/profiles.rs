@@ -12,6 +12,7 @@ use std::fmt::Write;
 
 pub fn add(suite: &mut Suite) {
     let both = [X86_64, Aarch64];
+    crate::tests!(suite, [], a_hot_two_way_dispatch_keeps_its_order);
     suite.on(&both, "profiles::counts_equal_a_models", &[], counts_equal_a_models);
     suite.on(&both, "profiles::a_profile_is_only_advice", &[], a_profile_is_only_advice);
     suite.on(&both, "profiles::a_run_that_traps_is_counted", &[], a_run_that_traps_is_counted);
@@ -365,4 +366,25 @@ fn functions_that_never_ran_go_last_unpadded() {
             "{flags}"
         );
     }
+}
+
+fn a_hot_two_way_dispatch_keeps_its_order() {
+    let folder = Folder::new();
+    let moved = [1, 3].map(|mask| {
+        let case = |number: u32| format!("block{number}:\n v{number}0 = iadd v2, v5\n v{number}1 = imul v{number}0, v2\n jump block7(v{number}1)\n");
+        folder.write(
+            "switch.clif",
+            format!(
+                "function %f(i32) -> i32 {{\nblock0(v0: i32):\n jump block1(v0, v0)\n\
+                 block1(v1: i32, v2: i32):\n v3 = iconst.i32 {mask}\n v5 = band v1, v3\n\
+                 br_table v5, block6, [block2, block3, block4, block5]\n{}\
+                 block7(v6: i32):\n v7 = iconst.i32 1\n v8 = isub v1, v7\n brif v8, block1(v8, v6), block8\n\
+                 block8:\n return v6\n}}\n; print: %f(1000)\n",
+                (2..=6).map(case).collect::<String>()
+            ),
+        );
+        folder.run(&format!("codealign run switch.clif -fprofile-generate={mask}.profile"));
+        folder.run(&format!("codealign compile switch.clif -fprofile-use={mask}.profile -S")).contains("moved here")
+    });
+    assert_eq!(moved, [false, true]);
 }

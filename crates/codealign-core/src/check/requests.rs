@@ -140,6 +140,7 @@ impl Requests {
             to: node(to),
             kind: EdgeKind::Taken,
         }));
+        self.edges.sort_by_key(|edge| edge.from);
         self.loops.find(images.kept.len() + images.segments.len(), &self.edges);
         refill(&mut self.lowest, self.loops.all.len() + 1, OutputOffset(u32::MAX));
         for (node, &index) in BlockId::all(images.kept.len()).zip(&images.kept).rev() {

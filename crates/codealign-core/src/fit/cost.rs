@@ -42,19 +42,25 @@ pub(super) fn weight_of_count(count: f64, weights: &Weights) -> f32 {
     ((count / weights.unit) as f32).min(MAX_WEIGHT)
 }
 
-/// The cost of adding `bytes` in `stage`; infinite if it has no means to.
-#[inline]
-pub(super) fn of_adding(arch: Arch, stage: &Stage, bytes: u32) -> f32 {
-    let (_, pad) = stage.split(bytes);
-    let of_pad = match stage.site.map(|site| site.weight) {
-        _ if pad == 0 => 0.0,
-        None => f32::INFINITY,
-        Some(None) => pad as f32 * BYTE,
-        Some(Some(weight)) => {
-            pad as f32 * NOP_BYTE + pad.div_ceil(arch.target().longest_nop) as f32 * weight * NOP
-        }
+/// Appends the cost of adding each amount under a line in `stage`; infinite if it has no means to.
+pub(super) fn tabulate_adding(arch: Arch, stage: &Stage, line: Boundary, costs: &mut Vec<f32>) {
+    let unit = arch.instruction_boundary().log2();
+    let amounts = (0..line.bytes() >> unit).map(|units| units << unit);
+    let (of_byte, of_nop) = match stage.site.map(|site| site.weight) {
+        None => (0.0, f32::INFINITY),
+        Some(None) => return costs.extend(amounts.map(|bytes| bytes as i32 as f32 * BYTE)),
+        Some(Some(weight)) => (NOP_BYTE, weight * NOP),
     };
-    (bytes - pad) as f32 * BRANCH_BYTE + of_pad
+    // A multiplication stands in for the division, and is exact for any line.
+    let per_byte = (1u32 << 20).div_ceil(arch.target().longest_nop);
+    costs.extend(amounts.map(|bytes| {
+        let (_, pad) = stage.split(bytes);
+        let of_pad = match pad {
+            0 => 0.0,
+            _ => pad as f32 * of_byte + ((((pad - 1) * per_byte) >> 20) + 1) as f32 * of_nop,
+        };
+        (bytes - pad) as f32 * BRANCH_BYTE + of_pad
+    }));
 }
 
 /// How many more lines than `size` needs lie under `span` bytes at `start`.

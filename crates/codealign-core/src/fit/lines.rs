@@ -103,9 +103,7 @@ impl Planner {
         for (index, (stage, placing)) in
             stages.iter().zip(self.placing.chunks_mut(columns)).enumerate()
         {
-            self.adding.extend(
-                (0..line.bytes() >> unit).map(|units| cost::of_adding(arch, stage, units << unit)),
-            );
+            cost::tabulate_adding(arch, stage, line, &mut self.adding);
             if !crossings.costs.is_empty() {
                 let until = stages.get(index + 1).map_or(crossings.costs.len(), |next| next.end);
                 crossings.tabulate(subject, layout, stage.end..until, placing);
@@ -130,14 +128,14 @@ impl Planner {
         let costs = placing.chunks(width).zip(adding.chunks(width));
         let share = modulus.bytes() as f32 / line.bytes() as f32;
         let mut paid = 0.0;
-        for ((stage, (placing, adding)), after) in
-            stages.iter().zip(costs).zip(trial.after.chunks_mut(2 * columns)).rev()
+        for (((index, stage), (placing, adding)), after) in
+            stages.iter().enumerate().zip(costs).zip(trial.after.chunks_mut(2 * columns)).rev()
         {
             for position in placing.chunks(columns) {
                 ahead.iter_mut().zip(position).for_each(|(ahead, cost)| *ahead += cost * share);
             }
             // Only differences matter, and small numbers keep them exact.
-            let least = least_of(ahead);
+            let least = least_of(ahead, |cost| cost);
             ahead.iter_mut().for_each(|cost| *cost -= least);
             paid += least;
             after[..columns].copy_from_slice(ahead);
@@ -148,14 +146,27 @@ impl Planner {
             }
             after.copy_within(..columns, columns);
             let at_end = column(stage.advance);
-            if stage.is_free() {
+            if index == 0 {
+                // Only one residue matters here: the function's own.
+                let after = &after[column(layout.base + stage.advance)..][..columns];
+                ahead
+                    .iter_mut()
+                    .zip(adding.iter().zip(after))
+                    .for_each(|(sum, (adding, after))| *sum = adding + after);
+            } else if stage.is_free() {
                 cheapest_steps(cost::BYTE * (1 << unit) as f32, after, ahead);
             } else {
-                cheapest_sums(&adding[..columns], after, ahead);
+                // No step is worth more than it can save.
+                let most = -least_of(&after[..columns], |cost| -cost);
+                let useful = adding[..columns]
+                    .iter()
+                    .rposition(|&cost| cost <= most)
+                    .map_or(1, |last| last + 1);
+                cheapest_sums(&adding[..useful], after, ahead);
             }
             ahead.rotate_left(at_end);
         }
-        paid + ahead[column(layout.base)]
+        paid + least_of(ahead, |cost| cost)
     }
 }
 
@@ -193,13 +204,13 @@ fn lesser(a: f32, b: f32) -> f32 {
     if b < a { b } else { a }
 }
 
-/// The least of `costs`, found in lanes so that it is vectorised.
-fn least_of(costs: &[f32]) -> f32 {
+/// The least `key` of `costs`, found in lanes so that it is vectorised.
+fn least_of(costs: &[f32], key: impl Fn(f32) -> f32) -> f32 {
     let (rows, rest) = costs.as_chunks::<8>();
     let lanes = rows.iter().fold([f32::INFINITY; 8], |least, row| {
-        std::array::from_fn(|lane| lesser(least[lane], row[lane]))
+        std::array::from_fn(|lane| lesser(least[lane], key(row[lane])))
     });
-    lanes.iter().chain(rest).copied().fold(f32::INFINITY, lesser)
+    lanes.into_iter().chain(rest.iter().copied().map(key)).fold(f32::INFINITY, lesser)
 }
 
 /// Sets `least[i]` to the least `adding[j] + after[i + j]`.

@@ -14,7 +14,7 @@ use crate::ids::refill;
 use crate::loops::Loops;
 use crate::policy::Ordering;
 use crate::weigh::Weights;
-use crate::{BlockId, Cfg};
+use crate::{BlockId, Cfg, Terminator};
 use graph::Graph;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
@@ -105,6 +105,26 @@ impl Order {
             destinations[id] = find(destinations, id);
         }
     }
+}
+
+/// Whether a profile shows an indirect jump, hot for the whole program, that divides its runs
+/// between just two cases. Its function is safer in the host's order.
+///
+/// A core tells the cases apart by a hash of the branches that were last taken. Ordering leaves so
+/// few of those that on Zen 3 the two paths often hash alike, and then every such jump mispredicts.
+pub(crate) fn has_hot_two_way_dispatch(cfg: &Cfg, weights: &Weights) -> bool {
+    /// In units of weight: a hundredth of all the profile's counts.
+    const HOT: f64 = 1000.0;
+    let is_two_way = |id: BlockId| {
+        let (mut first, mut second) = (0.0, 0.0);
+        for &count in &weights.edges[cfg.edges_of(id)] {
+            (first, second) = (count.max(first), count.min(first).max(second));
+        }
+        second >= 0.25 * weights.blocks[id] && first + second >= 0.9 * weights.blocks[id]
+    };
+    let dispatches = BlockId::all(cfg.blocks.len())
+        .filter(|&id| cfg.blocks[id].terminator == Terminator::Dispatches);
+    dispatches.filter(|&id| weights.blocks[id] >= HOT * weights.unit).any(is_two_way)
 }
 
 /// The part of the function that a group goes in.
