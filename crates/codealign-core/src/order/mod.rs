@@ -8,6 +8,7 @@
 mod chains;
 mod graph;
 mod nest;
+mod stubs;
 mod windows;
 
 use crate::ids::refill;
@@ -30,6 +31,7 @@ pub(crate) struct Order {
     groups: Vec<usize>,
     nest: nest::Nest,
     chains: chains::Chains,
+    stubs: stubs::Stubs,
 }
 
 impl Order {
@@ -65,6 +67,9 @@ impl Order {
                     groups.extend(
                         (0..graph.groups.len()).filter(|&group| graph.groups[group].rank == rank),
                     );
+                }
+                if cfg.source.arch.has_short_branches() {
+                    self.stubs.gather(cfg, graph, groups);
                 }
             }
         }
