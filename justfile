@@ -44,4 +44,4 @@ runtests folder target *flags: release
 # Fuzz flags, lifters, pass, binaries, profiles or samples with coverage; needs cargo-fuzz
 fuzz target seconds='60':
     cargo fuzz run {{ target }} --sanitizer none --debug-assertions --no-default-features \
-        --features libfuzzer{{ if target =~ 'binaries|samples' { ',files' } else { '' } }} -- -max_total_time={{ seconds }} -timeout=10
+        --features libfuzzer{{ if target =~ 'binaries|profiles|samples' { ',files' } else { '' } }} -- -max_total_time={{ seconds }} -timeout=10

@@ -1,6 +1,6 @@
 //! Filler that is there on purpose, for patching or tracing, and so is no padding.
 
-use crate::extents::{Extent, skip_fill};
+use crate::extents::Extent;
 use codealign_core::Arch;
 use codealign_core::target::{Decoder, Role};
 use object::read::elf::NoteIterator;
@@ -16,7 +16,7 @@ const LONGEST_ENTRY: u32 = 4096;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Kind {
-    /// `-fpatchable-function-entry`: NOPs that may begin ahead of the symbol.
+    /// Room at a function's entry, which may begin ahead of its symbol.
     Entry,
     /// An XRay sled.
     Sled,
@@ -78,32 +78,42 @@ impl Sites {
         let mut fillers: Vec<_> = sites
             .map(|(at, kind)| {
                 let len = match kind {
-                    Kind::Entry => entry_nops(&mut decoder, at, entry_len.unwrap_or(0)).1,
+                    Kind::Entry => {
+                        // A function with a longer prefix than that has a count of its own.
+                        let (_, all) = entry_nops(&mut decoder, at, LONGEST_ENTRY);
+                        let next = extents
+                            .get(extents.partition_point(|it| it.range.start <= at as usize));
+                        let usual = entry_nops(&mut decoder, at, entry_len.unwrap_or(0)).1;
+                        let prefix = next.map(|it| it.range.start as u32 - at);
+                        if prefix.is_some_and(|it| (usual..=all).contains(&it)) {
+                            all
+                        } else {
+                            usual
+                        }
+                    }
                     Kind::Sled if arch == Arch::X86_64 => 11,
                     Kind::Sled => 32,
                     Kind::Single => decoder.decode(at).map_or(0, |inst| inst.len),
                 };
-                at..at.saturating_add(len).min(size)
+                (at..at.saturating_add(len).min(size), kind)
             })
             .collect();
         if arch == Arch::X86_64 {
-            fillers.extend(hook_rooms(bytes, extents));
-            fillers
-                .extend(hot_patch_rooms(section.address(), bytes, extents).filter(|_| self.is_pe));
+            let for_hot_patches =
+                hot_patch_rooms(section.address(), bytes, extents).filter(|_| self.is_pe);
+            fillers.extend(
+                hook_rooms(bytes, extents).chain(for_hot_patches).map(|room| (room, Kind::Entry)),
+            );
         }
-        fillers.sort_unstable_by_key(|filler| filler.start);
-        for filler in &fillers {
-            let next =
-                extents.partition_point(|extent| extent.range.start <= filler.start as usize);
+        fillers.sort_unstable_by_key(|(filler, _)| filler.start);
+        for (filler, _) in fillers.iter().filter(|(_, kind)| *kind == Kind::Entry) {
+            let start = filler.start as usize;
+            let next = extents.partition_point(|extent| extent.range.start <= start);
             let (earlier, [function, ..]) = extents.split_at_mut(next) else { break };
-            let (start, entry) = (filler.start as usize, function.range.start as u32);
             let is_free = earlier
                 .last()
                 .is_none_or(|it| it.range.end <= start || (!it.is_sized && it.range.start < start));
-            if is_free
-                && filler.end >= entry
-                && skip_fill(&mut decoder, filler.start..entry) == entry
-            {
+            if is_free && filler.end as usize >= function.range.start {
                 function.range.start = start;
                 earlier
                     .last_mut()
@@ -111,7 +121,7 @@ impl Sites {
                     .for_each(|it| it.range.end = it.range.end.min(start));
             }
         }
-        fillers
+        fillers.into_iter().map(|(filler, _)| filler).collect()
     }
 }
 
@@ -136,19 +146,30 @@ fn entry_nops(decoder: &mut Decoder, start: u32, most: u32) -> (u32, u32) {
 fn relocated(file: &object::File, list: &object::Section, kind: Kind) -> Vec<(SectionIndex, u64)> {
     // A sled's record goes on to name its function.
     let relocations = list.relocations().filter(|(at, _)| kind != Kind::Sled || at % 32 == 0);
-    let place = |(_, relocation): (u64, object::Relocation)| {
+    let place = |(at, relocation): (u64, object::Relocation)| {
         let RelocationTarget::Symbol(symbol) = relocation.target() else { return None };
-        let symbol =
-            file.symbol_by_index(symbol).ok().filter(|_| !relocation.has_implicit_addend())?;
-        Some((symbol.section_index()?, symbol.address().wrapping_add_signed(relocation.addend())))
+        let symbol = file.symbol_by_index(symbol).ok()?;
+        let mut address = symbol.address().wrapping_add_signed(relocation.addend());
+        if relocation.has_implicit_addend() {
+            address = address.wrapping_add(first_word(list.data().ok()?.get(at as usize..)?)?);
+        }
+        // Mach-O writes a distance from the record as a difference of two symbols.
+        if let Some(origin) = relocation.subtractor() {
+            let origin = file.symbol_by_index(origin).ok()?.address();
+            address = address.wrapping_add(list.address().wrapping_add(at)).wrapping_sub(origin);
+        }
+        Some((symbol.section_index()?, address))
     };
     relocations.filter_map(place).collect()
+}
+
+fn first_word(record: &[u8]) -> Option<u64> {
+    record.first_chunk().copied().map(u64::from_le_bytes)
 }
 
 /// The addresses that a list in a linked file holds.
 fn stored(file: &object::File, list: &object::Section, kind: Kind) -> Vec<u64> {
     let data = list.data().unwrap_or_default();
-    let first_word = |record: &[u8]| record.first_chunk().copied().map(u64::from_le_bytes);
     if kind == Kind::Sled {
         let records =
             (0..).step_by(32).map(|at| list.address().wrapping_add(at)).zip(data.chunks(32));
@@ -171,14 +192,14 @@ fn stored(file: &object::File, list: &object::Section, kind: Kind) -> Vec<u64> {
 /// GCC's `ms_hook_prologue` puts 32 `int3`s ahead of a function that starts with a long `lea`.
 fn hook_rooms(bytes: &[u8], extents: &[Extent]) -> impl Iterator<Item = Range<u32>> {
     const PROLOGUE: &[u8] = b"\x48\x8d\xa4\x24\0\0\0\0";
-    let is_hooked = |&entry: &usize| {
-        bytes[entry..].starts_with(PROLOGUE) && bytes[..entry].ends_with(&[0xcc; 32])
+    // The function's frame starts only after that.
+    let room = |entry: usize| {
+        let before = bytes[..entry]
+            .strip_suffix(PROLOGUE)
+            .or(bytes[entry..].starts_with(PROLOGUE).then_some(&bytes[..entry]))?;
+        Some(before.strip_suffix(&[0xcc; 32])?.len() as u32..entry as u32)
     };
-    extents
-        .iter()
-        .map(|it| it.range.start)
-        .filter(is_hooked)
-        .map(|entry| entry as u32 - 32..entry as u32)
+    extents.iter().map(|it| it.range.start).filter_map(room)
 }
 
 /// The linker's `/functionpadmin` keeps six bytes ahead of each function. Nothing lists them, but

@@ -25,7 +25,7 @@ impl Habits {
     pub fn of(file: &object::File) -> Self {
         let is_a_trace = |section: object::Section| match section.name().unwrap_or_default() {
             ".comment" | ".llvm_addrsig" | "__compact_unwind" | ".drectve" => true,
-            ".bss" => section.size() == 0,
+            ".data" | ".bss" => section.size() == 0,
             _ => false,
         };
         let is_linked = file.kind() != ObjectKind::Relocatable;

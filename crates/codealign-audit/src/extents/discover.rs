@@ -161,7 +161,9 @@ impl Search<'_> {
                 if furthest < at && (next..next + 64).contains(&literals) {
                     return Ok(skip_fill(decoder, literals.min(room.end)..room.end));
                 }
-                if furthest < at && (is_fenced || !has_switch) || next == room.end {
+                // A switch's cases follow one another, where a function follows fill.
+                let is_aligned = next > at && next.is_multiple_of(16);
+                if furthest < at && (is_fenced || is_aligned || !has_switch) || next == room.end {
                     return Ok(next);
                 }
                 if furthest < at || at - room.start >= TOO_LONG_FOR_CHANCE {

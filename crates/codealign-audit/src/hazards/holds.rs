@@ -205,8 +205,12 @@ fn tie(
     {
         return Some("the fill next to it is in use");
     }
-    // Fill is NOPs. Zeros are data, such as a word ahead of a function's entry.
-    if gap.clone().step_by(4).any(|at| word_at(text.bytes, at) == Some(0)) {
+    // Only NOPs are sure to be fill. A zero or a trap may be a word of data, or be run on to.
+    if gap
+        .clone()
+        .step_by(4)
+        .any(|at| word_at(text.bytes, at).is_some_and(|it| alpha::decode(it).role != Role::Nop))
+    {
         return Some("there is data next to it");
     }
     // Only a callee's gp load starts from `$27`. Any other counts from a return address.
@@ -218,12 +222,6 @@ fn tie(
     let (previous, following) = (text.pieces[..next].last()?, text.pieces.get(next)?);
     if !previous.is_function || !following.is_function {
         return Some("no function covers the bytes next to it");
-    }
-    let flow_at = |at| word_at(text.bytes, at).map(|word| alpha::decode(word).flow);
-    if flow_at(gap.start.wrapping_sub(4)).is_some_and(Flow::may_resume)
-        && gap.step_by(4).any(|at| flow_at(at) == Some(Flow::Trap))
-    {
-        return Some("control may run on to a trap after it");
     }
     let body = Body { bytes: text.bytes, range: previous.range(), names };
     falls_off(&body).then_some("it falls through into the next symbol")

@@ -1,7 +1,9 @@
-//! Data in a function that control seems to fall into, because the call before it never returns.
+//! Where a function's data starts and ends. Control may seem to fall into it, after a call that
+//! never returns.
 
 use super::Place;
-use codealign_core::target::{Flow, word_at};
+use crate::extents::skip_fill;
+use codealign_core::target::{Decoder, Flow, Role, word_at};
 use codealign_core::{Arch, Code, Outline, Span, SpanKind};
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -37,6 +39,32 @@ impl Ahead {
             self.places.pop();
         }
     }
+}
+
+/// The end of the constants that close a function of no stated size: past the last byte that is
+/// loaded, where only fill is left.
+pub(super) fn end_of_last_pool(outline: &Outline, code: &Code, decoder: &mut Decoder) -> u32 {
+    let loads = outline.sites.iter().filter(|it| it.flow == Flow::Next && it.role != Role::Address);
+    let loaded_end = |site: &codealign_core::Site| {
+        let bytes = code.slice(site.start..site.end);
+        let width = match code.arch {
+            Arch::X86_64 => {
+                iced_x86::Decoder::new(64, bytes, 0).decode().memory_size().size() as u32
+            }
+            // The top two bits of a literal load give its size, but for `ldrsw`.
+            _ if bytes[3] == 0x98 => 4,
+            _ => 4 << (bytes[3] >> 6),
+        };
+        Some(site.target?.1 + width)
+    };
+    let mut end = loads.filter_map(loaded_end).max().unwrap_or(code.size());
+    while end < code.size() {
+        match skip_fill(decoder, end..code.size()) {
+            stop if stop < code.size() => end = (stop + 1).next_multiple_of(4),
+            _ => break,
+        }
+    }
+    end.min(code.size())
 }
 
 /// MSVC's jump tables, whose entries count from the image's base. They end a function, and tables

@@ -1,6 +1,6 @@
 //! The bytes that control does not fall into: fill, constants and tables.
 
-use super::Surroundings;
+use super::{Surroundings, data};
 use codealign_core::target::{Decoder, Flow, Role, word_at};
 use codealign_core::{Arch, Code, Error, Outline, Span, SpanKind};
 use std::ops::Range;
@@ -49,8 +49,9 @@ pub(super) fn skip_dead_bytes(
             _ if word_at(&code.bytes, at) == Some(0) => true,
             inst => {
                 inst.is_some_and(|it| it.flow == Flow::Trap)
-                    && !surroundings.place.habits.is_bare
-                    && !(surroundings.is_only_reading && surroundings.boundary_at(fill_end) >= 8)
+                    && !(surroundings.is_only_reading
+                        && (surroundings.place.habits.is_bare
+                            || surroundings.boundary_at(fill_end) >= 8))
             }
         }),
     };
@@ -66,8 +67,10 @@ pub(super) fn skip_dead_bytes(
     } else if outline.targets.contains(start) || !outline.referenced.contains(start) {
         return Ok(None);
     } else if outline.loaded.contains(start) {
+        let end = outline.targets.next_from(start).map_or(rest.end, |next| next.min(rest.end));
+        let holds_gap = end == code.size() && !surroundings.place.is_sized;
         (
-            outline.targets.next_from(start).map_or(rest.end, |next| next.min(rest.end)),
+            if holds_gap { data::end_of_last_pool(outline, code, decoder) } else { end },
             SpanKind::Constants,
         )
     } else {
@@ -94,7 +97,14 @@ fn end_of_filler(
         outline.sites.last().filter(|site| site.end == start && code.arch == Arch::X86_64)?;
     let habits = surroundings.place.habits;
     let is_filler = match code.bytes[start as usize] {
-        0xcc => habits.is_hardened && last.flow != Flow::Trap,
+        0xcc if habits.is_hardened => last.flow != Flow::Trap,
+        // Hardening may be for indirect jumps alone. Within a function, compilers pad with NOPs.
+        0xcc => {
+            last.flow == Flow::IndirectJump
+                && !habits.is_bare
+                && surroundings.place.is_sized
+                && code.bytes.get(start as usize + 1) != Some(&0xcc)
+        }
         // A linker makes `jmp *f@GOTPCREL(%rip)` into `jmp f; nop`. As padding, one byte would
         // end on a boundary, and within the function.
         0x90 => {

@@ -227,12 +227,7 @@ fn code(old: &Section, new: &Section, claim: &Claim, places: &Places) -> Result<
     for (at, image) in (0..).step_by(4).zip(&claim.images) {
         let word = word_at(old, at).context("it is cut short")?;
         let Some(image) = *image else {
-            let is_fill = alpha::decode(word).flow == Flow::Trap
-                && !matches!(flow, Flow::Next | Flow::Branch);
-            ensure!(
-                (is_nop(word) || is_fill) && !relocated.contains(&at),
-                "the word at {at:#x} was dropped"
-            );
+            ensure!(is_nop(word) && !relocated.contains(&at), "the word at {at:#x} was dropped");
             continue;
         };
         ensure!(image >= end && image % 4 == 0, "the word at {at:#x} is out of order");

@@ -2,7 +2,7 @@
 
 use crate::arguments::TargetOption;
 use crate::{output, pages};
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use codealign::{Detail, FunctionReport, Policy};
 use codealign_audit::{Audit, demangle};
 use std::num::ParseIntError;
@@ -76,21 +76,34 @@ pub fn run(options: &Options, policy: &Policy) -> Result<()> {
 }
 
 fn choose_function<'a, T>(
-    mut all: impl Iterator<Item = (T, &'a FunctionReport)> + Clone,
+    all: impl Iterator<Item = (T, &'a FunctionReport)> + Clone,
     options: &Options,
 ) -> Result<(T, &'a FunctionReport)> {
-    if let Some(wanted) = options.function.as_deref().map(|name| name.trim_start_matches('%')) {
-        let is_named = |name: &str| {
+    let wanted = options.function.as_deref().map(|name| name.trim_start_matches('%'));
+    let is_named = |name: &str| {
+        wanted.is_none_or(|wanted| {
             name == wanted
                 || name.rsplit("::").next() == Some(wanted)
                 || name.split('(').next() == Some(wanted)
-        };
-        let found = all.find(|(_, it)| is_named(&it.name) || is_named(&demangle(&it.name)));
-        return found.with_context(|| format!("has no function {wanted}"));
-    }
+        })
+    };
+    let mut all = all.filter(|(_, it)| is_named(&it.name) || is_named(&demangle(&it.name)));
     if let Some(Some(address)) = options.one_loop {
-        let found = all.find(|(_, it)| choose_loop(it, Some(address)).is_some());
-        return found.with_context(|| format!("has no loop at {address:#x}"));
+        // In an object, or a universal file, several functions may have one address.
+        let start = |it: &FunctionReport| {
+            Some(it.address + u64::from(choose_loop(it, Some(address))?.start))
+        };
+        let mut found: Vec<_> = all.filter(|(_, it)| start(it).is_some()).collect();
+        if found.iter().any(|(_, it)| start(it) == Some(address)) {
+            found.retain(|(_, it)| start(it) == Some(address));
+        }
+        if let [(_, first), (_, second), ..] = found[..] {
+            let [first, second] = [first, second].map(|it| demangle(&it.name));
+            bail!("both {first} and {second} have a loop at {address:#x}: give --function");
+        }
+        return found.pop().with_context(|| format!("has no loop at {address:#x}"));
+    } else if let Some(wanted) = wanted {
+        return all.next().with_context(|| format!("has no function {wanted}"));
     }
     let has_loop =
         |function: &FunctionReport| function.blocks.iter().any(|block| block.loop_end.is_some());

@@ -14,6 +14,7 @@ const POLICIES: [&str; 5] = [
 ];
 
 pub fn add(suite: &mut Suite) {
+    crate::tests!(suite, ["alpha-linux-gnu-gcc"], a_trap_word_between_functions_stays);
     crate::tests!(
         suite,
         ["alpha-linux-gnu-g++", "qemu-alpha"],
@@ -280,4 +281,21 @@ fn what_cannot_be_updated_is_refused() {
     folder.run("alpha-linux-gnu-ar x out.a debug.o");
     assert!(folder.read("debug.o") == original);
     assert!(folder.run("alpha-linux-gnu-nm -s out.a").contains("hash in loops.o"));
+}
+
+fn a_trap_word_between_functions_stays() {
+    let folder = Folder::new();
+    let function =
+        |name, body| format!(".globl {name}\n.ent {name}\n{name}: {body}\n.end {name}\n");
+    let bugchk = ".long 0x81\n";
+    folder.write(
+        "words.s",
+        function("g", "ret") + bugchk + &function("f", "jsr $26, ($27)") + bugchk,
+    );
+    folder.run("alpha-linux-gnu-gcc -c words.s");
+    folder.run("codealign realign words.o --preset=none -o new.o");
+    assert_eq!(
+        crate::support::text_of(&folder.read("new.o")),
+        crate::support::text_of(&folder.read("words.o"))
+    );
 }

@@ -13,6 +13,7 @@ pub fn add(suite: &mut Suite) {
         stripped_mach_o_and_pe_read_as_with_symbols,
         universal_files_sum_their_slices,
         hot_patch_room_is_no_padding,
+        mach_o_sleds_are_no_padding,
         msvc_tables_are_data
     );
     crate::tests!(suite, ["go"], stripped_go_reads_as_with_symbols);
@@ -28,7 +29,7 @@ pub fn add(suite: &mut Suite) {
         data_in_the_text_stays_unknown,
         diff_says_why_a_build_grew
     );
-    crate::tests!(suite, [], one_loop_can_be_drawn);
+    crate::tests!(suite, [], one_loop_can_be_drawn, constants_end_in_mach_o_and_coff);
     for arch in [X86_64, Aarch64, Alpha] {
         suite.test(format!("shipped::our_objects_read_as_reported::{arch}"), &[], move || {
             our_objects_read_as_reported(arch)
@@ -128,6 +129,9 @@ fn purposeful_filler_is_no_padding() {
         ),
         (gcc, "-fno-pic -pg -mfentry -mnop-mcount -fcf-protection"),
         (gcc, "-mharden-sls=all"),
+        (gcc, "-mharden-sls=indirect-jmp"),
+        (gcc, "-fpatchable-function-entry=2 '-Dnoinline=noinline,patchable_function_entry(16,8)'"),
+        (arm_gcc, "-fpatchable-function-entry=4,2 -mbranch-protection=standard"),
         (gcc, "-mharden-sls=all -mindirect-branch=thunk -mfunction-return=thunk"),
         (gcc, "-Dnoinline=noinline,ms_hook_prologue"),
         (arm_gcc, "-fpatchable-function-entry=4,2"),
@@ -162,12 +166,36 @@ fn purposeful_filler_is_no_padding() {
             );
         }
         if !flags.contains("-fno-pic") {
-            folder.run("ld.lld-19 -pie -e main --unresolved-symbols=ignore-all off.o -o linked");
-            assert!(
-                number(&audit(&folder, "linked")["padding_bytes"]) <= slack,
-                "{compiler} {flags}, linked"
-            );
+            for strip in ["", "-s"] {
+                folder.run(&format!(
+                    "ld.lld-19 {strip} -pie -e main --unresolved-symbols=ignore-all off.o -o linked"
+                ));
+                let padding = number(&audit(&folder, "linked")["padding_bytes"]);
+                assert!(padding <= slack, "{compiler} {flags}, linked {strip}: {padding}");
+            }
         }
+    }
+}
+
+fn mach_o_sleds_are_no_padding() {
+    let folder = Folder::new();
+    folder.run("clang-19 --target=arm64-apple-macos12 -Os -fxray-instrument -fxray-instruction-threshold=1 -c leaves.c");
+    assert_eq!(audit(&folder, "leaves.o")["padding_bytes"], 0);
+}
+
+/// Their symbols have no sizes, so nothing says where a function's constants end.
+fn constants_end_in_mach_o_and_coff() {
+    let folder = Folder::new();
+    let function = |name| {
+        format!(
+            "function %{name}() -> i32x4 {{\nblock0:\n v0 = vconst.i32x4 [1 2 3 0]\n return v0\n}}\n"
+        )
+    };
+    folder.write("two.clif", function("f") + &function("g"));
+    for target in ["aarch64-apple-darwin", "x86_64-apple-darwin", "x86_64-pc-windows-msvc"] {
+        folder.run(&format!("codealign compile two.clif --target {target} -malign-functions=7 -o two.o --report report.json"));
+        let reported = number(&folder.json("report.json")["padding_bytes"]);
+        assert_eq!(number(&audit(&folder, "two.o")["padding_bytes"]), reported, "{target}");
     }
 }
 
