@@ -143,6 +143,11 @@ impl<'a> Mirror<'a> {
         block_starts.iter_mut().chain(edges).for_each(|offset| visit(offset, Side::Within));
     }
 
+    pub fn drop_blocks(&mut self) {
+        self.block_starts.clear();
+        self.block_edges.clear();
+    }
+
     /// Puts the tables back in the order of their offsets, which hosts rely on.
     pub fn sort(&mut self, keeps_relocation_order: bool) {
         if !keeps_relocation_order {

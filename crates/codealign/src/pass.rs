@@ -29,7 +29,7 @@ pub trait Spacing: std::fmt::Debug + Send + Sync {
 
 /// Aligns functions that Cranelift has compiled, for a host that places them itself.
 ///
-/// Compile with the ISA from [`with_block_info`], or functions with jump tables may be
+/// Compile with the ISA from [`crate::with_block_info`], or functions with jump tables may be
 /// skipped, and put each function on its new `buffer.alignment`.
 ///
 /// ```
@@ -75,6 +75,8 @@ pub(crate) struct Task<'a> {
     pub rules: Option<&'a Rules>,
     /// Whether its relocations stay listed as they were, wherever their instructions go.
     pub keeps_relocation_order: bool,
+    /// Whether the host reads its block starts and edges. If not, they are not worth moving.
+    pub needs_blocks: bool,
 }
 
 /// A function's key, and the fields that must name its counters.
@@ -109,6 +111,7 @@ impl<'a> Task<'a> {
             start: Start::Hidden,
             rules: None,
             keeps_relocation_order: false,
+            needs_blocks: true,
         }
     }
 }
@@ -282,6 +285,9 @@ impl Pass {
         self.lifter.lift(mirror, &mut self.cfg)?;
         marks.describe(mirror, &mut self.cfg.source);
         marks.remove_from_ranges(mirror);
+        if !task.needs_blocks {
+            mirror.drop_blocks();
+        }
         if !weights.is_empty() {
             self.cfg.source.weights = weights;
         }

@@ -254,7 +254,8 @@ fn our_objects_read_as_reported(arch: Arch) {
     for seed in 0..seeds {
         let rng = &mut random::seeded(seed);
         folder.write("random.clif", random::program(rng, 4));
-        let order = if arch != Alpha && seed % 3 == 0 { "-freorder-blocks" } else { "" };
+        let orders = ["", "-freorder-blocks", "-fshuffle-blocks=1"];
+        let order = orders[if arch == Alpha { 0 } else { seed as usize % 3 }];
         let flags = format!(
             "{} {order} --fill={}",
             random::policy(rng, arch),

@@ -54,7 +54,8 @@ impl Order {
                 groups[1..].sort_by_cached_key(|group| {
                     let mut hasher = DefaultHasher::new();
                     (seed, cfg.source.size(), group).hash(&mut hasher);
-                    hasher.finish()
+                    // Constants stay after their loads, where a disassembler expects them.
+                    (graph.groups[*group].rank == Rank::Data, hasher.finish())
                 });
             }
             _ => {

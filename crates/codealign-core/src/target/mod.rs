@@ -1,5 +1,5 @@
 //! What the pipeline needs of an instruction set. Each target is one module that fills in a
-//! [`Target`]; nothing outside this folder asks which one it has.
+//! `Target`; nothing outside this folder asks which one it has.
 
 mod aarch64;
 pub mod alpha;

@@ -224,8 +224,13 @@ impl<'a> Recording<'a> {
             };
             // Wasmtime compiles its builtins in the order that relocations first name them, and
             // the replay depends on that order.
-            let task =
-                Task { extras, start: Start::Hidden, rules: None, keeps_relocation_order: true };
+            let task = Task {
+                extras,
+                start: Start::Hidden,
+                rules: None,
+                keeps_relocation_order: true,
+                needs_blocks: false,
+            };
             let Outcome { blob, report, .. } = pass.align_blob(&source, task)?;
             let mut times = Report::default();
             pass.add_times_to(&mut times);
