@@ -237,7 +237,9 @@ impl<'a> Audit<'a> {
 
     /// The `top` groups with the most padding, and then one row for all the others.
     pub fn rows(&self, grouping: Grouping, top: usize) -> Vec<Row> {
-        let (total, causes) = (self.total(), Cause::ALL.map(|cause| cause.to_string()));
+        // Only the rows of causes are cut from the total.
+        let total = if grouping == Grouping::Cause { self.total() } else { Account::default() };
+        let causes = Cause::ALL.map(|cause| cause.to_string());
         let entries = || -> Box<dyn Iterator<Item = (&str, Account)>> {
             let of_cause = |cause| {
                 Account::of_padding(

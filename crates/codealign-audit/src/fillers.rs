@@ -99,11 +99,13 @@ impl Sites {
             })
             .collect();
         if arch == Arch::X86_64 {
-            let for_hot_patches =
-                hot_patch_rooms(section.address(), bytes, extents).filter(|_| self.is_pe);
-            fillers.extend(
-                hook_rooms(bytes, extents).chain(for_hot_patches).map(|room| (room, Kind::Entry)),
-            );
+            fillers.extend(hook_rooms(bytes, extents).map(|room| (room, Kind::Entry)));
+            if self.is_pe {
+                fillers.extend(
+                    hot_patch_rooms(section.address(), bytes, extents)
+                        .map(|room| (room, Kind::Entry)),
+                );
+            }
         }
         fillers.sort_unstable_by_key(|(filler, _)| filler.start);
         for (filler, _) in fillers.iter().filter(|(_, kind)| *kind == Kind::Entry) {

@@ -64,6 +64,7 @@ pub fn by_section(subjects: [&Subject; 2]) -> Result<Vec<Change>> {
             for section in file.sections() {
                 let name = String::from_utf8_lossy(section.name_bytes().unwrap_or_default());
                 let size = &mut sizes.entry(family(&name).to_owned()).or_default()[side];
+                // A damaged header may claim any size, and sums and differences must not overflow.
                 *size = size.saturating_add(section.size()).min(i64::MAX as u64 >> 20);
             }
         }
@@ -104,9 +105,9 @@ pub fn by_function(audits: [&Audit; 2]) -> Vec<Change> {
     for (side, audit) in audits.into_iter().enumerate() {
         for (_, function) in audit.functions() {
             let [sizes, pads] = by_symbol.entry(identity(function)).or_default();
-            sizes[side] += u64::from(function.gap) + u64::from(function.size);
-            pads[side] += u64::from(function.gap)
-                + function.pads.iter().map(|pad| u64::from(pad.len)).sum::<u64>();
+            let totals = Account::of(function).totals;
+            sizes[side] += totals.text_bytes;
+            pads[side] += totals.padding_bytes;
         }
     }
     let changed = by_symbol

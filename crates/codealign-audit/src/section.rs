@@ -272,7 +272,8 @@ impl<'a> Section<'a> {
 }
 
 fn holds_stubs(name: &str) -> bool {
-    [".plt", ".iplt"].iter().any(|prefix| name == *prefix || name.starts_with(".plt."))
+    [".plt", ".iplt"].contains(&name)
+        || name.starts_with(".plt.")
         || ["__stubs", "__auth_stubs", "__objc_stubs", "__stub_helper", "__symbol_stub1"]
             .contains(&name)
 }

@@ -177,6 +177,9 @@ impl Search<'_> {
 
     /// The next place at which a function could start, after bytes that are none.
     fn after_data(&self, decoder: &mut Decoder, Range { start, end }: Range<u32>) -> u32 {
+        if self.arch != Arch::X86_64 {
+            return end;
+        }
         let rest = &self.bytes[start as usize..end as usize];
         // A `ret` or an `int3`, and then fill up to a boundary.
         let mut starts = memchr::memchr2_iter(0xc3, 0xcc, rest).filter_map(|index| {
@@ -184,7 +187,7 @@ impl Search<'_> {
             let next = skip_fill(decoder, after..after.next_multiple_of(16).min(end));
             (next > after && next.is_multiple_of(16) && rest[index + 1] != 0).then_some(next)
         });
-        starts.next().filter(|_| self.arch == Arch::X86_64).unwrap_or(end)
+        starts.next().unwrap_or(end)
     }
 
     /// Where MSVC's jump tables end, if `rest` starts with one of the function at `start`. Their

@@ -1,11 +1,9 @@
 //! Which of the NOPs that control falls into are padding.
 
 use super::{Place, Surroundings};
-use codealign_core::target::{Decoder, Flow, Role, word_at};
+use codealign_core::target::{Decoder, Flow, Role, alpha, word_at};
 use codealign_core::{Arch, Code, Outline, Span, SpanKind};
 use std::ops::Range;
-
-const ALPHA_UNOP: u32 = 0x2ffe_0000;
 
 /// Adds to the spans the runs of NOPs that are padding, of those that control falls into.
 pub(super) fn find_padding(
@@ -182,7 +180,7 @@ fn padding_in(
 /// The start of the tail of `run` that has gas's alternating pattern. The linker's own NOPs
 /// are all `unop`s: two in place of the gp load after a call.
 fn alpha_fill_start(code: &Code, address: u64, run: &Range<u32>, previous: Flow) -> u32 {
-    let is_unop = |at| word_at(&code.bytes, at) == Some(ALPHA_UNOP);
+    let is_unop = |at| word_at(&code.bytes, at) == Some(alpha::UNOP);
     let is_relaxed = previous == Flow::Call && is_unop(run.start) && is_unop(run.start + 4);
     let floor = if is_relaxed { run.start + 8 } else { run.start };
     let mut start = run.end;
