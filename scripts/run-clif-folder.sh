@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Runs every .clif file under a folder that has `test run` and a matching `target` line.
-# Prints each file that fails, is refused or has a skipped function, then the totals.
+# Prints each file that fails, is refused or has a skipped function, then the totals. Any of
+# those fails the script, but for the files that docs/results.md explains.
 #
 # usage: run-clif-folder.sh FOLDER x86_64|aarch64|alpha [POLICY FLAGS...]
 set -euo pipefail
@@ -34,9 +35,10 @@ grep -rlZ --include='*.clif' '^test run' "$folder" |
     sort |
     awk '{ count[$1]++ }
          $1 == "passed" { lines += $2; next }
+         $1 != "failed" && !/(bb-padding|long-jump|throw|issue-12696)\.clif|lacks a feature/ { unexpected++ }
          { print }
          END {
              printf "%d files passed (%d lines), %d failed, %d refused, %d with a skipped function\n",
                  count["passed"], lines, count["failed"], count["refused"], count["skipped"]
-             exit count["failed"] > 0 || count["passed"] == 0
+             exit count["failed"] > 0 || count["passed"] == 0 || unexpected > 0
          }'

@@ -11,10 +11,8 @@ pub fn binaries(data: &[u8]) {
     let subject = [Subject::from_bytes("fuzz".as_ref(), data.to_vec())];
     if let Ok(audit) = Audit::new(&subject, Detail::Blocks, None, |_, _| {}) {
         let total = audit.total();
-        assert_eq!(
-            total.totals.text_bytes,
-            total.code_bytes + total.data_bytes + total.totals.padding_bytes + total.unknown_bytes
-        );
+        let in_sections: u64 = audit.sections.iter().map(|(section, _)| section.size()).sum();
+        assert_eq!(total.totals.text_bytes, in_sections);
         audit.rows(Grouping::Function, 5);
         audit.crossings(5);
         let _ = audit.what_if("--preset=fit");

@@ -1,6 +1,7 @@
 //! Fuzz targets. Each takes any bytes, and panics only on a bug. `just fuzz TARGET` feeds one
 //! from libFuzzer, and `tests/seeded.rs` feeds them all briefly.
 
+mod cranelift;
 #[cfg(feature = "files")]
 mod files;
 mod pipeline;

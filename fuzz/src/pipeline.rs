@@ -5,10 +5,11 @@ use arbitrary::{Result, Unstructured};
 use codealign_core::target::CounterAt;
 use codealign_core::*;
 
-/// Any bytes with any metadata are aligned or refused.
+/// Any bytes with any metadata are aligned or refused, by the core's front end and by Cranelift's.
 pub fn lifters(data: &[u8]) {
     // Running out of data only ends a case early.
     let _ = try_lifters(Unstructured::new(data));
+    let _ = crate::cranelift::lift(Unstructured::new(data));
 }
 
 fn try_lifters(mut data: Unstructured) -> Result<()> {
@@ -219,6 +220,6 @@ fn function(data: &mut Unstructured, arch: Arch) -> Result<Cfg> {
     }
     function.code(leave);
     let mut cfg = function.finish().expect("every label is bound and in reach");
-    cfg.source.has_no_red_zone = true;
+    cfg.source.probes_from = Some(0);
     Ok(cfg)
 }

@@ -1,7 +1,7 @@
 //! Flags: any text, and any valid policy.
 
 use arbitrary::{Result, Unstructured};
-use codealign_core::{Arch, Boundary, Host, OptLevel, Policy};
+use codealign_core::{Arch, Host, OptLevel, Policy};
 
 pub(crate) const ARCHES: [Arch; 3] = [Arch::X86_64, Arch::Aarch64, Arch::Alpha];
 
@@ -48,10 +48,9 @@ pub fn flags(data: &[u8]) {
     };
     text.extend(data.take_rest().iter().map(noise).map(char::from));
     for arch in ARCHES {
-        let host = Host { name: "the host", floor: Boundary::covering(32) };
         let rules = text
             .parse::<Policy>()
-            .and_then(|policy| policy.resolve(arch, OptLevel::Speed)?.hosted_by(host));
+            .and_then(|policy| policy.resolve(arch, OptLevel::Speed)?.hosted_by(Host::WASMTIME));
         assert!(rules.err().is_none_or(|error| !error.to_string().is_empty()));
     }
 }

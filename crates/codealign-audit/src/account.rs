@@ -3,7 +3,7 @@
 use crate::relayout::Workshop;
 use crate::{Section, Subject, demangle, realign};
 use anyhow::Result;
-use codealign_core::{Cause, Detail, FunctionReport, Policy, Report, SpanKind, Totals};
+use codealign_core::{Cause, Detail, FunctionReport, Policy, Report, Rules, SpanKind, Totals};
 use foldhash::{HashMap, HashMapExt};
 use rayon::prelude::*;
 use serde::Serialize;
@@ -159,6 +159,9 @@ pub struct Unread {
 pub struct WhatIf {
     /// The policy, as typed.
     pub flags: String,
+    /// The flags among them that cannot be met, or that match no function.
+    #[serde(skip)]
+    pub warnings: Vec<String>,
     /// Its sizes and crossings.
     #[serde(flatten)]
     pub totals: Totals,
@@ -173,12 +176,12 @@ pub struct Audit<'a> {
 }
 
 impl<'a> Audit<'a> {
-    /// Surveys `subjects`, keeping the functions whose demangled name passes `filter`.
+    /// Surveys `subjects`, keeping the functions whose name passes `filter`.
     /// `progress` hears of the bytes done, and of the bytes in all.
     pub fn new(
         subjects: &'a [Subject],
         detail: Detail,
-        filter: Option<&(dyn Fn(&str) -> bool + Sync)>,
+        filter: Option<crate::Filter>,
         progress: impl Fn(u64, u64) + Sync,
     ) -> Result<Self> {
         let sections: Vec<_> = subjects
@@ -191,10 +194,10 @@ impl<'a> Audit<'a> {
         let total = sections.iter().map(Section::size).sum();
         let survey = |section: Section<'a>| {
             let mut functions = section.survey(detail, &|done| progress(done, total));
-            if let Some(passes) = filter {
+            if let Some(filter) = filter {
                 functions = functions
                     .into_par_iter()
-                    .filter(|function| passes(&demangle(&function.name)) || passes(&function.name))
+                    .filter(|function| crate::passes(filter, &function.name))
                     .collect();
             }
             (section, functions)
@@ -356,14 +359,37 @@ impl<'a> Audit<'a> {
             .chunk_by(|a, b| a.is_beside(b))
             .map(<[_]>::to_vec)
             .collect();
+        let rules_for = |section: &Section| {
+            let resolve = if section.is_wasmtimes {
+                Policy::resolve_for_cwasm
+            } else {
+                Policy::resolve_for_binary
+            };
+            resolve(&policy, section.arch).map(Rules::unchecked)
+        };
         let relayout = |workshop: &mut Workshop, sections: &Vec<&Section>| {
-            let rules = policy.resolve_for_binary(sections[0].arch)?.unchecked();
-            Ok(realign::predict(workshop, sections, &rules, sections[0].is_in_archive))
+            Ok(realign::predict(
+                workshop,
+                sections,
+                &rules_for(sections[0])?,
+                sections[0].is_in_archive,
+            ))
         };
         let predicted =
             objects.par_iter().map_init(Workshop::default, relayout).collect::<Result<Vec<_>>>()?;
+        let mut warnings = Vec::new();
+        if let Some(first) = objects.iter().flatten().max_by_key(|it| it.is_wasmtimes) {
+            let rules = rules_for(first)?;
+            let mut report = Report::new(&rules);
+            for (_, function) in self.functions().filter(|_| rules.is_aimed()) {
+                report.coverage.count(function);
+            }
+            report.judge(&rules)?;
+            warnings.extend(report.warnings());
+        }
         Ok(WhatIf {
             flags: flags.to_owned(),
+            warnings,
             totals: predicted.into_iter().fold(totals, |sum, object| sum + object),
         })
     }

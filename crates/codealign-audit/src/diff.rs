@@ -18,6 +18,8 @@ use std::collections::{HashMap, VecDeque};
 pub struct FunctionDiff {
     /// Its name, demangled.
     pub name: String,
+    /// Its row in the table by function, which those with no name share.
+    pub group: String,
     /// Its size with its gap, before; 0 if it is new.
     pub old_bytes: u32,
     /// The same, after.
@@ -74,10 +76,10 @@ pub fn diff(old: &Audit, new: &Audit, context: usize) -> Vec<FunctionDiff> {
     let mut pairs: Vec<(Side, Side)> = sides(&old).map(|side| (Some(side), None)).collect();
     let mut unpaired: HashMap<_, VecDeque<_>> = HashMap::new();
     sides(&old).enumerate().for_each(|(index, (_, function))| {
-        unpaired.entry(identity(function)).or_default().push_back(index)
+        unpaired.entry(demangle(identity(function))).or_default().push_back(index)
     });
     for side in sides(&new) {
-        match unpaired.get_mut(identity(side.1)).and_then(VecDeque::pop_front) {
+        match unpaired.get_mut(&demangle(identity(side.1))).and_then(VecDeque::pop_front) {
             Some(index) => pairs[index].1 = Some(side),
             None => pairs.push((None, Some(side))),
         }
@@ -114,6 +116,7 @@ fn diff_function(old: Side, new: Side, context: usize) -> Option<FunctionDiff> {
         [old, new].map(|side| side.map_or(0, |(_, function)| function.gap + function.size));
     Some(FunctionDiff {
         name: demangle(&new.or(old)?.1.name),
+        group: demangle(identity(new.or(old)?.1)),
         old_bytes,
         new_bytes,
         hunks: similar::group_diff_ops(changes, context).into_iter().map(hunk).collect(),

@@ -2,7 +2,7 @@
 
 use crate::extents::Extent;
 use codealign_core::Arch;
-use codealign_core::target::{Decoder, Role};
+use codealign_core::target::{Decoder, Flow, Role};
 use object::read::elf::NoteIterator;
 use object::{
     BinaryFormat, Endianness, Object, ObjectKind, ObjectSection, ObjectSymbol, RelocationTarget,
@@ -60,6 +60,7 @@ impl Sites {
         arch: Arch,
         bytes: &[u8],
         extents: &mut [Extent],
+        prefixes: &[Range<u32>],
     ) -> Vec<Range<u32>> {
         let lists =
             [None, Some(section.index())].into_iter().filter_map(|key| self.by_section.get(&key));
@@ -84,15 +85,19 @@ impl Sites {
                         let next = extents
                             .get(extents.partition_point(|it| it.range.start <= at as usize));
                         let usual = entry_nops(&mut decoder, at, entry_len.unwrap_or(0)).1;
-                        let prefix = next.map(|it| it.range.start as u32 - at);
+                        let in_prefix = prefixes
+                            .get(prefixes.partition_point(|it| it.end <= at))
+                            .filter(|it| it.start <= at);
+                        let entry =
+                            in_prefix.map(|it| it.end).or(next.map(|it| it.range.start as u32));
+                        let prefix = entry.map(|entry| entry - at);
                         if prefix.is_some_and(|it| (usual..=all).contains(&it)) {
                             all
                         } else {
                             usual
                         }
                     }
-                    Kind::Sled if arch == Arch::X86_64 => 11,
-                    Kind::Sled => 32,
+                    Kind::Sled => sled_len(arch, bytes, at),
                     Kind::Single => decoder.decode(at).map_or(0, |inst| inst.len),
                 };
                 (at..at.saturating_add(len).min(size), kind)
@@ -125,6 +130,14 @@ impl Sites {
         }
         fillers.into_iter().map(|(filler, _)| filler).collect()
     }
+}
+
+/// An XRay sled jumps over itself, but for the `ret` and ten bytes that leave an x86-64 function.
+/// Those for events are longer than those for entries.
+fn sled_len(arch: Arch, bytes: &[u8], at: u32) -> u32 {
+    let jump = Decoder::new(arch, bytes).decode(at).filter(|inst| inst.flow == Flow::Jump);
+    let len = jump.and_then(|inst| u32::try_from(inst.operand?.distance).ok());
+    len.filter(|&len| len <= LONGEST_ENTRY).unwrap_or(11)
 }
 
 /// The bytes of NOPs at `start`, up to `most`; and their span, which may hold the instruction that

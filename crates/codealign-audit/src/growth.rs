@@ -1,8 +1,8 @@
 //! Why one build is larger than another: by section, by cause and by function.
 
-use crate::{Account, Audit, Subject, demangle};
+use crate::{Account, Audit, Subject};
 use anyhow::Result;
-use codealign_core::{Cause, FunctionReport};
+use codealign_core::{Cause, FunctionReport, names};
 use foldhash::{HashMap, HashMapExt};
 use object::{Object, ObjectSection};
 use rayon::prelude::*;
@@ -113,7 +113,7 @@ pub fn by_function(audits: [&Audit; 2]) -> Vec<Change> {
     let changed = by_symbol
         .into_par_iter()
         .filter(|(_, [sizes, pads])| sizes[0] != sizes[1] || pads[0] != pads[1]);
-    let changed: Vec<_> = changed.map(|(symbol, sums)| (steady_name(symbol), sums)).collect();
+    let changed: Vec<_> = changed.map(|(symbol, sums)| (names::readable(symbol), sums)).collect();
     let mut by_name: HashMap<Cow<str>, [[u64; 2]; 2]> = HashMap::with_capacity(changed.len());
     for (name, sums) in changed {
         let totals = by_name.entry(name).or_default().as_flattened_mut();
@@ -125,20 +125,13 @@ pub fn by_function(audits: [&Audit; 2]) -> Vec<Change> {
     }))
 }
 
-/// A made-up name holds an address, which is no part of a function's identity.
+/// A function's symbol without an address or an index, which is no part of what it is.
 pub(crate) fn identity(function: &FunctionReport) -> &str {
-    match function.name.strip_prefix('[').and_then(|name| name.split_once(" at 0x")) {
-        Some(("function", _)) => "[unnamed functions]",
-        Some(_) => "[other text]",
-        None => &function.name,
-    }
-}
-
-/// A symbol without the hashes that rustc and ThinLTO change from build to build. It may be mangled.
-fn steady_name(symbol: &str) -> Cow<'_, str> {
-    let symbol = symbol.split(".llvm.").next().unwrap_or(symbol);
-    match rustc_demangle::try_demangle(symbol) {
-        Ok(_) => demangle(symbol).into(),
-        Err(_) => symbol.into(),
+    let symbol = &function.name;
+    match symbol.strip_prefix('[').and_then(|name| name.split_once(" at 0x")) {
+        Some((section, _)) if section != "function" => "[other text]",
+        _ if !names::is_named(symbol) => "[unnamed functions]",
+        _ if names::is_numbered_glue(symbol) => "[trampolines]",
+        _ => names::undecorated(symbol),
     }
 }

@@ -3,6 +3,7 @@
 
 mod account;
 pub mod chain;
+mod companions;
 pub mod diff;
 mod eh_frame;
 mod extents;
@@ -13,6 +14,7 @@ mod hazards;
 mod heat;
 mod lift;
 pub mod listing;
+mod prefixes;
 pub mod realign;
 mod relayout;
 mod section;
@@ -24,16 +26,15 @@ pub use heat::{Heat, HotFunction, HotSpot};
 pub use section::Section;
 pub use subject::{Compiler, Subject, is_binary};
 
-/// `name` as its source language writes it.
-///
-/// ```
-/// assert_eq!(codealign_audit::demangle("_Z4funcPi"), "func(int*)");
-/// assert_eq!(codealign_audit::demangle("main"), "main");
-/// ```
-pub fn demangle(name: &str) -> String {
-    let rust = rustc_demangle::try_demangle(name).ok().map(|name| format!("{name:#}"));
-    // The C++ demangler would read a short C name, such as `f`, as a type.
-    let cpp =
-        || cpp_demangle::Symbol::new(name).ok().filter(|_| name.contains("_Z"))?.demangle().ok();
-    rust.or_else(cpp).unwrap_or_else(|| name.to_owned())
+/// The name of the function that has `symbol`.
+pub fn demangle(symbol: &str) -> String {
+    codealign_core::names::readable(symbol).into_owned()
+}
+
+/// Says whether a name is one that the user asked for.
+pub type Filter<'a> = &'a (dyn Fn(&str) -> bool + Sync);
+
+/// Whether `filter` passes any spelling of `symbol`.
+fn passes(filter: Filter, symbol: &str) -> bool {
+    codealign_core::names::spellings(symbol).any(|name| filter(&name))
 }

@@ -1,6 +1,7 @@
 //! Disassembly with labels in place of addresses, and each pad folded into one line.
 
 use anyhow::{Context, Result};
+use codealign_core::names;
 use codealign_core::target::{Decoder, Flow, Inst, word_at};
 use codealign_core::{Arch, Change, FunctionReport, Pad, Reason, SpanKind};
 use iced_x86::Formatter;
@@ -168,7 +169,8 @@ impl<'a> Text<'a> {
                 Some(offset) => labels[&offset].clone(),
                 None => self.name_of(function.address.wrapping_add_signed(target)),
             });
-            let symbol = self.relocation(function, &range);
+            let name = self.relocation(function, &range).map(names::readable);
+            let symbol = name.as_deref();
             let item = match piece {
                 Piece::Pad(pad) => Item::Pad(pad),
                 Piece::Entry(_) => Item::Text(format!(".long {}", place.unwrap_or_default())),
@@ -211,10 +213,9 @@ impl<'a> Text<'a> {
     fn name_of(&self, address: u64) -> String {
         let in_section = address.wrapping_sub(self.address) < self.bytes.len() as u64;
         match self.functions.range(..=address).next_back().filter(|_| in_section) {
-            // A made-up name holds an address.
-            Some((_, name)) if name.starts_with('[') => "<unnamed>".to_owned(),
-            Some((&start, name)) if start == address => (*name).to_owned(),
-            Some((_, name)) => format!("{name}+..."),
+            Some((_, symbol)) if !names::is_named(symbol) => "<unnamed>".to_owned(),
+            Some((&start, symbol)) if start == address => names::readable(symbol).into_owned(),
+            Some((_, symbol)) => format!("{}+...", names::readable(symbol)),
             None => "<elsewhere>".to_owned(),
         }
     }

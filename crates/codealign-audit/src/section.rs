@@ -6,10 +6,11 @@ use crate::habits::{Endings, Habits};
 use crate::hazards::{self, Hazards};
 use crate::lift::{Lifter, Place};
 use crate::listing::Text;
+use crate::prefixes;
 use crate::subject::arch_of;
 use anyhow::{Context, Result, ensure};
 use codealign_core::{
-    Aligner, Arch, Boundary, Detail, Error, FunctionReport, MAX_OUTPUT_BYTES, Report, Totals,
+    Aligner, Arch, Boundary, Detail, Error, Fill, FunctionReport, MAX_OUTPUT_BYTES, Report, Totals,
 };
 use object::{Object, ObjectKind, ObjectSection, SectionIndex};
 use rayon::prelude::*;
@@ -24,9 +25,13 @@ pub struct Section<'a> {
     /// Its instruction set.
     pub arch: Arch,
     pub(crate) is_in_archive: bool,
+    /// Whether it is the text of a `.cwasm`.
+    pub(crate) is_wasmtimes: bool,
     /// Whether it is a linker's table of stubs, whose entries have a fixed size and so no padding.
     pub(crate) is_stubs: bool,
     habits: Habits,
+    /// The type hashes ahead of functions, in order.
+    prefixes: Vec<Range<u32>>,
     /// The filler that is no padding, in order.
     fillers: Vec<Range<u32>>,
     pub(crate) index: SectionIndex,
@@ -47,20 +52,29 @@ impl<'a> Section<'a> {
     pub(crate) fn all_of(
         name: &str,
         file: &object::File<'a>,
+        debug_file: Option<&object::File<'a>>,
         report: Option<&'a Report>,
     ) -> Result<Vec<Self>> {
         let foreign = || {
             format!("its architecture is {:?}, not x86-64, aarch64 or Alpha", file.architecture())
         };
         let arch = arch_of(file).with_context(foreign)?;
-        let is_cwasm = file.section_by_name(".wasmtime.engine").is_some();
-        let mut candidates = extents::candidates(file);
+        ensure!(
+            file.sections().next().is_some(),
+            "it has no section headers, so its code cannot be told from its data: audit it before `sstrip` or `--strip-sections`"
+        );
+        let is_cwasm = extents::is_cwasm(file);
+        let mut candidates = extents::candidates(file, debug_file);
         let (mut sections, mut endings) = (Vec::new(), Endings::default());
         let (sites, habits) = (Sites::of(file), Habits::of(file));
         for section in
             file.sections().filter(|section| is_executable(section) && section.size() > 0)
         {
             let mut bytes = section.data()?;
+            ensure!(
+                !bytes.is_empty(),
+                "it holds the symbols of a program, and none of its code: audit the program"
+            );
             ensure!(u32::try_from(bytes.len()).is_ok(), "a section is over the limit of 4 GiB");
             let room = bytes.len() as u64 + u64::from(MAX_OUTPUT_BYTES);
             ensure!(
@@ -77,13 +91,16 @@ impl<'a> Section<'a> {
                 bytes = &bytes[..last.range.end];
             }
             let is_stubs = habits.is_linked && holds_stubs(&own_name);
+            // Ahead of the search for more functions, which would take a prefix for the start of one.
+            let prefixes = prefixes::claim(arch, bytes, &mut extents);
             if habits.is_linked && !is_stubs {
                 discover(file, section.address(), arch, bytes, &mut extents);
             }
             if arch == Arch::X86_64 {
                 extents.iter().for_each(|extent| endings.count(bytes, extent));
             }
-            let fillers = sites.claim(&section, arch, bytes, &mut extents);
+            let fillers = sites.claim(&section, arch, bytes, &mut extents, &prefixes);
+
             let mut relocations = crate::listing::relocations(file, &section);
             relocations.sort_by_key(|&(offset, _)| offset);
             sections.push(Self {
@@ -91,9 +108,11 @@ impl<'a> Section<'a> {
                 name: own_name,
                 is_stubs,
                 habits,
+                prefixes,
                 fillers,
                 arch,
                 is_in_archive: false,
+                is_wasmtimes: is_cwasm,
                 index: section.index(),
                 address: section.address(),
                 bytes,
@@ -133,8 +152,10 @@ impl<'a> Section<'a> {
                 name: String::from_utf8_lossy(section.name_bytes()?).into_owned(),
                 arch: Arch::default(),
                 is_in_archive: false,
+                is_wasmtimes: false,
                 is_stubs: false,
                 habits: Habits::default(),
+                prefixes: Vec::new(),
                 fillers: Vec::new(),
                 index: section.index(),
                 address: section.address(),
@@ -258,6 +279,20 @@ impl<'a> Section<'a> {
         let fillers = within(&self.fillers, start..end, |filler| filler.start);
         lifter.fillers.clear();
         lifter.fillers.extend(fillers.iter().map(|it| it.start - start..it.end.min(end) - start));
+        if let Some(prefix) = within(&self.prefixes, start..start + 1, |it| it.start).first() {
+            // A hash is no instruction, and NOPs in its place keep the prefix's size under any layout.
+            let len = prefix.end.min(end) - start;
+            let mut nops = Vec::new();
+            self.arch.write_fill(&mut nops, Fill::Nop, 0, len);
+            code.bytes[..len as usize].copy_from_slice(&nops);
+            let room = lifter
+                .fillers
+                .iter()
+                .filter(|it| it.start <= len)
+                .fold(len, |end, it| end.max(it.end));
+            lifter.fillers.retain(|it| it.start > len);
+            lifter.fillers.insert(0, 0..room);
+        }
         if let Some(hazards) = &self.hazards {
             hazards.describe(start..end, code);
         }

@@ -1,6 +1,6 @@
 //! A file to audit: a binary as it is, or an input compiled for the purpose.
 
-use crate::Section;
+use crate::{Section, companions};
 use anyhow::{Context, Result, bail, ensure};
 use codealign_core::{Arch, Detail, Policy, Report};
 use memmap2::Mmap;
@@ -17,6 +17,10 @@ pub type Compiler = Arc<dyn Fn(&Policy, Detail) -> Result<(Vec<u8>, Report)> + S
 pub struct Subject {
     path: PathBuf,
     contents: Contents,
+    /// If it is a thin archive, its members.
+    thin_members: Vec<Mmap>,
+    /// If it is stripped, the file that has its symbols.
+    debug_file: Option<Mmap>,
 }
 
 enum Contents {
@@ -43,7 +47,7 @@ pub(crate) fn is_archive(bytes: &[u8]) -> bool {
 
 pub(crate) fn open_archive(bytes: &[u8]) -> Result<ArchiveFile<'_>> {
     let archive = ArchiveFile::parse(bytes)?;
-    ensure!(!archive.is_thin(), "a thin archive holds no code: name its members");
+
     // Only the index shows that an archive was cut off between two members.
     for symbol in archive.symbols()?.into_iter().flatten() {
         ensure!(
@@ -85,10 +89,11 @@ impl Subject {
         detail: Detail,
     ) -> Result<Self> {
         let (file, report) = compiler(policy, detail.max(Detail::Pads))?;
-        Ok(Self {
-            path: path.to_owned(),
-            contents: Contents::Compiled { file, report: report.into(), compiler },
-        })
+        Ok(Self::alone(path, Contents::Compiled { file, report: report.into(), compiler }))
+    }
+
+    fn alone(path: &Path, contents: Contents) -> Self {
+        Self { path: path.to_owned(), contents, thin_members: Vec::new(), debug_file: None }
     }
 
     /// The same input under another policy. Fails for a binary.
@@ -102,19 +107,19 @@ impl Subject {
         Self::compile(&self.path, compiler.clone(), policy, Detail::Pads)
     }
 
-    /// Maps the file at `path`.
+    /// Maps the file at `path`, and those that it points to.
     pub fn map(path: &Path) -> Result<Self> {
-        // SAFETY: as for any reader of a mapped file, nobody may shorten it meanwhile.
-        let mapped = std::fs::File::open(path).and_then(|file| unsafe { Mmap::map(&file) });
+        let mapped = companions::map(path)?;
         Ok(Self {
-            path: path.to_owned(),
-            contents: Contents::Mapped(mapped.with_context(|| path.display().to_string())?),
+            thin_members: companions::thin_members(path, &mapped)?,
+            debug_file: companions::debug_file(path, &mapped),
+            ..Self::alone(path, Contents::Mapped(mapped))
         })
     }
 
     /// A binary that is already in memory. `path` is for messages.
     pub fn from_bytes(path: &Path, bytes: Vec<u8>) -> Self {
-        Self { path: path.to_owned(), contents: Contents::Read(bytes) }
+        Self::alone(path, Contents::Read(bytes))
     }
 
     /// Where it came from.
@@ -129,6 +134,12 @@ impl Subject {
             Contents::Read(bytes) => bytes,
             Contents::Compiled { file, .. } => file,
         }
+    }
+
+    /// The size of its file, and of the members of a thin archive.
+    pub fn file_bytes(&self) -> u64 {
+        self.thin_members.iter().map(|member| member.len() as u64).sum::<u64>()
+            + self.bytes().len() as u64
     }
 
     /// What the pass did, if the subject was compiled here.
@@ -147,13 +158,14 @@ impl Subject {
             FileKind::parse(self.bytes()),
             Ok(FileKind::MachOFat32 | FileKind::MachOFat64)
         );
+        let debug_file = self.debug_file.as_deref().and_then(|it| object::File::parse(it).ok());
         for Member { name, file } in members {
             let Some(file) = file else {
                 bail!("{name}: an object for LTO has no machine code yet: audit the linked file")
             };
             let found = match arch_of(&file) {
                 None if is_universal && has_ours => Section::all_unread(&name, &file),
-                _ => Section::all_of(&name, &file, self.report()),
+                _ => Section::all_of(&name, &file, debug_file.as_ref(), self.report()),
             };
             sections.extend(found.context(name)?);
         }
@@ -171,7 +183,7 @@ impl Subject {
             Ok(FileKind::MachOFat64) => {
                 Member::all_of_slices::<object::macho::FatArch64>(&name, bytes)
             }
-            _ => Member::all_of(name, bytes),
+            _ => Member::all_of(name, bytes, &self.thin_members),
         }
     }
 }
@@ -191,21 +203,28 @@ impl<'a> Member<'a> {
             members.extend(Self::all_of(
                 format!("{name}[{arch}]"),
                 slice.data(bytes).with_context(damaged)?,
+                &[],
             )?);
         }
         Ok(members)
     }
 
-    fn all_of(name: String, bytes: &'a [u8]) -> Result<Vec<Self>> {
+    fn all_of(name: String, bytes: &'a [u8], thin_members: &'a [Mmap]) -> Result<Vec<Self>> {
         if !is_archive(bytes) {
             return Ok(vec![Member::parse(name, bytes)?]);
         }
         let archive = open_archive(bytes).context(name.clone())?;
         let mut members = Vec::new();
-        for member in archive.members() {
+        for (index, member) in archive.members().enumerate() {
             let member = member.context(name.clone())?;
             let name = format!("{name}({})", String::from_utf8_lossy(member.name()));
-            let bytes = member.data(bytes).context(name.clone())?;
+            let bytes = match thin_members.get(index) {
+                Some(member) => member,
+                None if member.is_thin() => bail!(
+                    "{name}: a thin archive must be named as a file, so that its members can be found"
+                ),
+                None => member.data(bytes).context(name.clone())?,
+            };
             // Archives also hold metadata and import stubs.
             if is_binary(bytes) && FileKind::parse(bytes) != Ok(FileKind::CoffImport) {
                 members.push(Member::parse(name, bytes)?);
@@ -221,7 +240,13 @@ impl<'a> Member<'a> {
         let parsed = object::File::parse(bytes).and_then(|file| {
             file.sections().try_for_each(|section| section.data().map(drop)).map(|()| file)
         });
-        let file = parsed.with_context(|| format!("{name}: cut short, or no object file"))?;
+        let file = parsed.with_context(|| match FileKind::parse(bytes) {
+            Ok(FileKind::DyldCache | FileKind::CoffImport) => {
+                format!("{name}: a kind of file that holds no object")
+            }
+            Ok(_) => format!("{name}: cut short or damaged"),
+            Err(_) => format!("{name}: cut short, or no object file"),
+        })?;
         Ok(Self { name, file: Some(file).filter(|file| !is_slim_lto(file)) })
     }
 }

@@ -176,6 +176,9 @@ impl Experiment {
             Method { rounds, ..schedule.method },
             self.seed,
         )?;
+        for (pair, policy) in groups.iter().zip(&self.policies) {
+            pair.iter().try_for_each(|arm| schedule.check(arm, policy))?;
+        }
         Ok(groups
             .iter()
             .map(|pair| median_log_ratio(&pair[1].nanoseconds, &pair[0].nanoseconds).abs().exp())

@@ -100,8 +100,8 @@ pub(crate) struct Measurement {
     pub nanoseconds: Vec<u64>,
     /// Equal for variants whose code is the same, and lies alike.
     pub layout: u64,
-    /// A checksum of its results or its standard output.
-    pub answer: u32,
+    /// For each run, a checksum of its results or its standard output.
+    pub answers: Vec<u32>,
 }
 
 /// The measurements of each group, or what went wrong.

@@ -108,9 +108,11 @@ impl Kernel {
     }
 
     /// What a Wasm program must print, if a file beside it says so as Sightglass's do.
-    pub(crate) fn expected_output(&self) -> Option<Vec<u8>> {
-        self.sandbox.folder.as_ref().filter(|_| self.sandbox.invoke.is_none())?;
-        std::fs::read(Self::expected_output_of(&self.input.path)).ok()
+    pub(crate) fn expected_output(&self) -> Result<Option<Vec<u8>>> {
+        let path = Self::expected_output_of(&self.input.path);
+        let applies =
+            self.sandbox.folder.is_some() && self.sandbox.invoke.is_none() && path.exists();
+        applies.then(|| Input::read(&path)).transpose()
     }
 
     /// The file that may hold what the program at `path` must print.

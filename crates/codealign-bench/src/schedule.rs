@@ -41,9 +41,10 @@ impl Schedule {
         let times = measured.iter().map(|variant| Duration::from_nanos(variant.nanoseconds[0]));
         let (fastest, all) = (times.clone().min().unwrap_or_default(), times.sum::<Duration>());
 
-        let expected = lab.kernels[kernel].expected_output().map(|output| crc32fast::hash(&output));
-        let repeatable =
-            Some(measured[0].answer).filter(|&first| first == measured[policies.len()].answer);
+        let expected =
+            lab.kernels[kernel].expected_output()?.map(|output| crc32fast::hash(&output));
+        let repeatable = Some(measured[0].answers[0])
+            .filter(|&first| first == measured[policies.len()].answers[0]);
         let is_wasm = matches!(lab.kernels[kernel].input.source, codealign_driver::Source::Wasm(_));
         // Each Wasm run needs a new instance, which would cost more than a brief run.
         let repeats =
@@ -102,7 +103,7 @@ impl Schedule {
 
     pub fn check(&self, measured: &Measurement, policy: &str) -> Result<()> {
         ensure!(
-            self.answer.is_none_or(|answer| answer == measured.answer),
+            self.answer.is_none_or(|answer| measured.answers.iter().all(|&own| own == answer)),
             "under '{policy}': a wrong answer: its output is not the expected one"
         );
         Ok(())

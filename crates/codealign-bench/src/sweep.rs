@@ -48,6 +48,8 @@ impl Experiment {
         );
         ensure!(lab.target.is_host(), "--sweep times code, and only the host's can be timed");
         let began = Instant::now();
+        // This warns of unmet flags and skipped functions.
+        lab.sizes(0, &self.policies)?;
         let schedule = Schedule::rehearse(lab, 0, &self.policies)?;
         let step = lab.target.arch.instruction_boundary().bytes() as usize;
         let offsets: Vec<_> = (0..CACHE_LINE as u8).step_by(step).collect();

@@ -81,7 +81,7 @@ fn perform(job: &Job) -> Result<Vec<Vec<Measurement>>> {
             })
         }
         Program::Wasm { modules, sandbox } => {
-            time_groups(job, |Seat { group, index, .. }, variant| {
+            let load = |Seat { group, index, .. }, variant: Variant| {
                 let cwasm = &modules[group][index][..];
                 let text = object::File::parse(cwasm)?
                     .section_by_name(".text")
@@ -92,6 +92,12 @@ fn perform(job: &Job) -> Result<Vec<Vec<Measurement>>> {
                     Loaded::new(WasmtimeOptions::new(&target, &policies[variant.policy])?, cwasm)
                 }?;
                 Ok((Sandboxed { code, sandbox }, crc32fast::hash(text).into()))
+            };
+            let thread = WasmtimeOptions::new(&target, &Policy::default())?.thread()?;
+            std::thread::scope(|scope| {
+                let timing =
+                    thread.spawn_scoped(scope, || without_panics(|| time_groups(job, load)))?;
+                timing.join().expect("a panic was made an error")
             })
         }
     }
@@ -143,11 +149,15 @@ fn time_groups<R: Runner>(
         for _ in 0..rounds {
             for (index, (runner, layout)) in &runners {
                 let (variant, measurement) = (variants[*index], &mut measurements[*index]);
-                let run = || within(job.timeout, || runner.run(repeats));
+                let mut run = || {
+                    let (time, answer) = within(job.timeout, || runner.run(repeats))?;
+                    measurement.answers.push(answer);
+                    anyhow::Ok(time)
+                };
                 let ran = if warms_up { run().and_then(|_| run()) } else { run() };
-                let (time, answer) =
+                let time =
                     ran.with_context(|| format!("under '{}'", job.policies[variant.policy]))?;
-                (measurement.layout, measurement.answer) = (*layout, answer);
+                measurement.layout = *layout;
                 let time = time + spin(time * variant.handicap_millionths / 1_000_000);
                 measurement.nanoseconds.push((time.as_nanos() as u64).max(1));
             }

@@ -13,13 +13,17 @@ use std::path::PathBuf;
 
 /// Apply, compare and audit code-alignment policies.
 #[derive(Parser)]
-#[command(name = "codealign", version, max_term_width = 100)]
+#[command(name = "codealign", version = version(), max_term_width = 100)]
 #[command(
     after_help = "Exit status: 0 if all is well, 1 if a check failed, 2 for bad usage or input."
 )]
 pub struct Cli {
     #[command(subcommand)]
     pub command: Command,
+}
+
+fn version() -> String {
+    format!("{} (Wasmtime {})", env!("CARGO_PKG_VERSION"), codealign_driver::WASMTIME_VERSION)
 }
 
 /// The options that say what code is compiled for.

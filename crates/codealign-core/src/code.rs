@@ -66,8 +66,10 @@ pub struct Code {
     pub mobility: Mobility,
     /// What it may do that a compiler's output does not.
     pub liberties: Liberties,
-    /// Whether it keeps nothing below the stack pointer, so that a probe may push there.
-    pub has_no_red_zone: bool,
+    /// The end of its prologue, if probes may stand at any branch from there on. On x86-64 a probe
+    /// pushes, so the frame must be found by `rbp`, and nothing kept below the stack pointer. On
+    /// aarch64 it overwrites `x16` and `x17`, as a veneer may.
+    pub probes_from: Option<u32>,
     /// The bytes, with every internal distance filled in.
     pub bytes: Vec<u8>,
     /// The alignment that the function needs in order to be correct.

@@ -45,9 +45,7 @@ pub enum Error {
     #[error("no padding can fit the loop at offset {0:#x}")]
     NoRoom(u32),
     /// Probes were asked for, and would spoil the code or do not exist for its target.
-    #[error(
-        "it cannot be counted: its target has no probe, or it may keep data below the stack pointer"
-    )]
+    #[error("it cannot be counted: its target has no probe, or its host has not allowed one")]
     CannotCount,
     /// The function needs a boundary above [`Boundary::MAX`].
     #[error("it needs a boundary above {} bytes", Boundary::MAX)]

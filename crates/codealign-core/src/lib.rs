@@ -49,6 +49,7 @@ mod fit;
 mod ids;
 mod loops;
 mod marks;
+pub mod names;
 mod offsets;
 mod order;
 mod pipeline;

@@ -236,7 +236,8 @@ impl Aligner {
             (self.matched, self.weights.unit) =
                 (Some(index), (profile.total() * UNIT_SHARE).max(1.0));
         }
-        let can_count = cfg.source.has_no_red_zone && cfg.source.arch.target().probing.is_some();
+        let can_count =
+            cfg.source.probes_from.is_some() && cfg.source.arch.target().probing.is_some();
         counters
             .map(|place| if can_count { Ok(place(key)) } else { Err(Error::CannotCount) })
             .transpose()

@@ -1,6 +1,6 @@
 //! What the pass did: each pad and why, each loop and where it lies, and the totals.
 
-use crate::{Arch, Boundary, Coverage, Note, PolicyError, Rules, Setting, Span};
+use crate::{Arch, Boundary, Coverage, Note, PolicyError, Rules, Setting, Span, names};
 use serde::Serialize;
 use std::fmt;
 use std::time::Duration;
@@ -257,7 +257,8 @@ pub enum Detail {
 /// One function's layout.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct FunctionReport {
-    /// Its symbol.
+    /// Its symbol. [`readable_name`](Self::readable_name) is for people, and JSON has both.
+    #[serde(flatten, serialize_with = "name_and_symbol")]
     pub name: String,
     /// Its address, or its offset in its section.
     pub address: u64,
@@ -295,6 +296,17 @@ pub struct FunctionReport {
     /// Its blocks, at [`Detail::Blocks`].
     #[serde(skip)]
     pub blocks: Vec<BlockReport>,
+}
+
+impl FunctionReport {
+    /// Its name, as its source language writes it.
+    pub fn readable_name(&self) -> String {
+        names::readable(&self.name).into_owned()
+    }
+}
+
+fn name_and_symbol<S: serde::Serializer>(symbol: &str, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_map([("name", names::readable(symbol)), ("symbol", symbol.into())])
 }
 
 /// Sums over functions.
@@ -423,7 +435,8 @@ impl Report {
         let unmet =
             self.notes.iter().filter(|note| note.is_unmet_request).map(|note| note.text.clone());
         let skipped = |function: &FunctionReport| {
-            Some(format!("{} was left unaligned: {}", function.name, function.skipped.as_ref()?))
+            let reason = function.skipped.as_ref()?;
+            Some(format!("{} was left unaligned: {reason}", function.readable_name()))
         };
         unmet.chain(self.coverage.misses()).chain(self.functions.iter().filter_map(skipped))
     }

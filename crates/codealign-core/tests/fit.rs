@@ -162,6 +162,7 @@ fn a_hidden_offset_gets_the_least_boundary_that_serves() {
 fn fitting_keeps_other_requests() {
     let report =
         fit(&[Code(40), Loop(20), Code(3), Gap, Loop(50)], "-ffit-loops -falign-loops=16:15:4");
+    assert_eq!(report.loops.len(), 2);
     assert!(report.loops.iter().all(|found| found.offset % 4 == 0 && !found.crosses_needlessly(0)));
 }
 

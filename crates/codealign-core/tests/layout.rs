@@ -215,6 +215,7 @@ fn no_single_bit_of_live_code_can_change_unnoticed() {
     let good = align(&code, "-mshort-branches -malign-jumps=4 --fill=trap", 0).unwrap();
     let in_pad =
         |at: u32| good.pads.iter().any(|pad| (pad.offset..pad.offset + pad.len).contains(&at));
+    Checker::default().check(&code.source, &rules(X86_64, ""), &good, Start::At(0)).unwrap();
     for bit in (0..good.bytes.len() * 8).filter(|bit| !in_pad(*bit as u32 / 8)) {
         let mut aligned = good.clone();
         aligned.bytes[bit / 8] ^= 1 << (bit % 8);

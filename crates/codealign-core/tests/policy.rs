@@ -1,7 +1,7 @@
 //! The policy language: what each flag resolves to, and what is refused.
 
 use codealign_core::Arch::{Aarch64, Alpha, X86_64};
-use codealign_core::{Arch, Boundary, Host, OptLevel, Policy, PolicyError, Rules, Setting};
+use codealign_core::{Arch, Host, OptLevel, Policy, PolicyError, Rules, Setting};
 
 fn resolve(arch: Arch, flags: &str) -> Result<Rules, PolicyError> {
     flags.parse::<Policy>()?.resolve(arch, OptLevel::Speed)
@@ -158,7 +158,7 @@ fn the_hosts_level_applies_without_a_flag() {
 
 #[test]
 fn only_explicit_flags_that_a_host_cannot_honour_warn() {
-    let host = Host { name: "Wasmtime", floor: Boundary::covering(32) };
+    let host = Host::WASMTIME;
     let notes = |flags| {
         resolve(X86_64, flags)
             .unwrap()

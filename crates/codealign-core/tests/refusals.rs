@@ -28,7 +28,7 @@ fn words(words: &[u32]) -> Vec<u8> {
 }
 
 fn code(arch: Arch, bytes: &[u8]) -> Code {
-    Code { arch, bytes: bytes.to_vec(), has_no_red_zone: true, ..Code::default() }
+    Code { arch, bytes: bytes.to_vec(), probes_from: Some(0), ..Code::default() }
 }
 
 fn rules(arch: Arch, flags: &str) -> Rules {
@@ -129,7 +129,7 @@ fn probes_must_be_asked_for_relocated_and_harmless() {
     let mut astray = good.clone();
     astray.counter_fields[0].0 += 1;
     assert_eq!(refusal(&fork, COUNT, &astray), Probes);
-    assert_eq!(refusal(&Code { has_no_red_zone: false, ..fork }, COUNT, &good), WrongTarget(0));
+    assert_eq!(refusal(&Code { probes_from: None, ..fork }, COUNT, &good), WrongTarget(0));
     let store_first = code(Aarch64, &words(&[b(3), STXR, RET, LDXR, cbnz(-3), RET]));
     assert_eq!(real(&store_first, COUNT).unwrap_err(), Probes.into());
 }

@@ -7,6 +7,7 @@ use codealign::{AlignedModule, Detail, Policy, Report, Rules};
 use codealign_core::Arch;
 use cranelift_codegen::isa::TargetIsa;
 use cranelift_object::ObjectBuilder;
+use std::sync::Arc;
 
 /// A compiled input.
 #[derive(Debug)]
@@ -16,7 +17,7 @@ pub struct Compiled {
     /// What the pass did.
     pub report: Report,
     /// The policy as it applied.
-    pub rules: Rules,
+    pub rules: Arc<Rules>,
 }
 
 /// Compiles `input` for `target` under `policy`.
@@ -48,13 +49,13 @@ pub(crate) fn compile_program(
     let rules = policy.resolve(target.arch, codealign::opt_level_of(isa.flags()))?;
     if target.arch == Arch::Alpha {
         let (file, report) = compile_for_alpha(program, &*isa, &rules, detail)?;
-        return Ok(Compiled { file, report, rules });
+        return Ok(Compiled { file, report, rules: rules.into() });
     }
     let builder = ObjectBuilder::new(isa, "clif", cranelift_module::default_libcall_names())?;
     let mut module = AlignedModule::packed(builder, policy.clone())?.with_detail(detail);
     program.define(&mut module)?;
     let (product, report) = module.finish_with_report();
-    Ok(Compiled { file: product.emit()?, report, rules })
+    Ok(Compiled { file: product.emit()?, report, rules: rules.into() })
 }
 
 fn compile_for_alpha(

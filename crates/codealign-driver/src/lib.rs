@@ -13,6 +13,9 @@ pub use compile::{Compiled, compile};
 pub use input::{Input, Source, without_panics};
 pub use target::Target;
 
+/// The release of Wasmtime that compiles Wasm, and that its `.cwasm` files are for.
+pub const WASMTIME_VERSION: &str = wasmtime_environ::VERSION;
+
 /// This crate has every dependency that the page's examples use.
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/embedding.md")]

@@ -18,6 +18,16 @@ pub fn arch_of(triple: &Triple) -> Result<Arch, Error> {
     }
 }
 
+/// Fails unless code for `triple` can run in this process, whose counters it would name.
+pub(crate) fn ensure_runs_here(triple: &Triple) -> Result<(), Error> {
+    let host = Triple::host();
+    let is_host =
+        arch_of(triple).ok() == arch_of(&host).ok() && triple.binary_format == host.binary_format;
+    is_host.then_some(()).ok_or(Error::CannotCount(
+        "puts this process's addresses in the code, which is for another machine",
+    ))
+}
+
 /// The `-O` level that matches Cranelift's `opt_level`.
 pub fn opt_level_of(flags: &settings::Flags) -> OptLevel {
     match flags.opt_level() {

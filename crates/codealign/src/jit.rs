@@ -1,7 +1,7 @@
 //! [`AlignedModule`] over a `JITModule`.
 
 use crate::module::sealed::{Definition, Placing};
-use crate::{AlignedModule, Backend, Counters};
+use crate::{AlignedModule, Backend, Counters, Error, Policy};
 use cranelift_codegen::CompiledCode;
 use cranelift_jit::JITModule;
 use cranelift_module::{DataId, FuncId, Module, ModuleResult};
@@ -21,6 +21,10 @@ impl Placing for JITModule {
 
     fn tables(&self) -> JitTables {
         JitTables::default()
+    }
+
+    fn prepare_to_count(&self, _: &mut JitTables, _: &Policy) -> Result<(), Error> {
+        crate::isa::ensure_runs_here(self.isa().triple())
     }
 
     fn place(

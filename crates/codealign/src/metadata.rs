@@ -100,6 +100,13 @@ fn split_source_ranges(old: &[Tagged<u32>], aligned: &Aligned, new: &mut Vec<Tag
         }
         while let Some(&(from, to, location)) = old.get(next).filter(|&&(from, ..)| from < end) {
             let part = segment.clip(from..to);
+            let had_no_gap = from < start || (from == start && next > 0 && old[next - 1].1 == from);
+            // A pad goes with the code before it. Wasmtime's DWARF would give a gap to the scopes on both sides.
+            if let Some(last) =
+                new.last_mut().filter(|_| had_no_gap && start == reached && !part.is_empty())
+            {
+                last.1 = part.start;
+            }
             match new.last_mut() {
                 _ if part.is_empty() => {}
                 Some(last) if from < start && (last.1, last.2) == (part.start, location) => {

@@ -3,8 +3,7 @@
 use crate::isa::rules_for;
 use crate::pass::{Outcome, Task, first_report};
 use crate::{
-    BlockMarks, Boundary, Counters, Detail, Error, Pass, Policy, Report, Rules, mirror,
-    with_block_info,
+    BlockMarks, Counters, Detail, Error, Pass, Policy, Report, Rules, mirror, with_block_info,
 };
 use codealign_core::{Host, Start};
 use cranelift_codegen::control::ControlPlane;
@@ -129,7 +128,7 @@ impl<M: Backend> AlignedModule<M> {
     ) -> Result<Self, Error> {
         mirror::verify_layout()?;
         let rules = Self::resolve(&inner, &mut tables, policy)?;
-        let counters = M::RUNS_HERE.then(|| Counters::for_file(policy.profile_output()));
+        let counters = M::RUNS_HERE.then(Counters::default);
         Ok(Self {
             isa: with_block_info(inner.isa())?,
             inner,
@@ -148,7 +147,7 @@ impl<M: Backend> AlignedModule<M> {
         }
         match M::next_offsets(tables) {
             Some(_) => Ok(rules),
-            None => Ok(rules.hosted_by(Host { name: M::NAME, floor: Boundary::NONE })?),
+            None => Ok(rules.hosted_by(Host::named(M::NAME))?),
         }
     }
 

@@ -17,7 +17,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 /// A host that takes each function's alignment and decides its address.
-const ANY_HOST: Host = Host { name: "the host", floor: Boundary::NONE };
+const ANY_HOST: Host = Host::named("the host");
 
 /// Adds bytes to functions, for a purpose of the host's own. `code` is as Cranelift made it.
 pub trait Spacing: std::fmt::Debug + Send + Sync {
@@ -118,11 +118,36 @@ impl<'a> Task<'a> {
 
 impl Pass {
     /// A pass for code from `isa`, whose `opt_level` applies if the policy has no `-O` flag.
+    ///
+    /// It refuses a policy that counts, since the code may be stored or run elsewhere.
     pub fn new(policy: &Policy, isa: &dyn TargetIsa) -> Result<Self, Error> {
+        let pass = Self::for_any_host(policy, isa, None)?;
+        if pass.rules.counts_any() {
+            return Err(Error::CannotCount(
+                "puts this process's addresses in the code: count in an object with `AlignedModule`, or call `Pass::for_jit` if the code runs here",
+            ));
+        }
+        Ok(pass)
+    }
+
+    /// The same for code that will run only in this process, and so may count.
+    pub fn for_jit(policy: &Policy, isa: &dyn TargetIsa) -> Result<Self, Error> {
+        let pass = Self::for_any_host(policy, isa, Some(Counters::default()))?;
+        if pass.rules.counts_any() {
+            crate::isa::ensure_runs_here(isa.triple())?;
+        }
+        Ok(pass)
+    }
+
+    fn for_any_host(
+        policy: &Policy,
+        isa: &dyn TargetIsa,
+        counters: Option<Counters>,
+    ) -> Result<Self, Error> {
         mirror::verify_layout()?;
         let rules = rules_for(policy, isa)?.hosted_by(ANY_HOST)?;
         first_report(&rules);
-        Ok(Self::with_rules(rules.into(), Some(Counters::for_file(policy.profile_output()))))
+        Ok(Self::with_rules(rules.into(), counters))
     }
 
     pub(crate) fn with_rules(rules: Arc<Rules>, counters: Option<Counters>) -> Self {
@@ -176,8 +201,7 @@ impl Pass {
         &self.rules
     }
 
-    /// The counters of the functions that it has made count. Such code holds their addresses, so
-    /// it may run only in this process.
+    /// The counters of the functions that it has made count, which takes [`for_jit`](Self::for_jit).
     pub fn counters(&self) -> Counters {
         self.counters.clone().unwrap_or_default()
     }
@@ -326,7 +350,9 @@ impl Pass {
         let is_cold = task.extras.cold_start.is_some() && self.aligner.never_ran();
         let mut outcome = Outcome { gap: aligned.gap.clone(), is_cold, ..Outcome::default() };
         match (counted.take(), &self.counters) {
-            (Some((key, Some(slots))), Some(counters)) => counters.add(key, slots),
+            (Some((key, Some(slots))), Some(counters)) => {
+                counters.add(key, slots, rules.for_function(task.extras.name).profile_output())
+            }
             (counted, _) => {
                 outcome.probes = counted.map(|(key, _)| (key, aligned.counter_fields.clone()))
             }
@@ -392,7 +418,7 @@ fn skip(
 pub(crate) fn judge(rules: &Rules, report: &FunctionReport) -> Result<(), Error> {
     let Some(reason) = &report.skipped else { return Ok(()) };
     if rules.is_strict() {
-        return Err(Error::Skipped { name: report.name.clone(), reason: reason.clone() });
+        return Err(Error::Skipped { name: report.readable_name(), reason: reason.clone() });
     }
     tracing::warn!(function = report.name, reason, "left unaligned");
     Ok(())

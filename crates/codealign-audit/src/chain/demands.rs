@@ -97,8 +97,9 @@ pub(super) fn of_policy(file: &object::File, policy: &Policy) -> Result<Demands>
     let asks = rules.is_aimed() || rules.looks_inside_functions() || !rules.requests().is_empty();
     let is_the_linkers =
         |section: &Section| section.is_stubs || [".init", ".fini"].contains(&&*section.name);
-    for section in
-        Section::all_of("", file, None)?.iter().filter(|section| asks && !is_the_linkers(section))
+    for section in Section::all_of("", file, None, None)?
+        .iter()
+        .filter(|section| asks && !is_the_linkers(section))
     {
         // The cold part that GCC splits off is no function, and has no entry to align.
         for piece in section.pieces.iter().filter(|piece| !piece.extent.name.contains(".cold")) {

@@ -70,6 +70,8 @@ pub struct Chain {
     pub losses: Vec<Loss>,
     /// The sections that hold symbols.
     pub sections: Vec<SectionLine>,
+    /// Whether there was a flag or a linked file to judge by. If not, the sections are only listed.
+    pub could_break: bool,
     /// Remarks on how the files were judged.
     pub notes: Vec<String>,
     /// What was asked about and could not be judged. With any, the chain is not shown to hold.
@@ -103,7 +105,7 @@ pub fn follow(
     subjects: &[Subject],
     required: &Policy,
     pid: Option<u32>,
-    filter: &dyn Fn(&str) -> bool,
+    filter: crate::Filter,
 ) -> Result<Chain> {
     let mut follower = Follower {
         required,
@@ -128,6 +130,7 @@ pub fn follow(
         !linked.is_empty() || follower.promises.has_objects,
         "an object for LTO has no machine code yet: name the linked file too"
     );
+    follower.chain.could_break = !linked.is_empty() || *required != Policy::default();
     let mut is_running = false;
     for (subject, name, file) in linked {
         let bias =
@@ -152,7 +155,7 @@ pub fn follow(
 
 struct Follower<'a> {
     required: &'a Policy,
-    filter: &'a dyn Fn(&str) -> bool,
+    filter: crate::Filter<'a>,
     chain: Chain,
     promises: Promises,
     /// The `--for` flags that no file so far has a function for.
@@ -171,7 +174,7 @@ impl Follower<'_> {
         let misses: Vec<_> = coverage.misses().collect();
         self.misses.get_or_insert_with(|| misses.clone()).retain(|miss| misses.contains(miss));
         let counts =
-            |symbol: &str| wanted(&self.promises, symbol) && (self.filter)(&demangle(symbol));
+            |symbol: &str| wanted(&self.promises, symbol) && crate::passes(self.filter, symbol);
         let unread: Vec<_> = unread.iter().filter(|symbol| counts(symbol)).collect();
         if let Some(first) = unread.first() {
             let (first, more) = (demangle(first), unread.len() - 1);
@@ -205,7 +208,7 @@ impl Follower<'_> {
         self.promises.has_objects = true;
         let mut declared = 0;
         for symbol in sections::placed_symbols(file) {
-            declared += usize::from((self.filter)(&demangle(&symbol.name)));
+            declared += usize::from(crate::passes(self.filter, &symbol.name));
             let alignment = alignment_of(symbol.address).min(symbol.section_alignment);
             let promise = self.promises.symbols.entry(symbol.name).or_insert(alignment);
             *promise = alignment.min(*promise);
@@ -258,8 +261,9 @@ impl Follower<'_> {
             self.chain.unexamined.push(format!("nothing was checked in {name}: {reason}"));
         }
         let promised = demands::of_promises(file, symbols, &demands);
-        demands
-            .extend(promised.into_iter().filter(|demand| (self.filter)(&demangle(&demand.symbol))));
+        demands.extend(
+            promised.into_iter().filter(|demand| crate::passes(self.filter, &demand.symbol)),
+        );
 
         let segments: Vec<_> = file
             .segments()

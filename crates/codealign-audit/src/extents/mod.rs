@@ -3,6 +3,7 @@
 mod discover;
 mod go;
 mod tables;
+mod wasmtime;
 
 use codealign_core::Arch;
 use codealign_core::target::Decoder;
@@ -14,6 +15,8 @@ use rayon::prelude::*;
 use std::borrow::Cow;
 use std::collections::HashMap;
 use std::ops::Range;
+use wasmtime::WasmNames;
+pub(crate) use wasmtime::is_cwasm;
 
 /// A function's place in its section.
 #[derive(Clone, Debug)]
@@ -59,15 +62,24 @@ pub(crate) fn is_executable(section: &object::Section) -> bool {
 }
 
 /// What symbols and function tables say of each section, in no order, by address.
-pub(crate) fn candidates<'a>(file: &object::File<'a>) -> HashMap<SectionIndex, Vec<Extent<'a>>> {
+/// `debug_file` has the symbols that were stripped from `file`.
+pub(crate) fn candidates<'a>(
+    file: &object::File<'a>,
+    debug_file: Option<&object::File<'a>>,
+) -> HashMap<SectionIndex, Vec<Extent<'a>>> {
     let mut by_section: HashMap<_, Vec<_>> = HashMap::new();
     let is_linked = file.kind() != ObjectKind::Relocatable;
     let (in_go_table, in_tables) = match is_linked {
         true => (go::functions(file), tables::functions(file)),
         false => Default::default(),
     };
-    for symbol in file.symbols().chain(file.dynamic_symbols()) {
+    let (wasm_names, mut stripped) = (WasmNames::of(file), Vec::new());
+    let own = file.symbols().chain(file.dynamic_symbols()).map(|symbol| (symbol, true));
+    for (symbol, is_own) in
+        own.chain(debug_file.iter().flat_map(|it| it.symbols()).map(|it| (it, false)))
+    {
         let name = String::from_utf8_lossy(symbol.name_bytes().unwrap_or_default());
+        let name = wasm_names.as_ref().and_then(|it| it.complete(&name)).map_or(name, Cow::Owned);
         let is_function = match (file.format(), symbol.kind()) {
             _ if !in_go_table.is_empty() && go::is_marker(&name) => false,
             (BinaryFormat::Elf, SymbolKind::Text) => true,
@@ -83,16 +95,15 @@ pub(crate) fn candidates<'a>(file: &object::File<'a>) -> HashMap<SectionIndex, V
         if let Some(section) = symbol.section_index().filter(|_| is_function) {
             let range =
                 symbol.address() as usize..symbol.address().saturating_add(symbol.size()) as usize;
-            by_section.entry(section).or_default().push(Extent {
-                name,
-                is_sized: !range.is_empty(),
-                range,
-            });
+            // The other file numbers its sections in its own way.
+            let extents =
+                if is_own { by_section.entry(section).or_default() } else { &mut stripped };
+            extents.push(Extent { name, is_sized: !range.is_empty(), range });
         }
     }
     let mut sections: Vec<_> = file.sections().filter(is_executable).collect();
     sections.sort_by_key(|section| (section.address(), section.size()));
-    for extent in in_go_table.into_iter().chain(in_tables) {
+    for extent in in_go_table.into_iter().chain(in_tables).chain(stripped) {
         let after = sections.partition_point(|it| it.address() <= extent.range.start as u64);
         if let Some(section) = sections[..after].last() {
             by_section.entry(section.index()).or_default().push(extent);

@@ -8,7 +8,7 @@ use object::read::pe::PeFile64;
 use object::{Architecture, Object, ObjectSection, ObjectSegment, pe};
 use std::ops::Range;
 
-/// What they say, by address. Whatever follows damage to a table is left out.
+/// What they say, by address. What cannot be read is left out.
 pub(super) fn functions(file: &object::File) -> Vec<Extent<'static>> {
     let mut ranges = frames(file);
     match file {
@@ -64,8 +64,8 @@ fn exception_table(file: &PeFile64, ranges: &mut Vec<Range<usize>>) -> Option<()
     let table = directory.data(file.data(), &sections).ok()?;
     let header = |address| word_at(sections.pe_data_at(file.data(), address)?, 0);
     let is_arm = file.architecture() == Architecture::Aarch64;
-    for entry in table.chunks_exact(if is_arm { 8 } else { 12 }) {
-        let (start, second) = (word_at(entry, 0)?, word_at(entry, 4)?);
+    let read = |entry: &[u8]| {
+        let (start, second) = (word_at(entry, 0).filter(|&it| it > 0)?, word_at(entry, 4)?);
         let (len, is_fragment) = match second & 3 {
             _ if !is_arm => {
                 let unwind = word_at(entry, 8)?;
@@ -76,10 +76,13 @@ fn exception_table(file: &PeFile64, ranges: &mut Vec<Range<usize>>) -> Option<()
             flag => (second & 0x1ffc, flag == 2),
         };
         let start = base.checked_add(start as usize)?;
-        let end = start.checked_add(len as usize)?;
-        match ranges.last_mut().filter(|last| is_fragment && last.end == start) {
-            Some(last) => last.end = end,
-            None => ranges.push(start..end),
+        Some((start..start.checked_add(len as usize)?, is_fragment))
+    };
+    // An incremental link leaves entries of zeros, and each entry stands alone.
+    for (range, is_fragment) in table.chunks_exact(if is_arm { 8 } else { 12 }).filter_map(read) {
+        match ranges.last_mut().filter(|last| is_fragment && last.end == range.start) {
+            Some(last) => last.end = range.end,
+            None => ranges.push(range),
         }
     }
     Some(())

@@ -4,7 +4,7 @@
 use super::Place;
 use crate::extents::skip_fill;
 use codealign_core::target::{Decoder, Flow, Role, word_at};
-use codealign_core::{Arch, Code, Outline, Span, SpanKind};
+use codealign_core::{Arch, Code, Outline, Site, Span, SpanKind};
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
@@ -101,16 +101,25 @@ impl ImageTables {
         })
     }
 
-    /// Gives each case an edge from the function's first indirect jump.
-    pub fn add_cases(&self, outline: &mut Outline, code: &Code) {
-        let Some(jump) = outline.sites.iter().find(|it| it.flow == Flow::IndirectJump) else {
-            return;
+    /// Gives each case an edge from the jump whose code names its table.
+    pub fn add_cases(&self, outline: &mut Outline, code: &Code, switches: &[Site]) {
+        let table_of = |jump: &Site| {
+            let fields = (jump.start.saturating_sub(16)..jump.start).rev();
+            let mut places =
+                fields.filter_map(|at| Some(word_at(&code.bytes, at)?.wrapping_sub(self.origin)));
+            Some((places.find(|place| self.span.range.contains(place))?, jump.end))
         };
-        let entries = self.span.range.clone().step_by(4).filter_map(|at| word_at(&code.bytes, at));
-        for case in entries.map(|entry| entry.wrapping_sub(self.origin)) {
-            if outline.instructions.contains(case) {
+        let mut tables: Vec<_> = switches.iter().filter_map(table_of).collect();
+        tables.sort_unstable();
+        for at in self.span.range.clone().step_by(4) {
+            let own = tables[..tables.partition_point(|&(start, _)| start <= at)].last();
+            let jump = own.map(|&(_, jump)| jump).or(switches.first().map(|jump| jump.end));
+            let case = word_at(&code.bytes, at).map(|entry| entry.wrapping_sub(self.origin));
+            if let Some((jump, case)) =
+                jump.zip(case).filter(|&(_, it)| outline.instructions.contains(it))
+            {
                 outline.targets.insert(case);
-                outline.edges.push((jump.end, case));
+                outline.edges.push((jump, case));
             }
         }
     }

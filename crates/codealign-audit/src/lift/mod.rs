@@ -4,6 +4,7 @@
 mod data;
 mod dead;
 mod padding;
+mod switches;
 
 use crate::habits::Habits;
 use codealign_core::target::{Decoder, Flow};
@@ -13,6 +14,7 @@ use codealign_core::{
 };
 use data::{Ahead, ImageTables};
 use std::ops::Range;
+use switches::Switches;
 
 /// Where a function lies in its file.
 #[derive(Clone, Copy, Default)]
@@ -62,6 +64,7 @@ pub(crate) struct Lifter {
     place: Place,
     outline: Outline,
     ahead: Ahead,
+    switches: Switches,
 }
 
 impl Lifter {
@@ -108,12 +111,14 @@ impl Lifter {
                 }
             },
         )?;
-        tables.inspect(|tables| tables.add_cases(outline, code));
+        self.switches.find(outline, code);
+        self.switches.join_distant_tables(outline, code);
+        tables.inspect(|tables| tables.add_cases(outline, code, self.switches.all()));
         if code.arch == Arch::X86_64 {
             keep_skipped_locks(outline, code);
         }
-        padding::find_padding(outline, code, &mut decoder, surroundings);
-        (self.place, self.has_orphans) = (place, adopt_orphans(outline) > 0);
+        padding::find_padding(outline, code, &mut decoder, surroundings, &self.switches);
+        (self.place, self.has_orphans) = (place, self.switches.adopt_orphans(outline) > 0);
         outline.cut(&mut self.cfg)
     }
 
@@ -164,30 +169,4 @@ fn keep_skipped_locks(
             whole.push(site.start..target);
         }
     }
-}
-
-/// Gives each block that nothing reaches an edge from the nearest indirect jump, or with
-/// none from the block before, so that the loops behind it are found. Returns how many there were.
-fn adopt_orphans(outline: &mut Outline) -> usize {
-    outline.edges.iter().for_each(|&(_, target)| outline.targets.insert(target));
-    let mut jump =
-        outline.sites.iter().find(|site| site.flow == Flow::IndirectJump).map(|site| site.end);
-    let mut spans = outline.spans.iter().peekable();
-    let before = outline.edges.len();
-    for site in outline.sites.iter().filter(|site| !site.flow.falls_through()) {
-        if site.flow == Flow::IndirectJump {
-            jump = Some(site.end);
-        }
-        let mut next = site.end;
-        while let Some(span) = spans.next_if(|span| span.range.start <= next) {
-            next = next.max(span.range.end);
-        }
-        if outline.instructions.contains(next)
-            && !outline.targets.contains(next)
-            && !outline.referenced.contains(next)
-        {
-            outline.edges.push((jump.unwrap_or(site.end), next));
-        }
-    }
-    outline.edges.len() - before
 }

@@ -1,6 +1,6 @@
 //! Which of the NOPs that control falls into are padding.
 
-use super::{Place, Surroundings};
+use super::{Place, Surroundings, Switches};
 use codealign_core::target::{Decoder, Flow, Role, alpha, word_at};
 use codealign_core::{Arch, Code, Outline, Span, SpanKind};
 use std::ops::Range;
@@ -11,11 +11,11 @@ pub(super) fn find_padding(
     code: &Code,
     decoder: &mut Decoder,
     surroundings: Surroundings,
+    switches: &Switches,
 ) {
     let mut spans = std::mem::take(&mut outline.spans);
     let before = spans.len();
-    let jump =
-        outline.sites.iter().find(|site| site.flow == Flow::IndirectJump).map(|site| site.end);
+
     for index in 0..outline.nop_runs.len() {
         let (run, previous) = &outline.nop_runs[index];
         // A backward branch into a run was not yet known when the sweep passed it.
@@ -24,6 +24,7 @@ pub(super) fn find_padding(
             let end =
                 outline.targets.next_from(start + 1).map_or(run.end, |next| next.min(run.end));
             let previous = if start == run.start { *previous } else { Flow::Next };
+            let jump = switches.nearest(end);
             let padding = padding_in(
                 outline,
                 code,

@@ -89,7 +89,7 @@ fn realign_object(
     }
     // The archive writer would panic on such a name.
     file.symbols().try_for_each(|symbol| symbol.name_bytes().map(drop))?;
-    let sections = Section::all_of("", &file, None)?;
+    let sections = Section::all_of("", &file, None, None)?;
     let text_bytes_before = sections.iter().map(Section::size).sum();
     let rewritten = relayout_object(workshop, &sections.iter().collect::<Vec<_>>(), rules)
         .and_then(|layouts| {
@@ -167,7 +167,9 @@ pub(crate) fn predict(
 }
 
 fn realign_archive(bytes: &[u8], rules: &Rules) -> Result<Realigned> {
-    let members = open_archive(bytes)?.members().collect::<Result<Vec<_>, _>>()?;
+    let archive = open_archive(bytes)?;
+    ensure!(!archive.is_thin(), "a thin archive holds no code to re-pad: name its members");
+    let members = archive.members().collect::<Result<Vec<_>, _>>()?;
     let realign = |workshop: &mut Workshop, member: &object::read::archive::ArchiveMember| {
         let (name, old) =
             (String::from_utf8_lossy(member.name()).into_owned(), member.data(bytes)?);
@@ -262,7 +264,8 @@ mod tests {
             .unwrap()
             .resolve_for_binary(Arch::Alpha)
             .unwrap();
-        let sections = Section::all_of("", &object::File::parse(&*old).unwrap(), None).unwrap();
+        let sections =
+            Section::all_of("", &object::File::parse(&*old).unwrap(), None, None).unwrap();
         let layouts =
             relayout_object(&mut Workshop::default(), &Vec::from_iter(&sections), &rules).unwrap();
         let new =

@@ -111,6 +111,7 @@ fn open(options: &Options, policy: &Policy) -> Result<Vec<Subject>> {
         subjects.iter().any(|subject| subject.report().is_some()) || *policy == Policy::default(),
         "policy flags apply to CLIF and Wasm; for a binary, give them as --what-if 'FLAGS'"
     );
+    super::subjects::ensure_target_is_used(&subjects, &target)?;
     Ok(subjects)
 }
 
@@ -128,7 +129,8 @@ fn find(audit: &Audit, options: &Options) -> Result<Findings> {
     let top = options.top.get();
     let (tiny_function_count, tiny_functions) = audit.tiny_functions(top);
     let what_if =
-        options.what_if.iter().map(|flags| audit.what_if(flags)).collect::<Result<_>>()?;
+        options.what_if.iter().map(|flags| audit.what_if(flags)).collect::<Result<Vec<_>>>()?;
+    what_if.iter().flat_map(|it| &it.warnings).for_each(output::warning);
     let more = match options.files.len() - 1 {
         0 => String::new(),
         others => format!(" and {} more", output::count(others as u64)),

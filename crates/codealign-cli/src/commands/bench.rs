@@ -5,7 +5,7 @@ use crate::arguments::{TableFormat, TargetOption};
 use crate::{output, pages, status, tables};
 use anyhow::{Context, Result, ensure};
 use codealign::Policy;
-use codealign_bench::{Analysis, Experiment, Samples};
+use codealign_bench::{Analysis, CONTROL, Experiment, Samples};
 use codealign_driver::Input;
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -26,13 +26,13 @@ pub struct Options {
     #[arg(long, value_name = "SECONDS", default_value = "50", value_parser = seconds)]
     time: Duration,
     /// Plot one kernel's time against its start offset; `-o X.svg` draws it
-    #[arg(long, conflicts_with_all = ["save", "load", "fail_on_regression"])]
+    #[arg(long, conflicts_with_all = ["save", "load", "fail_on_regression", "handicap", "time_identical"])]
     sweep: bool,
     /// Save the raw samples
     #[arg(long, value_name = "SAMPLES.json")]
     save: Option<PathBuf>,
     /// Analyse saved samples and time nothing; several files are merged
-    #[arg(long, value_name = "SAMPLES.json", num_args = 1.., conflicts_with_all = ["inputs", "kernels", "policies", "target", "handicap", "seed", "time", "entry"])]
+    #[arg(long, value_name = "SAMPLES.json", num_args = 1.., conflicts_with_all = ["inputs", "kernels", "policies", "target", "handicap", "seed", "time", "entry", "march", "wasmtime", "timeout", "dir", "env", "stdin", "invoke", "args"])]
     load: Vec<PathBuf>,
     /// Exit with 1 if a policy is shown to be slower on any kernel
     #[arg(long)]
@@ -88,11 +88,27 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         TableFormat::Html => pages::bench(&analysis, budget),
     };
     output::write_or_print(options.output.as_deref(), &text)?;
+    if options.fail_on_regression { gate(&analysis, &samples) } else { Ok(ExitCode::SUCCESS) }
+}
+
+fn gate(analysis: &Analysis, samples: &Samples) -> Result<ExitCode> {
     ensure!(
-        !options.fail_on_regression || analysis.results.iter().all(|row| row.ci.is_some()),
+        analysis.results.iter().all(|row| row.ci.is_some()),
         "--fail-on-regression examined nothing: only the host's code can be timed"
     );
-    Ok(status(!(options.fail_on_regression && analysis.has_regression())))
+    if analysis.has_regression() {
+        return Ok(status(false));
+    }
+    let is_exercise = samples.setup.handicap > 0.0;
+    ensure!(
+        is_exercise || analysis.results.iter().any(|row| row.policy != CONTROL && !row.identical),
+        "--fail-on-regression compared nothing: every policy gave the baseline's code. `bench` compares policies on each file, and not one file with another"
+    );
+    ensure!(
+        !analysis.control_failed(),
+        "--fail-on-regression cannot tell: the baseline differed from itself"
+    );
+    Ok(status(true))
 }
 
 fn sweep(options: &Options) -> Result<()> {

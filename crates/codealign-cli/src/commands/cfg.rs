@@ -5,6 +5,7 @@ use crate::{output, pages};
 use anyhow::{Context, Result, bail, ensure};
 use codealign::{Detail, FunctionReport, Policy};
 use codealign_audit::{Audit, demangle};
+use codealign_core::names;
 use std::num::ParseIntError;
 use std::ops::Range;
 use std::path::PathBuf;
@@ -37,6 +38,7 @@ pub fn run(options: &Options, policy: &Policy) -> Result<()> {
     )?;
     let subject =
         [super::subjects::open(&options.input, &options.target.get()?, policy, Detail::Blocks)?];
+    super::subjects::ensure_target_is_used(&subject, &options.target.get()?)?;
     let path = options.input.display().to_string();
     ensure!(
         subject[0].report().is_some() || *policy == Policy::default(),
@@ -80,14 +82,13 @@ fn choose_function<'a, T>(
     options: &Options,
 ) -> Result<(T, &'a FunctionReport)> {
     let wanted = options.function.as_deref().map(|name| name.trim_start_matches('%'));
-    let is_named = |name: &str| {
+    let is_named = |symbol: &str| {
         wanted.is_none_or(|wanted| {
-            name == wanted
-                || name.rsplit("::").next() == Some(wanted)
-                || name.split('(').next() == Some(wanted)
+            names::spellings(symbol)
+                .any(|name| name == wanted || name.rsplit("::").next() == Some(wanted))
         })
     };
-    let mut all = all.filter(|(_, it)| is_named(&it.name) || is_named(&demangle(&it.name)));
+    let mut all = all.filter(|(_, it)| is_named(&it.name));
     if let Some(Some(address)) = options.one_loop {
         // In an object, or a universal file, several functions may have one address.
         let start = |it: &FunctionReport| {

@@ -94,7 +94,14 @@ fn text(chain: &Chain, top: usize) -> String {
     );
     text.extend(chain.notes.iter().map(|note| format!("note: {}\n", output::printable(note))));
     let Some(first) = chain.losses.first() else {
-        return text + if chain.unexamined.is_empty() { "ok: every alignment holds\n" } else { "" };
+        return text
+            + match (chain.unexamined.is_empty(), chain.could_break) {
+                (true, true) => "ok: every alignment holds\n",
+                (true, false) => {
+                    "this is what the objects declare; to check it, name the linked file too, or give --require\n"
+                }
+                (false, _) => "",
+            };
     };
     let losses = chain.losses.iter().take(top).map(|loss| {
         [

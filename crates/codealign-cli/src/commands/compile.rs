@@ -124,7 +124,7 @@ fn list_function(
             function.gap
         )?;
     }
-    writeln!(out, "{}:", printable(&function.name))?;
+    writeln!(out, "{}:", printable(&function.readable_name()))?;
     if let Some(reason) = &function.skipped {
         writeln!(out, "          ; left unaligned: {reason}")?;
     }

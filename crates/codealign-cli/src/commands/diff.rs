@@ -9,8 +9,9 @@ use anstyle::{AnsiColor, Style};
 use anyhow::{Result, ensure};
 use codealign::{Detail, Policy};
 use codealign_audit::diff::{FunctionDiff, diff};
-use codealign_audit::{Account, Audit, Subject, demangle, growth};
+use codealign_audit::{Account, Audit, Subject, growth};
 use serde_json::json;
+use std::collections::{BTreeMap, HashSet};
 use std::fmt::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -87,7 +88,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     let accounts = [old.total(), new.total()];
     let comparison = Comparison {
         names: [(&subjects[0], &options.a), (&subjects[1], &options.b)].map(name),
-        file_bytes: subjects.each_ref().map(|subject| subject.bytes().len() as u64),
+        file_bytes: subjects.each_ref().map(|subject| subject.file_bytes()),
         sections: growth::by_section(subjects.each_ref())?,
         causes: growth::by_cause(accounts.each_ref()),
         functions: growth::by_function([&old, &new]),
@@ -141,7 +142,9 @@ fn open(options: &Options) -> Result<[Subject; 2]> {
             "{path}: -a and -b apply to CLIF and Wasm, not to a binary"
         );
     }
-    Ok([old, new])
+    let both = [old, new];
+    subjects::ensure_target_is_used(&both, &target)?;
+    Ok(both)
 }
 
 /// The text's size is exact however much of it could be read, so only an empty side is in doubt.
@@ -163,9 +166,23 @@ fn json(
     top: usize,
 ) -> Result<String> {
     let Comparison { accounts: [old, new], sections, causes, functions, .. } = comparison;
-    let unlisted = |it: &growth::Change| json!({ "name": demangle(&it.name), "old_bytes": it.old_bytes, "new_bytes": it.new_bytes, "padding_change": it.padding_change, "hunks": [] });
-    let functions =
-        listings.map_or_else(|| functions.iter().take(top).map(unlisted).collect(), |it| json!(it));
+    let mut hunks = BTreeMap::<_, Vec<_>>::new();
+    let unchanged_in_size =
+        listings.iter().flatten().filter(|it| it.old_bytes == it.new_bytes).map(|it| {
+            growth::Change {
+                padding_change: Some(0),
+                ..growth::Change::new(&it.group, [it.old_bytes.into(); 2])
+            }
+        });
+    listings.iter().flatten().for_each(|it| hunks.entry(&it.group).or_default().extend(&it.hunks));
+    let mut seen = HashSet::new();
+    let rows = functions
+        .iter()
+        .cloned()
+        .chain(unchanged_in_size)
+        .filter(|it| seen.insert(it.name.clone()));
+    let row = |it: growth::Change| json!({ "hunks": hunks.remove(&it.name).unwrap_or_default(), "name": it.name, "old_bytes": it.old_bytes, "new_bytes": it.new_bytes, "padding_change": it.padding_change });
+    let functions: Vec<_> = rows.take(top).map(row).collect();
     let sections = &sections[..top.min(sections.len())];
     output::json(
         json!({ "old": old, "new": new, "sections": sections, "causes": causes, "functions": functions }),

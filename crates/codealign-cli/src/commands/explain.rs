@@ -4,7 +4,7 @@ use crate::arguments::{Format, TargetOption};
 use crate::output;
 use anyhow::Result;
 use codealign::{Detail, OptLevel, Policy, ProfileTotals};
-use codealign_driver::{Input, compile};
+use codealign_driver::{Input, compile, wasm};
 use serde::Serialize;
 use std::path::PathBuf;
 
@@ -34,7 +34,10 @@ pub fn run(options: &Options, policy: &Policy) -> Result<()> {
         [output::STANDARD],
     )?;
     let (rules, report) = match &options.input {
-        None => (policy.resolve(target.arch, OptLevel::Speed)?, None),
+        None if target.wasmtime_flags.is_empty() => {
+            (policy.resolve(target.arch, OptLevel::Speed)?.into(), None)
+        }
+        None => (wasm::rules(&target, policy)?.into(), None),
         Some(path) => compile(&Input::load(path)?, &target, policy, Detail::Sizes)
             .map(|it| (it.rules, Some(it.report)))?,
     };

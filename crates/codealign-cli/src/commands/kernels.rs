@@ -83,6 +83,17 @@ impl KernelOptions {
             };
             kernels.extend(Kernel::suite(&self.kernels)?.into_iter().filter(suits));
         }
+        let has = |is_wasm| {
+            kernels.iter().any(|it| matches!(it.input.source, Source::Wasm(_)) == is_wasm)
+        };
+        ensure!(
+            self.entry.is_none() || has(false),
+            "--entry is for CLIF: call a Wasm export with --invoke"
+        );
+        ensure!(
+            self.sandbox == SandboxOptions::default() || (has(true) && !self.inputs.is_empty()),
+            "--dir, --env, --stdin, --invoke and arguments are for Wasm files; CLIF takes --entry"
+        );
         ensure!(
             !kernels.is_empty(),
             "Wasm cannot be compiled for alpha, which takes scalar CLIF only"

@@ -20,9 +20,10 @@ use clap::CommandFactory;
 use codealign::Policy;
 use std::process::ExitCode;
 
-/// The end of a command's help: an example that runs from the root of the repository.
+/// The end of a command's help: an example that needs no file of ours.
 fn example(line: &str) -> String {
-    format!("Example:\n  codealign {line}")
+    let module = "echo '(module (func (export \"_start\") (local i32) (loop\n    (br_if 0 (i32.ne (local.tee 0 (i32.add (local.get 0) (i32.const 1))) (i32.const 9))))))' |\n    ";
+    format!("Example:\n  {}codealign {line}", if line.contains(" - ") { module } else { "" })
 }
 
 /// The same, for a command that takes policy flags.
@@ -33,10 +34,10 @@ fn with_policy(line: &str) -> String {
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Compile CLIF to an object file, or Wasm to a .cwasm, under a policy
-    #[command(after_help = with_policy("compile tests/filetests/while.clif --preset=fit -S"))]
+    #[command(after_help = with_policy("compile - --preset=fit -S"))]
     Compile(compile::Options),
     /// Run a CLIF file's `; run:` lines, or a Wasm module or component, under a policy
-    #[command(after_help = with_policy("run crates/codealign-bench/kernels/sieve.wat --preset=fit"))]
+    #[command(after_help = with_policy("run - --preset=fit"))]
     Run(run::Options),
     /// Show what a set of flags resolves to, which flag gave each value, and what a profile matches
     #[command(after_help = with_policy("explain --preset=gcc -malign-loops=5"))]
@@ -45,13 +46,13 @@ pub enum Command {
     #[command(after_help = with_policy("audit /bin/sh --what-if '--preset=none'"))]
     Audit(audit::Options),
     /// Check that alignments survive the compiler, the object, the linker and the loader
-    #[command(after_help = example("compile tests/filetests/while.clif -falign-functions=64 -o /dev/stdout |\n    codealign chain - --require -falign-functions=64"))]
+    #[command(after_help = example("compile - -falign-functions=64 -o /dev/stdout |\n    codealign chain - --require -falign-functions=64"))]
     Chain(Box<chain::Options>),
     /// Say why one build is larger than another, or compare one input under two policies
-    #[command(after_help = example("diff tests/filetests/while.clif -b '--preset=fit'"))]
+    #[command(after_help = example("diff - -b '--preset=fit'"))]
     Diff(diff::Options),
     /// Draw a function's blocks, edges, loops and padding
-    #[command(after_help = with_policy("cfg tests/filetests/while.clif --preset=fit"))]
+    #[command(after_help = with_policy("cfg - --preset=fit"))]
     Cfg(cfg::Options),
     /// Time policies against the first, over many placements and processes
     #[command(after_help = example("bench --kernel store-loop -p '--preset=fit' --time 2"))]
@@ -63,7 +64,7 @@ pub enum Command {
     #[command(hide = true, name = kernels::WORKER)]
     BenchWorker,
     /// Re-pad an existing Alpha object or archive
-    #[command(after_help = with_policy("realign /usr/alpha-linux-gnu/lib/libm.a --preset=none -o /dev/null"))]
+    #[command(after_help = with_policy("realign \"$(alpha-linux-gnu-gcc -print-file-name=libm.a)\" --preset=none -o /dev/null"))]
     Realign(realign::Options),
     /// Print a shell's completion script
     #[command(after_help = example("completions bash"))]

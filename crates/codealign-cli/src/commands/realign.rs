@@ -3,7 +3,8 @@
 use crate::arguments::{Format, TopOption};
 use crate::output;
 use anyhow::{Context, Result};
-use codealign::{Arch, Policy, Report};
+use codealign::{Arch, Detail, Policy, Report};
+use codealign_audit::Audit;
 use codealign_audit::realign::{Exception, Realigned, realign};
 use std::path::PathBuf;
 
@@ -22,12 +23,7 @@ pub struct Options {
 }
 
 pub fn run(options: &Options, policy: &Policy) -> Result<()> {
-    Report {
-        coverage: Default::default(),
-        ..Report::new(&policy.resolve_for_binary(Arch::Alpha)?)
-    }
-    .warnings()
-    .for_each(output::warning);
+    let rules = policy.resolve_for_binary(Arch::Alpha)?;
     // The report has no place on a stream that carries the object.
     let report = Some(output::STANDARD).filter(|_| !output::is_standard_output(&options.output));
     output::check_outputs([&options.input], report)?;
@@ -36,6 +32,13 @@ pub fn run(options: &Options, policy: &Policy) -> Result<()> {
     let subject = super::subjects::open_binary(&options.input)?;
     let realigned =
         realign(subject.bytes(), policy).with_context(|| options.input.display().to_string())?;
+    let mut reached = Report::new(&rules);
+    if rules.is_aimed() {
+        let audit = Audit::new(std::slice::from_ref(&subject), Detail::Sizes, None, |_, _| {})?;
+        audit.functions().for_each(|(_, function)| reached.coverage.count(function));
+    }
+    reached.judge(&rules)?;
+    reached.warnings().for_each(output::warning);
     output::write_file(&options.output, &realigned.bytes)?;
     match options.format {
         _ if report.is_none() => Ok(()),

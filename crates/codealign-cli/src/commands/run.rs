@@ -9,6 +9,7 @@ use codealign_driver::run::{Verdict, run_lines};
 use codealign_driver::{Input, Source, Target, wasm};
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::Duration;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -16,9 +17,9 @@ pub struct Options {
     input: PathBuf,
     #[command(flatten)]
     target: TargetOption,
-    /// CLIF: fail a line that runs for longer than this; 0 for no limit
-    #[arg(long, value_name = "SECONDS", default_value_t = 30)]
-    timeout: u32,
+    /// Fail a CLIF line, or a Wasm program, that runs for longer; 0 for no limit [default: 30 for CLIF, 0 for Wasm]
+    #[arg(long, value_name = "SECONDS")]
+    timeout: Option<u32>,
     #[command(flatten)]
     sandbox: SandboxOptions,
 }
@@ -44,7 +45,8 @@ fn run_clif(text: &str, target: &Target, policy: &Policy, options: &Options) -> 
         options.sandbox == SandboxOptions::default(),
         "--dir, --env, --stdin, --invoke and arguments are for Wasm; CLIF takes its own from `; run:` lines"
     );
-    let outcome = run_lines(&Program::parse(text, target)?, target, policy, options.timeout)?;
+    let outcome =
+        run_lines(&Program::parse(text, target)?, target, policy, options.timeout.unwrap_or(30))?;
     outcome.warnings.iter().for_each(output::warning);
     ensure!(!outcome.verdicts.is_empty(), "has no `; run:` or `; print:` line, so nothing was run");
     let (mut text, mut passed, mut failed) = (String::new(), 0, 0);
@@ -70,7 +72,9 @@ fn run_wasm(
 ) -> Result<ExitCode> {
     let sandbox =
         options.sandbox.get(&options.input.file_name().unwrap_or_default().to_string_lossy())?;
-    let exit = wasm::compile_and_run(module, target, policy, &sandbox, output::warning)?;
+    let limit =
+        options.timeout.filter(|&seconds| seconds > 0).map(|it| Duration::from_secs(it.into()));
+    let exit = wasm::compile_and_run(module, target, policy, &sandbox, limit, output::warning)?;
     output::print(&exit.results.iter().map(|result| format!("{result}\n")).collect::<String>())?;
     match exit.status {
         Ok(code) => Ok((code as u8).into()),

@@ -38,3 +38,13 @@ pub fn open(path: &Path, target: &Target, policy: &Policy, detail: Detail) -> Re
     };
     Subject::compile(path, Arc::new(compiler), policy, detail)
 }
+
+/// Refuses settings for compiling where nothing was compiled.
+pub fn ensure_target_is_used(subjects: &[Subject], target: &Target) -> Result<()> {
+    let is_used = subjects.iter().any(|subject| subject.report().is_some());
+    ensure!(
+        is_used || (target.cpu.is_none() && target.wasmtime_flags.is_empty()),
+        "-march and --wasmtime apply to CLIF and Wasm, not to a binary"
+    );
+    Ok(())
+}

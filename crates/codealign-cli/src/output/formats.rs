@@ -82,8 +82,12 @@ pub fn duration(seconds: f64) -> String {
 
 /// `name`, cut short for a table.
 pub fn shorten(name: &str) -> String {
-    const MOST: usize = 70;
+    shorten_to(name, 70)
+}
+
+/// The same, to `most` characters and three dots.
+pub fn shorten_to(name: &str, most: usize) -> String {
     name.char_indices()
-        .nth(MOST)
+        .nth(most)
         .map_or_else(|| name.to_owned(), |(end, _)| format!("{}...", &name[..end]))
 }

@@ -58,7 +58,7 @@ fn chart(findings: &Findings) -> Markup {
         svg width="1080" height=(policies.len() * 26) {
             @for (row, (flags, totals)) in policies.iter().enumerate() {
                 g transform={ "translate(" (LABELS) " " (row * 26) ")" } {
-                    text x="-8" y="14" text-anchor="end" { title { (printable(flags)) } (printable(flags).chars().take(44).collect::<String>()) }
+                    text x="-8" y="14" text-anchor="end" { title { (printable(flags)) } (printable(&crate::output::shorten_to(flags, 41))) }
                     @for (class, bytes) in [("executed", totals.text_bytes), ("dead", totals.text_bytes - totals.executed_padding_bytes), ("code", totals.text_bytes - totals.padding_bytes)] {
                         rect class=(class) width=(format!("{:.1}", bytes as f64 * scale)) height="20" {}
                     }

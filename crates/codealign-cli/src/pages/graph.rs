@@ -106,6 +106,14 @@ impl<'a> Graph<'a> {
         {
             let Some((&from, &to)) = by_offset.get(&block.offset).zip(by_offset.get(&jump.to))
             else {
+                // Where only a loop is drawn, a jump that leaves it becomes a line of its block.
+                if let Some(&from) = by_offset.get(&block.offset) {
+                    let times =
+                        jump.count.map(|count| format!(", {count} times")).unwrap_or_default();
+                    let text =
+                        format!("; leaves for {:x}{times}", function.address + u64::from(jump.to));
+                    nodes[from].lines.push(Line { range: 0..0, item: Item::Text(text) });
+                }
                 continue;
             };
             jumps.push((from, to));

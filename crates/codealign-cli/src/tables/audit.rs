@@ -139,8 +139,9 @@ impl Findings {
     }
 
     fn what_ifs(&self) -> Table {
-        let today = WhatIf { flags: "as it is".into(), totals: self.total.totals };
-        let row = |WhatIf { flags, totals }: &WhatIf| {
+        let today =
+            WhatIf { flags: "as it is".into(), totals: self.total.totals, warnings: Vec::new() };
+        let row = |WhatIf { flags, totals, .. }: &WhatIf| {
             let change = output::change(today.totals.text_bytes, totals.text_bytes);
             cells![
                 flags,

@@ -86,6 +86,8 @@ fn samples_are_saved_merged_and_judged() {
     // These were saved by the first release, with `--handicap 50`.
     assert_eq!(json(&folder, "bench --load samples-1.json")["results"][0]["verdict"], "slower");
     folder.fail("codealign bench --load samples-1.json --fail-on-regression", 1);
+    let same = "codealign bench --kernel gcd --kernel hash -p '' --time 0 --fail-on-regression";
+    assert!(folder.fail(same, 2).contains("compared nothing"));
     assert!(
         folder.fail("codealign bench --load 1.json samples-1.json", 2).contains("policies changed")
     );

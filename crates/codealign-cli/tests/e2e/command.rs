@@ -64,6 +64,9 @@ fn entities_may_be_numbered_with_gaps() {
             "{target}"
         );
     }
+    folder.write("early.clif", "; run: %f() == 1\nfunction %f() -> i8 {\nblock0:\n v0 = iconst.i8 0\n return v0\n}\n; run: %f() == 0");
+    assert!(folder.fail("codealign run early.clif", 1).contains("1 passed, 1 failed"));
+    assert!(folder.run("codealign --version").contains("Wasmtime 48.0."));
     assert!(folder.fail("codealign run loops.clif", 2).contains("nothing was run"));
 }
 
@@ -94,6 +97,12 @@ fn the_b_key_compiles_without_frames() {
                 .matches("B key")
                 .count(),
             warnings
+        );
+        assert!(
+            object::File::parse(&*folder.read("b.o"))
+                .unwrap()
+                .section_by_name(".eh_frame")
+                .is_none()
         );
     }
     // Cranelift panics on this.
@@ -245,9 +254,12 @@ fn files_as_people_save_them_work_like_clean_ones() {
 
 fn each_example_in_the_help_runs() {
     let folder = Folder::new();
-    for command in "compile run explain audit chain diff cfg bench realign completions".split(' ') {
+    for command in
+        "compile run explain audit chain diff cfg bench tune realign completions".split(' ')
+    {
         let help = folder.run(&format!("codealign {command} --help"));
         let (_, example) = help.split_once("Example:").expect(command);
-        crate::support::succeed(folder.shell(example).current_dir(crate::support::repository("")));
+        let empty = tempfile::tempdir().unwrap();
+        crate::support::succeed(folder.shell(example).current_dir(&empty));
     }
 }

@@ -3,9 +3,9 @@
 use crate::plugin::{define, jit};
 use crate::support::{Folder, Suite, number, program, text_of};
 use codealign::wasmtime::{Recording, precompile};
-use codealign::{AlignedModule, Detail, Policy, Reason};
+use codealign::{AlignedModule, Detail, Pass, Policy, Reason};
 use cranelift_codegen::ir::Block;
-use cranelift_module::FuncId;
+use cranelift_module::{FuncId, Module as _};
 use std::borrow::Cow;
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
@@ -22,7 +22,12 @@ pub fn add(suite: &mut Suite) {
         a_guess_does_not_undo_a_branch_hint,
         a_policy_or_weights_by_id,
         a_service_can_be_run_and_timed,
+        each_wasmtime_option_acts_or_is_refused,
+        other_compilers_work_only_as_stock,
+        a_what_if_keeps_wasmtimes_floor,
+        counting_code_stays_in_this_process
     );
+    crate::tests!(suite, ["clang-19", "llvm-dwarfdump-19"], debug_scopes_stay_sound);
     crate::tests!(suite, ["gcc"], a_glob_aims_a_policy);
 }
 
@@ -46,6 +51,8 @@ fn a_component_goes_through_every_command() {
     }
     .unwrap();
     assert_eq!(crate::audit::audit(&folder, "component.wat")["loops"], 1);
+    assert!(folder.run("codealign explain component.wat -fprofile-use=p").contains("2 functions"));
+    assert!(folder.run("codealign tune component.wat --time 0").contains("stock"));
     assert!(folder.run("codealign cfg component.wat").contains("triangle"));
     assert!(folder.run("codealign diff component.wat -b -malign-loops=6").contains("triangle"));
     assert!(
@@ -104,8 +111,13 @@ fn the_hosts_config_works_as_in_stock() {
             "{index}"
         );
         let compiled = recording
-            .finish(&"-fshuffle-blocks=1 --strict".parse().unwrap(), Detail::Pads)
+            .finish(&"-fshuffle-blocks=1".parse().unwrap(), Detail::Pads)
             .unwrap_or_else(|error| panic!("{index}: {error}"));
+        assert_eq!(
+            compiled.report.warnings().count(),
+            usize::from(engine.get_debug_info()),
+            "{index}"
+        );
         assert!(
             compiled.report.functions.iter().any(|function| function.name.ends_with("divide")),
             "{index}"
@@ -124,10 +136,6 @@ fn the_hosts_config_works_as_in_stock() {
     };
     let stock = clif(&|config| drop(Engine::new(config).unwrap().precompile_module(&module())));
     assert!(clif(&|config| drop(precompile(config, &module(), &fit()).unwrap())) == stock);
-
-    let mut pulley = Config::new();
-    pulley.target("riscv64").unwrap();
-    assert!(precompile(&pulley, &module(), &fit()).is_err());
 }
 
 #[derive(Debug, Default)]
@@ -252,5 +260,111 @@ fn a_service_can_be_run_and_timed() {
         folder
             .fail("codealign run service.wat --invoke 'serve(1, 2)'", 2)
             .contains("arguments of serve")
+    );
+}
+
+fn each_wasmtime_option_acts_or_is_refused() {
+    let folder = Folder::new();
+    folder.write(
+        "m.wat",
+        r#"(module (import "wasi_snapshot_preview1" "fd_read" (func $read (param i32 i32 i32 i32) (result i32)))
+        (memory (export "memory") 1) (data (i32.const 0) "\10\00\00\00\01")
+        (func (export "wait") (drop (call $read (i32.const 0) (i32.const 0) (i32.const 1) (i32.const 8))))
+        (func (export "spin") (loop (br 0))) (func $deep (export "deep") (call $deep)) (func (export "end")))"#,
+    );
+    for (call, options, status, message) in [
+        ("spin", "--wasmtime '-W timeout=50ms'", 1, "interrupt"),
+        ("spin", "--timeout 1", 1, "interrupt"),
+        ("deep", "--wasmtime '-W max-wasm-stack=100000000'", 1, "call stack exhausted"),
+        ("end", "--wasmtime '-W epoch-interruption=y'", 0, ""),
+        ("end", "--wasmtime '-W unknown-exports-allow'", 2, "-W unknown-exports-allow"),
+        ("end", "--wasmtime '-D logging'", 2, "-D logging"),
+        ("end", "--wasmtime '-O pooling-total-stacks=1'", 2, "without -O pooling-allocator"),
+    ] {
+        let output = folder.fail(&format!("codealign run m.wat --invoke {call} {options}"), status);
+        assert!(output.contains(message), "{options}: {output}");
+    }
+    let (input, _open) = std::io::pipe().unwrap();
+    let mut waiting =
+        folder.command("codealign run m.wat --invoke wait --wasmtime '-W timeout=50ms'");
+    assert_eq!(waiting.stdin(input).output().unwrap().status.code(), Some(1));
+}
+
+fn other_compilers_work_only_as_stock() {
+    let mut pulley = Config::new();
+    pulley.target("pulley64").unwrap();
+    // Our build of Wasmtime may lack the back end, and must then say so itself.
+    let expected =
+        Engine::new(&pulley).map_or_else(|error| format!("{error:#}"), |_| "Pulley".into());
+    let refusal = precompile(&pulley, &module(), &fit()).unwrap_err().to_string();
+    assert!(refusal.contains(&expected), "{refusal}");
+}
+
+fn a_what_if_keeps_wasmtimes_floor() {
+    let folder = Folder::new();
+    folder.run("codealign compile runtime.wat -o stock.cwasm");
+    for flags in ["-prefalign=4", "--preset=none", "--preset=size", "-falign-functions=128"] {
+        folder.run(&format!("codealign compile runtime.wat {flags} -o real.cwasm"));
+        let promised =
+            &crate::audit::audit(&folder, &format!("stock.cwasm --what-if {flags}"))["what_if"][0];
+        assert_eq!(
+            promised["text_bytes"],
+            crate::audit::audit(&folder, "real.cwasm")["text_bytes"],
+            "{flags}"
+        );
+    }
+    assert!(
+        folder
+            .fail("codealign audit stock.cwasm --what-if -prefalign=4", 0)
+            .contains("warning: Wasmtime")
+    );
+}
+
+fn counting_code_stays_in_this_process() {
+    let (counting, host) = (Policy::default().counting(), jit(&program("loops.clif")).1);
+    let refusal = |result: Result<Pass, codealign::Error>| result.unwrap_err().to_string();
+    assert!(refusal(Pass::new(&counting, host.isa())).contains("for_jit"));
+    assert!(Pass::for_jit(&counting, host.isa()).is_ok());
+    let foreign = if cfg!(target_arch = "x86_64") { "aarch64" } else { "x86_64" };
+    let isa =
+        cranelift_codegen::isa::lookup_by_name(foreign).unwrap().finish(host.isa().flags().clone());
+    assert!(refusal(Pass::for_jit(&counting, &*isa.unwrap())).contains("another machine"));
+
+    // A function's own policy names its own file.
+    let (folder, (program, inner)) = (Folder::new(), jit(&program("loops.clif")));
+    let mut module = AlignedModule::new(inner, Policy::default()).unwrap();
+    let own = format!("-fprofile-generate={}", folder.path("own").display());
+    module.set_policy(FuncId::from_u32(0), &own.parse().unwrap()).unwrap();
+    define(&program, &mut module);
+    module.finalize_definitions().unwrap();
+    // SAFETY: this is the signature of `sum`, which reads that many words.
+    let sum: extern "C" fn(&[u64; 3], u64) -> u64 =
+        unsafe { std::mem::transmute(module.get_finalized_function(FuncId::from_u32(0))) };
+    assert_eq!(sum(&[1, 2, 3], 3), 6);
+    module.counters().save_news().unwrap();
+    assert_eq!(codealign::Profile::load(&folder.path("own")).unwrap().len(), 1);
+}
+
+fn debug_scopes_stay_sound() {
+    let folder = Folder::new();
+    folder.run(
+        "clang-19 --target=wasm32 -O0 -g -nostdlib -Wl,--no-entry,--export=run scopes.c -o s.wasm",
+    );
+    let compile = "codealign compile s.wasm --wasmtime '-D debug-info=y' -o s.cwasm";
+    let scopes = |flags: &str| {
+        folder.run(&format!("{compile} {flags}"));
+        let output = folder.command("llvm-dwarfdump-19 --verify s.cwasm").output().unwrap().stdout;
+        let errors = String::from_utf8(output).unwrap().matches("error").count();
+        (errors, folder.run("llvm-dwarfdump-19 s.cwasm").matches("DW_TAG_lexical_block").count())
+    };
+    let stock = scopes("");
+    assert!(stock.1 >= 4);
+    for flags in ["--preset=fit", "-fshuffle-blocks=1", "-align-all-blocks=5"] {
+        assert_eq!(scopes(flags), stock, "{flags}");
+    }
+    assert!(
+        folder
+            .fail(&format!("{compile} -freorder-blocks --strict"), 2)
+            .contains("debug information")
     );
 }

@@ -12,6 +12,7 @@ mod execution;
 mod filetests;
 mod hosts;
 mod mutations;
+mod names;
 mod order;
 mod outputs;
 mod peers;
@@ -36,6 +37,7 @@ fn main() -> std::process::ExitCode {
         filetests::add,
         hosts::add,
         mutations::add,
+        names::add,
         order::add,
         outputs::add,
         profiles::add,

@@ -158,7 +158,10 @@ fn each_error_is_caught(arch: Arch) {
     for flags in orders.into_iter().chain(["-align-all-blocks=4"]) {
         let [own, demanding] =
             [flags, &format!("{flags} -falign-loops=512")].map(|flags| rules(arch, flags));
-        for (code, mut good) in outputs(arch, flags) {
+        let aligned_loops = outputs(arch, &format!("{flags} -falign-loops=512"));
+        for ((code, mut good), (_, aligned)) in outputs(arch, flags).into_iter().zip(aligned_loops)
+        {
+            let has_loop = aligned.pads.iter().any(|pad| pad.setting == codealign::Setting::Loops);
             checker.check(&code, &own, &good, Start::Hidden).unwrap();
             for (error, wrong) in mutants(&code, &good) {
                 assert!(
@@ -167,9 +170,14 @@ fn each_error_is_caught(arch: Arch) {
                 );
                 *caught.entry(error).or_default() += 1;
             }
+            // Each function that has a loop must be refused, and no other.
             good.alignment = codealign::Boundary::MAX;
-            *caught.entry("a forgotten request").or_default() +=
-                u32::from(checker.check(&code, &demanding, &good, Start::Hidden).is_err());
+            assert_eq!(
+                checker.check(&code, &demanding, &good, Start::Hidden).is_err(),
+                has_loop,
+                "{flags}"
+            );
+            *caught.entry("a forgotten request").or_default() += u32::from(has_loop);
         }
     }
     // Alpha's tables lie outside its code, and their entries are checked as metadata.

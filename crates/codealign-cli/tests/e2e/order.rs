@@ -4,7 +4,9 @@ use crate::execution::{far_test_branch, run};
 use crate::random;
 use crate::support::{Folder, Suite, number, program, repository, text_of};
 use codealign::Arch::{self, Aarch64, X86_64};
+use codealign::Pass;
 use codealign_core::{Aligner, Builder, OptLevel, Policy, Start};
+use codealign_driver::clif::{Placement, Program};
 
 pub fn add(suite: &mut Suite) {
     suite.on(
@@ -12,6 +14,12 @@ pub fn add(suite: &mut Suite) {
         "order::random_programs_in_random_orders",
         &[],
         random_programs_in_random_orders,
+    );
+    suite.on(
+        &[Aarch64],
+        "order::functions_with_islands_are_never_skipped",
+        &[],
+        functions_with_islands_are_never_skipped,
     );
     suite.on(&[Aarch64], "order::reaches_hold_past_a_mebibyte", &[], reaches_hold_past_a_mebibyte);
     crate::tests!(
@@ -38,6 +46,33 @@ fn random_programs_in_random_orders(arch: Arch) {
                 "seed {seed}, {flags}"
             );
         }
+    }
+}
+
+/// One test of a bit makes Cranelift put an island of veneers in every 32 KiB.
+fn functions_with_islands_are_never_skipped(arch: Arch) {
+    let (folder, mut rng) = (Folder::new(), random::seeded(1));
+    let text =
+        format!("set enable_verifier=false\n{}", random::program_of(&mut rng, 1, 1500..1501));
+    folder.write("large.clif", &text);
+    let expected = folder.run("codealign run large.clif");
+    let flags = "--preset=fit -malign-jumps=4 --fill=trap";
+    assert_eq!(run(&folder, "large.clif", arch, flags), expected.trim_end());
+
+    let target = arch.to_string().parse().unwrap();
+    let program = Program::parse(&text, &target).unwrap();
+    let isa = program.settings[0].isa(&target, &Policy::default(), Placement::Object).unwrap();
+    let isa = codealign::with_block_info(&*isa).unwrap();
+    let mut context = cranelift_codegen::Context::for_function(program.functions[0].clone());
+    let code = context.compile(&*isa, &mut Default::default()).unwrap();
+    assert!(code.code_buffer().len() > 128 << 10);
+    for seed in 0..30 {
+        let order =
+            ["", "-freorder-blocks", &format!("-fshuffle-blocks={seed}")][seed % 3].to_owned();
+        let own =
+            if seed < 3 { "-align-all-blocks=5".into() } else { random::policy(&mut rng, arch) };
+        let mut pass = Pass::new(&format!("{own} {order}").parse().unwrap(), &*isa).unwrap();
+        assert_eq!(pass.run("f", &mut code.clone()).unwrap().skipped, None, "{own} {order}");
     }
 }
 

@@ -133,7 +133,10 @@ fn children_end_with_their_parent(arch: Arch) {
         });
         parent.kill().unwrap();
         parent.wait().unwrap();
-        eventually(&mut || !read(format!("/proc/{child}/status")).contains("State:\tR"));
+        eventually(&mut || {
+            let status = read(format!("/proc/{child}/status"));
+            status.is_empty() || status.contains("State:\tZ")
+        });
         assert_eq!(std::fs::read_dir(folder.path("tmp")).unwrap().count(), 0);
     }
 }

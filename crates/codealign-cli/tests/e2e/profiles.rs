@@ -294,26 +294,23 @@ fn a_wasmtime_host_counts_in_memory_on_many_threads() {
         (local.get $steps)))"#;
     let (config, wasm) = (wasmtime::Config::new(), wat::parse_str(text).unwrap());
     let engine = wasmtime::Engine::new(&config).unwrap();
-    let work = |cwasm: &[u8], times| {
-        // SAFETY: the bytes were just compiled in this process.
-        let (module, mut store) = (
-            unsafe { wasmtime::Module::deserialize(&engine, cwasm) }.unwrap(),
-            wasmtime::Store::new(&engine, ()),
-        );
-        let steps = wasmtime::Instance::new(&mut store, &module, &[])
+    let work = |module: &wasmtime::Module, times| {
+        let mut store = wasmtime::Store::new(&engine, ());
+        let steps = wasmtime::Instance::new(&mut store, module, &[])
             .unwrap()
             .get_typed_func::<i64, i64>(&mut store, "steps")
             .unwrap();
         (0..times).for_each(|_| assert_eq!(steps.call(&mut store, 27).unwrap(), 111));
     };
     let (compiled, counters) = precompile_counting(&config, &wasm, &Policy::default()).unwrap();
-    work(&compiled.bytes, 1);
+    let counting = compiled.module(&engine).unwrap();
+    work(&counting, 1);
     let mut counts = counts_of(&counters.profile(), "steps");
     counts.sort_unstable();
     assert_eq!(counts, [1, 1, 41, 70, 110]);
-    std::thread::scope(|scope| {
-        (0..4).for_each(|_| _ = scope.spawn(|| work(&compiled.bytes, 5000)))
-    });
+    std::thread::scope(|scope| (0..4).for_each(|_| _ = scope.spawn(|| work(&counting, 5000))));
+    // Threads may lose each other's counts, but not all of them.
+    assert!((1000..=20_001).contains(&counts_of(&counters.profile(), "steps")[0]));
     let guided = precompile(
         &config,
         &wasm,
@@ -324,7 +321,8 @@ fn a_wasmtime_host_counts_in_memory_on_many_threads() {
         guided.report.coverage.profile().map(|it| (it.profiled_functions, it.stale_functions)),
         Some((1, 0))
     );
-    work(&guided.bytes, 1);
+    // SAFETY: the bytes were just compiled.
+    work(&unsafe { wasmtime::Module::deserialize(&engine, &guided.bytes) }.unwrap(), 1);
 }
 
 fn people_get_answers() {

@@ -5,6 +5,9 @@ use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use std::fmt::Write;
+use std::ops::Range;
+
+const EXIT: u32 = 9999;
 
 pub fn seeded(seed: u64) -> ChaCha8Rng {
     ChaCha8Rng::seed_from_u64(seed)
@@ -36,8 +39,13 @@ pub fn policy(rng: &mut ChaCha8Rng, arch: Arch) -> String {
 /// Functions with arbitrary control flow, irreducible too, each with `; print:` lines.
 /// Every block spends fuel, so each call ends.
 pub fn program(rng: &mut ChaCha8Rng, functions: usize) -> String {
+    program_of(rng, functions, 2..14)
+}
+
+/// The same, with so many `blocks` in each function.
+pub fn program_of(rng: &mut ChaCha8Rng, functions: usize, blocks: Range<u32>) -> String {
     let mut writer = Writer { rng, text: String::new(), values: 0 };
-    (0..functions).for_each(|index| writer.function(index));
+    (0..functions).for_each(|index| writer.function(index, blocks.clone()));
     writer.text
 }
 
@@ -67,8 +75,8 @@ impl Writer<'_> {
         words.split(' ').collect::<Vec<_>>().choose(self.rng).unwrap()
     }
 
-    fn function(&mut self, index: usize) {
-        let blocks = self.rng.random_range(2..14);
+    fn function(&mut self, index: usize, blocks: Range<u32>) {
+        let blocks = self.rng.random_range(blocks);
         self.values = 2;
         self.line(format!(
             "function %f{index}(i64, i64, i64) -> i64 {{\n    ss0 = explicit_slot 16, align = 8"
@@ -80,7 +88,7 @@ impl Writer<'_> {
         self.line("block0(v0: i64, v1: i64, v2: i64):\n    jump block1(v0, v1, v2)");
         (1..=blocks).for_each(|block| self.block(block, blocks, index > 0));
         let result = self.fresh();
-        self.line(format!("block999({result}: i64):\n    return {result}\n}}"));
+        self.line(format!("block{EXIT}({result}: i64):\n    return {result}\n}}"));
         for _ in 0..3 {
             let [a, b] = [(); 2].map(|()| self.rng.random::<i64>() >> self.rng.random_range(0..64));
             self.line(format!("; print: %f{index}({a}, {b}, 60)"));
@@ -107,9 +115,8 @@ impl Writer<'_> {
         let fuel = self.value(format!("isub {fuel}, {one}"));
         let sum = self.value(format!("iadd {a}, {b}"));
         self.line(format!(
-            "    brif {fuel}, block{}, block999({sum})\nblock{}:",
-            block + 100,
-            block + 100
+            "    brif {fuel}, block{0}, block{EXIT}({sum})\nblock{0}:",
+            block + blocks
         ));
         let targets = [(); 4]
             .map(|()| format!("block{}({a}, {b}, {fuel})", self.rng.random_range(1..=blocks)));

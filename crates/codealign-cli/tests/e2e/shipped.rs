@@ -14,7 +14,15 @@ pub fn add(suite: &mut Suite) {
         universal_files_sum_their_slices,
         hot_patch_room_is_no_padding,
         mach_o_sleds_are_no_padding,
-        msvc_tables_are_data
+        msvc_tables_are_data,
+        loops_around_switches_are_found,
+        a_zero_entry_does_not_end_pdata,
+        type_hashes_belong_to_their_functions
+    );
+    crate::tests!(
+        suite,
+        ["gcc", "ar", "llvm-objcopy-19"],
+        thin_archives_are_followed_and_refusals_name_the_cause
     );
     crate::tests!(suite, ["go"], stripped_go_reads_as_with_symbols);
     crate::tests!(
@@ -335,4 +343,86 @@ fn one_loop_can_be_drawn() {
     );
     assert!(whole.contains(" ret<") && !part.contains(" ret<"));
     assert!(folder.fail("codealign cfg loops.o --loop ffffff", 2).contains("no loop at 0xffffff"));
+}
+
+fn loops_around_switches_are_found() {
+    let folder = Folder::new();
+    for target in
+        ["x86_64-linux-gnu", "x86_64-apple-macos11", "x86_64-pc-windows-msvc", "aarch64-linux-gnu"]
+    {
+        folder.run(&format!("clang-19 --target={target} -Os -c machine.c"));
+        let report = audit(&folder, "machine.o");
+        assert_eq!(number(&report["loops"]) + number(&report["uncounted_loops"]), 2.0, "{target}");
+    }
+}
+
+fn a_zero_entry_does_not_end_pdata() {
+    use object::{Object, ObjectSection};
+    let folder = Folder::new();
+    // The second function holds bytes that do not decode, so only its entry can show where it is.
+    let function = |name, body| {
+        format!(
+            ".globl {name}\n.seh_proc {name}\n{name}: push %rbx\n.seh_pushreg %rbx\n.seh_endprologue\n{body}\n.seh_endproc\n"
+        )
+    };
+    folder.write("p.s", function("main", "pop %rbx\nret") + &function("other", ".byte 6, 6"));
+    folder.run("clang-19 --target=x86_64-pc-windows-msvc -c p.s");
+    folder.run(&format!("{LINK_PE} p.o /out:p.exe"));
+    let (mut file, expected) = (folder.read("p.exe"), audit(&folder, "p.exe")["unread"].clone());
+    let (at, _) = object::File::parse(&*file)
+        .unwrap()
+        .section_by_name(".pdata")
+        .unwrap()
+        .file_range()
+        .unwrap();
+    file[at as usize..][..12].fill(0);
+    folder.write("p.exe", file);
+    assert!(expected.to_string().contains("[function at"), "{expected}");
+    assert_eq!(audit(&folder, "p.exe")["unread"], expected);
+}
+
+fn type_hashes_belong_to_their_functions() {
+    let folder = Folder::new();
+    for target in ["x86_64", "aarch64"] {
+        for flags in ["kcfi", "kcfi -fpatchable-function-entry=5,5", "function"] {
+            let clang = format!(
+                "clang-19 --target={target}-linux-gnu -fsanitize={flags} -Os -fPIC -fasynchronous-unwind-tables"
+            );
+            folder.run(&format!("{clang} -falign-functions=64 -c leaves.c"));
+            let report = audit(&folder, "leaves.o");
+            assert_eq!(
+                [&report["functions"], &report["unknown_bytes"]],
+                [8, 0],
+                "{target} {flags}"
+            );
+            folder.run("ld.lld-19 -shared -Bsymbolic leaves.o -o named");
+            folder.run("llvm-strip-19 named -o stripped");
+            assert_alike(&folder, "named", "stripped");
+        }
+    }
+    // The sleds of events are longer than those of entries.
+    folder.write(
+        "event.c",
+        "void f(char *p, long n) { __xray_customevent(p, n); __xray_typedevent(1, p, n); }",
+    );
+    for target in ["x86_64", "aarch64"] {
+        folder.run(&format!("clang-19 --target={target}-linux-gnu -Os -fxray-instrument -fxray-instruction-threshold=1 -c event.c"));
+        assert!(number(&audit(&folder, "event.o")["padding_bytes"]) <= 3.0, "{target}");
+    }
+}
+
+fn thin_archives_are_followed_and_refusals_name_the_cause() {
+    let folder = Folder::new();
+    std::fs::create_dir(folder.path("lib")).unwrap();
+    folder.run("gcc -O2 -c leaves.c loops.c");
+    folder.run("ar rc whole.a leaves.o loops.o");
+    folder.run("ar rcT lib/thin.a leaves.o loops.o");
+    assert_alike(&folder, "whole.a", "lib/thin.a");
+    assert!(folder.fail("codealign realign lib/thin.a -o out.a", 2).contains("thin archive"));
+    std::fs::remove_file(folder.path("loops.o")).unwrap();
+    assert!(folder.fail("codealign audit lib/thin.a", 2).contains("loops.o: No such file"));
+
+    folder.run("gcc leaves.o -o program");
+    folder.run("llvm-objcopy-19 --strip-sections program");
+    assert!(folder.fail("codealign audit program", 2).contains("no section headers"));
 }

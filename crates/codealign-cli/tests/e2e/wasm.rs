@@ -39,12 +39,15 @@ type Observed = (Trap, Vec<(String, usize)>, [i32; 2]);
 
 pub fn observe(engine: &Engine, cwasm: &[u8]) -> Observed {
     // SAFETY: the bytes were just compiled under this configuration.
-    let module = unsafe { Module::deserialize(engine, cwasm) }.unwrap();
-    let mut store = Store::new(engine, ());
+    observe_module(&unsafe { Module::deserialize(engine, cwasm) }.unwrap())
+}
+
+fn observe_module(module: &Module) -> Observed {
+    let mut store = Store::new(module.engine(), ());
     store.set_epoch_deadline(1);
     store.set_fuel(u64::MAX).ok();
     let collect = Func::wrap(&mut store, |mut caller: Caller<()>| caller.gc(None));
-    let instance = Instance::new(&mut store, &module, &[collect.into()]).unwrap();
+    let instance = Instance::new(&mut store, module, &[collect.into()]).unwrap();
     let mut call = |name, argument| {
         instance.get_typed_func::<i32, i32>(&mut store, name).unwrap().call(&mut store, argument)
     };
@@ -66,7 +69,10 @@ fn traps_exceptions_and_gc_survive() {
     let (config, module) = (Config::new(), module());
     let mut recording = Recording::new(&config, &module).unwrap();
     let (counting, _) = recording.precompile_counting(&Policy::default(), Detail::Sizes).unwrap();
-    assert_eq!(observe(&Engine::new(&config).unwrap(), &counting.bytes).2, [3009, 140]);
+    assert_eq!(
+        observe_module(&counting.module(&Engine::new(&config).unwrap()).unwrap()).2,
+        [3009, 140]
+    );
     let stock = text_of(&recording.precompile(&Default::default(), Detail::Sizes).unwrap().bytes);
     for flags in POLICIES {
         let compiled = recording.precompile(&flags.parse().unwrap(), Detail::Pads).unwrap();

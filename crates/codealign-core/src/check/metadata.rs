@@ -19,13 +19,13 @@ pub struct Anchor {
 pub type Tagged<T> = (u32, u32, T);
 
 /// The size of the probe at `at`, if one may be there and is.
-fn probe_len(code: &Code, aligned: &Aligned, at: OutputOffset) -> Option<u32> {
+pub(super) fn probe_len(code: &Code, aligned: &Aligned, at: OutputOffset) -> Option<u32> {
     let probing = code
         .arch
         .target()
         .probing
         .as_ref()
-        .filter(|_| aligned.is_counting && code.has_no_red_zone)?;
+        .filter(|_| aligned.is_counting && code.probes_from.is_some())?;
     (probing.recognise)(aligned.bytes.get(at.0 as usize..)?)
 }
 

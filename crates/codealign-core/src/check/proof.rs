@@ -200,7 +200,7 @@ impl Prover<'_> {
         if from == image {
             return Ok(false);
         }
-        let has_jumped = self.walk(origin, from, image)?;
+        let has_jumped = self.walk(origin, from, goal)?;
         if self.is_within_a_sequence(origin, goal) && !self.is_long_forms_jump(origin, from, image)
         {
             return Err(CheckError::SplitSequence(goal.0));
@@ -230,26 +230,20 @@ impl Prover<'_> {
         &mut self,
         origin: SourceOffset,
         mut at: OutputOffset,
-        image: OutputOffset,
+        goal: SourceOffset,
     ) -> Result<bool, CheckError> {
-        let Case { code, aligned, .. } = self.case;
+        let Case { code, aligned, images, .. } = self.case;
+        let image = images.of(goal);
         let (mut hops, mut has_jumped) = (0, false);
         while at != image {
             if self.proof.covered.contains(at.0) || hops > MOST_HOPS {
                 return Err(CheckError::WrongTarget(origin.0));
             }
             let strays = CheckError::RunsIntoData(origin.0 + 1);
-            let rest = aligned.bytes.get(at.0 as usize..).ok_or(strays.clone())?;
-            let probing = code
-                .arch
-                .target()
-                .probing
-                .as_ref()
-                .filter(|_| aligned.is_counting && code.has_no_red_zone);
-            let (len, next) = match (
-                probing.and_then(|it| (it.recognise)(rest)),
-                self.decoder.decode_afresh(at.0),
-            ) {
+            let probe = super::metadata::probe_len(code, aligned, at);
+            let (len, next) = match (probe, self.decoder.decode_afresh(at.0)) {
+                // No unwind rule describes a probe's push until the frame is complete.
+                (Some(_), _) if Some(goal.0) < code.probes_from => return Err(CheckError::Probes),
                 (Some(len), _) => (len, at + len),
                 (_, Some(Inst { role: Role::Nop, len, .. })) => (len, at + len),
                 (_, Some(jump @ Inst { flow: Flow::Jump, len, .. })) => {

@@ -1,6 +1,7 @@
 //! `--for=GLOB`: flags that reach only some functions.
 
 use super::{Explanation, Policy, PolicyError, Rules};
+use crate::names;
 use glob::Pattern;
 use std::borrow::Cow;
 
@@ -24,11 +25,9 @@ pub(super) struct Aims {
 pub(crate) struct Glob(pub Pattern);
 
 impl Glob {
-    /// Wasmtime's `wasm[0]::function[7]::f` also answers to `f`, and a name with brackets in it to
-    /// itself.
-    pub fn matches(&self, name: &str) -> bool {
-        let own = name.rsplit_once("]::").map_or(name, |(_, own)| own);
-        [name, own].iter().any(|name| self.0.matches(name) || self.0.as_str() == *name)
+    /// A name with brackets in it also matches itself.
+    pub fn matches(&self, symbol: &str) -> bool {
+        names::spellings(symbol).any(|name| self.0.matches(&name) || self.0.as_str() == name)
     }
 }
 
@@ -113,13 +112,11 @@ impl Rules {
             _ => {
                 let lenient =
                     Policy { strict: false, ..policy.with_aims(matching().map(|(aim, _)| aim)) };
-                let rules = lenient.resolve_in(&self.context).expect("each aim resolved alone");
-                Cow::Owned(Self {
-                    strict: self.strict,
-                    checks: self.checks,
-                    host_floor: self.host_floor,
-                    ..rules
-                })
+                let mut rules = lenient.resolve_in(&self.context).expect("each aim resolved alone");
+                if let Some(host) = self.host {
+                    rules = rules.hosted_by(host).expect("only a strict policy fails for its host");
+                }
+                Cow::Owned(Self { strict: self.strict, checks: self.checks, ..rules })
             }
         }
     }

@@ -2,8 +2,8 @@
 
 use super::preset::Defaults;
 use super::{
-    BranchSizes, Explanation, Fitting, Flagged, GccAlignment, Guards, OptLevel, Ordering, Policy,
-    PolicyError, Preset, Rules, Setting, Spelling,
+    BranchSizes, Explanation, Fitting, Flagged, GccAlignment, Guards, Host, OptLevel, Ordering,
+    Policy, PolicyError, Preset, Rules, Setting, Spelling,
 };
 use crate::{Arch, Boundary, CACHE_LINE, Extent, Profile, Request};
 use std::sync::Arc;
@@ -14,6 +14,8 @@ pub(super) struct Context {
     pub arch: Arch,
     host_level: OptLevel,
     is_binary: bool,
+    /// Whether an assembler made the binary, and so shortened its branches.
+    was_assembled: bool,
     pub profile: Option<Arc<Profile>>,
 }
 
@@ -38,6 +40,7 @@ impl Policy {
             arch,
             host_level,
             is_binary: false,
+            was_assembled: false,
             profile: self.load_profiles()?,
         })
     }
@@ -45,8 +48,17 @@ impl Policy {
     /// Resolves the policy for code that is already in a binary. There, `stock` stands for
     /// the alignments that the binary has, and branches are short where they reach.
     pub fn resolve_for_binary(&self, arch: Arch) -> Result<Rules, PolicyError> {
+        self.resolve_in(&self.context_of_binary(arch, true)?)
+    }
+
+    /// The same for a `.cwasm`, whose branches stay as they are unless the policy shortens them.
+    pub fn resolve_for_cwasm(&self, arch: Arch) -> Result<Rules, PolicyError> {
+        self.resolve_in(&self.context_of_binary(arch, false)?)?.hosted_by(Host::WASMTIME)
+    }
+
+    fn context_of_binary(&self, arch: Arch, was_assembled: bool) -> Result<Context, PolicyError> {
         let profile = self.load_profiles()?;
-        self.resolve_in(&Context { arch, host_level: OptLevel::Speed, is_binary: true, profile })
+        Ok(Context { arch, host_level: OptLevel::Speed, is_binary: true, was_assembled, profile })
     }
 
     pub(super) fn resolve_in(&self, context: &Context) -> Result<Rules, PolicyError> {
@@ -68,7 +80,7 @@ impl<'a> Resolver<'a> {
         })?;
         let level =
             policy.opt_level.as_ref().map_or(flag_of(host_level), |level| &level.flag).to_owned();
-        defaults.short_branches |= is_binary;
+        defaults.short_branches |= is_binary && context.was_assembled;
         let rules = Rules {
             context: context.clone(),
             aims: None,
@@ -81,7 +93,10 @@ impl<'a> Resolver<'a> {
             peer: defaults.peer,
             uses_profile: policy.profile_use.is_some(),
             counts: policy.profile_generate.is_some(),
-            host_floor: Boundary::NONE,
+            profile_output: policy.profile_generate.as_ref().and_then(|flag| flag.value.clone()),
+            host: None,
+            explicit: Vec::new(),
+            limits_functions: false,
             fill: None,
             is_stock: preset.value == Preset::Stock,
             kept: Vec::new(),
@@ -122,6 +137,7 @@ impl<'a> Resolver<'a> {
             dropped,
         )?;
         if let Some(limit) = policy.limit_functions.as_ref().filter(|limit| limit.value) {
+            self.rules.limits_functions = true;
             // The planner fills in each function's end.
             self.rules.requests.iter_mut().for_each(|request| request.extent = Extent::Limited(0));
             self.explain(
@@ -483,6 +499,7 @@ impl<'a> Resolver<'a> {
         setting: Option<Setting>,
         explicit: bool,
     ) {
+        self.rules.explicit.extend(setting.filter(|_| explicit));
         self.rules.explanations.push(Explanation {
             name,
             value,

@@ -5,6 +5,7 @@ use super::resolve::Context;
 use super::{BranchSizes, Fitting, Guards, Ordering, Peer, PolicyError};
 use crate::{Arch, Boundary, Extent, Fill, OptLevel, Profile, Request};
 use serde::Serialize;
+use std::path::{Path, PathBuf};
 
 /// Who asked for an alignment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -83,6 +84,18 @@ pub struct Host {
     pub name: &'static str,
     /// The boundary that it gives every function anyway.
     pub floor: Boundary,
+    /// Why its functions must keep their block order, if they must.
+    pub keeps_order: Option<&'static str>,
+}
+
+impl Host {
+    /// Wasmtime, as it places the functions that Wasm defines.
+    pub const WASMTIME: Self = Self { floor: Boundary::covering(32), ..Self::named("Wasmtime") };
+
+    /// A host that asks nothing of its own.
+    pub const fn named(name: &'static str) -> Self {
+        Self { name, floor: Boundary::NONE, keeps_order: None }
+    }
 }
 
 /// A [`Policy`](crate::Policy) resolved for one target and optimisation level.
@@ -100,8 +113,13 @@ pub struct Rules {
     pub(super) uses_profile: bool,
     pub(super) counts: bool,
 
-    /// The boundary that the host gives functions anyway.
-    pub(super) host_floor: Boundary,
+    /// The file that `-fprofile-generate` names.
+    pub(super) profile_output: Option<PathBuf>,
+    pub(super) host: Option<Host>,
+    /// The settings that a flag of their own gave, and not a preset.
+    pub(super) explicit: Vec<Setting>,
+    /// Whether `-flimit-function-alignment` was given.
+    pub(super) limits_functions: bool,
     pub(super) fill: Option<Fill>,
     /// Whether the preset is `stock`, which asks for whatever the host does.
     pub(super) is_stock: bool,
@@ -173,7 +191,7 @@ impl Rules {
         self.kept.contains(&setting)
     }
 
-    /// Whether the pass would change nothing, so that it need not run.
+    /// Whether the pass would change nothing.
     pub fn changes_nothing(&self) -> bool {
         self.all().all(|rules| {
             rules.requests.is_empty()
@@ -190,6 +208,11 @@ impl Rules {
     /// Whether functions get counters, aims aside.
     pub fn counts(&self) -> bool {
         self.counts
+    }
+
+    /// The file that the counts of functions under these rules are added to.
+    pub fn profile_output(&self) -> Option<&Path> {
+        self.profile_output.as_deref()
     }
 
     /// Whether any function may get counters.
@@ -226,8 +249,17 @@ impl Rules {
     /// Notes what cannot be honoured when `host` hides each function's offset. Under
     /// `--strict`, an explicit flag among that is an error.
     pub fn hosted_by(mut self, host: Host) -> Result<Self, PolicyError> {
-        let Host { name, floor } = host;
-        self.host_floor = floor;
+        let Host { name, floor, keeps_order } = host;
+        self.host = Some(host);
+        if let Some(reason) = keeps_order.filter(|_| self.ordering.take().is_some()) {
+            let source = self.source_of(Setting::Order);
+            let text = format!("{source} leaves blocks in their order: {reason}");
+            self.note(self.is_explicit(Setting::Order), text)?;
+            for line in self.explanations.iter_mut().filter(|it| it.setting == Some(Setting::Order))
+            {
+                (line.value, line.source) = ("as compiled".into(), reason.into());
+            }
+        }
         if let Some(aims) = &mut self.aims {
             aims.rules = aims
                 .rules
@@ -236,10 +268,10 @@ impl Rules {
                 .collect::<Result<_, _>>()?;
         }
         for setting in [Setting::Functions, Setting::Prefalign] {
-            let Some(Explanation { source, explicit, .. }) = self.explanation_of(setting).cloned()
-            else {
+            let Some(source) = self.explanation_of(setting).map(|line| line.source.clone()) else {
                 continue;
             };
+            let explicit = self.is_explicit(setting);
             let first = self.requests.iter().find(|request| request.setting == setting).copied();
             let is_lower = match first {
                 Some(request) if setting == Setting::Prefalign => request.boundary > Boundary::NONE,
@@ -253,9 +285,7 @@ impl Rules {
                 first.boundary > floor
                     && (first.max_skip.is_some() || matches!(first.extent, Extent::Limited(_)))
             }) {
-                let is_limited =
-                    self.explanations.iter().any(|line| line.name == "function skip limit");
-                self.note(explicit || is_limited, format!("{name} hides each function's offset, so {source} applies without its max skip"))?;
+                self.note(explicit || self.limits_functions, format!("{name} hides each function's offset, so {source} applies without its max skip"))?;
             }
         }
         if let Some(fill) = self.fill {
@@ -306,7 +336,7 @@ impl Rules {
 
     /// Whether a flag of its own gave `setting`.
     pub(crate) fn is_explicit(&self, setting: Setting) -> bool {
-        self.explanation_of(setting).is_some_and(|line| line.explicit)
+        self.explicit.contains(&setting)
     }
 
     /// The compiler whose preset gave `setting`.
@@ -337,7 +367,7 @@ impl Rules {
     }
 
     pub(crate) fn host_floor(&self) -> Boundary {
-        self.host_floor
+        self.host.map_or(Boundary::NONE, |host| host.floor)
     }
 
     pub(crate) fn branch_sizes(&self) -> BranchSizes {

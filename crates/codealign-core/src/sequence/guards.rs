@@ -1,6 +1,6 @@
 //! Cuts out the instructions that the JCC rule guards, so that each can have a pad of its own.
 
-use super::{Piece, Traffic};
+use super::Piece;
 use crate::cfg::Joint;
 use crate::policy::{Guarded, Guards};
 use crate::target::{Decoder, Flow, Test};
@@ -51,26 +51,8 @@ pub(super) fn cut(cfg: &Cfg, guards: Guards, mut rest: Piece, pieces: &mut Vec<P
 /// Moves what comes before `at`, if anything does, from `rest` to `pieces`.
 fn split(cfg: &Cfg, rest: &mut Piece, at: u32, pieces: &mut Vec<Piece>) {
     let at = SourceOffset(at);
-    let after = rest.end - at;
-    if after < rest.body_len {
-        let traffic = Traffic { taken: 0.0, falls: rest.traffic.runs, ..rest.traffic };
-        pieces.push(Piece {
-            end: at,
-            body_len: rest.body_len - after,
-            branch: None,
-            falls_through: true,
-            traffic,
-            ..*rest
-        });
+    if rest.end - at < rest.body_len {
         let joint = if cfg.glued.contains(at.0) { Joint::Glued } else { Joint::Inner };
-        *rest = Piece {
-            start: at,
-            probe: None,
-            body_len: after,
-            joint,
-            is_target: false,
-            is_guarded: false,
-            ..*rest
-        };
+        pieces.push(rest.split_off_before(at, joint));
     }
 }

@@ -70,6 +70,30 @@ impl Piece {
         self.data.is_none()
     }
 
+    /// Returns its part before `at`, which falls into the rest.
+    fn split_off_before(&mut self, at: SourceOffset, joint: Joint) -> Self {
+        let after = self.end - at;
+        let traffic = Traffic { taken: 0.0, falls: self.traffic.runs, ..self.traffic };
+        let before = Self {
+            end: at,
+            body_len: self.body_len - after,
+            branch: None,
+            falls_through: true,
+            traffic,
+            ..*self
+        };
+        *self = Self {
+            start: at,
+            probe: None,
+            body_len: after,
+            joint,
+            is_target: false,
+            is_guarded: false,
+            ..*self
+        };
+        before
+    }
+
     /// The end of the source bytes that it stands for.
     #[inline]
     pub fn source_end(&self) -> SourceOffset {
@@ -132,6 +156,9 @@ impl Sequence {
                 continue;
             }
             self.push_terminated(parts, piece, order.blocks.get(index + 1).copied());
+            if parts.counting.is_some() {
+                self.count_calls_after(parts, id);
+            }
         }
         for (id, block) in
             BlockId::all(cfg.blocks.len()).zip(&cfg.blocks).filter(|_| !order.is_hosts)
@@ -280,7 +307,12 @@ impl Sequence {
             if let Some(branch) = &mut self.pieces[position].branch {
                 branch.target = self.entries[branch.target as usize];
                 let target = branch.target as usize;
-                self.pieces[target].is_target = true;
+                let target = &mut self.pieces[target];
+                target.is_target = true;
+                // The `jmp` after a `jcc` starts a block once a branch goes to it.
+                if target.joint == Joint::Inner && target.probe.is_none() {
+                    target.joint = Joint::Leader;
+                }
             }
         }
         let indirect =

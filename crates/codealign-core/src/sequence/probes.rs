@@ -16,11 +16,32 @@ impl Sequence {
             let mut sample = Vec::new();
             (probing.write)(&mut sample, counter);
             self.probe_len = sample.len() as u32;
-            // Ahead of the prologue, so that a loop back to the entry does not count as a call.
-            self.pieces.push(Piece {
-                joint: Joint::Leader,
-                ..self.added(BlockId::ENTRY, SourceOffset(0), Some(0))
-            });
+            if parts.cfg.source.probes_from == Some(0) {
+                self.push_call_probe(BlockId::ENTRY, SourceOffset(0), Joint::Leader);
+            }
+        }
+    }
+
+    fn push_call_probe(&mut self, block: BlockId, at: SourceOffset, joint: Joint) {
+        self.pieces.push(Piece { joint, ..self.added(block, at, Some(0)) });
+    }
+
+    /// Counts calls at the prologue's end, if that lies within `piece`, which keeps what follows.
+    pub(super) fn count_calls_within(&mut self, parts: Parts, piece: &mut Piece) {
+        let Some(at) = parts.cfg.source.probes_from.map(SourceOffset) else { return };
+        if piece.start < at && at <= piece.end && at < parts.cfg.blocks[piece.block].end {
+            let prologue = piece.split_off_before(at, Joint::Inner);
+            self.push(parts, prologue);
+            self.push_call_probe(piece.block, at, Joint::Inner);
+        }
+    }
+
+    /// The same if the prologue ends with `block`. The probe comes ahead of the next block's label, so
+    /// that a loop back to that does not count as a call.
+    pub(super) fn count_calls_after(&mut self, parts: Parts, block: BlockId) {
+        let end = parts.cfg.blocks[block].end;
+        if parts.cfg.source.probes_from == Some(end.0) {
+            self.push_call_probe(block, end, Joint::Inner);
         }
     }
 
@@ -40,6 +61,7 @@ impl Sequence {
             });
             (piece.joint, piece.is_target) = (Joint::Inner, false);
         }
+        self.count_calls_within(parts, piece);
         match (cfg.blocks[id].terminator, shape.outcomes[id]) {
             // The opposite branch steps over the taken way's probe and jump.
             (Terminator::Branches { test, taken, .. }, Some(first)) => {

@@ -27,7 +27,7 @@ pub(super) static TARGET: Target = Target {
     fuses: None,
     probing: Some(Probing {
         write: write_probe,
-        fields: &[(8, CounterField::Page), (12, CounterField::InPage)],
+        fields: &[(4, CounterField::Page), (8, CounterField::InPage)],
         recognise: recognise_probe,
     }),
     keeps_order: None,
@@ -148,10 +148,11 @@ fn compare(old: &[u8], new: &[u8]) -> Option<bool> {
     ((old ^ new) & !distance & !sense == 0).then_some((old ^ new) & sense == 0)
 }
 
-/// A probe may stand where an indirect jump lands, so it opens with `bti`. Then it saves `x16`
-/// and `x17`, takes the counter's address in `x16`, counts in `x17`, and restores them.
-const PROBE_HEAD: [u32; 2] = [BTI, 0xa9bf_47f0];
-const PROBE_TAIL: [u32; 4] = [0xf940_0211, 0x9100_0631, 0xf900_0211, 0xa8c1_47f0];
+/// A probe may stand where an indirect jump lands, so it opens with `bti`. Then it takes the
+/// counter's address in `x16`, and counts in `x17`. It does not save those two: that would move the
+/// stack pointer, by which a function with no frame is unwound.
+const PROBE_HEAD: [u32; 1] = [BTI];
+const PROBE_TAIL: [u32; 3] = [0xf940_0211, 0x9100_0631, 0xf900_0211];
 /// `adrp` and `add`.
 const RELOCATED_ADDRESS: [u32; 2] = [0x9000_0010, 0x9100_0210];
 /// `movz` and three `movk`s.
@@ -176,10 +177,10 @@ fn recognise_probe(bytes: &[u8]) -> Option<u32> {
             .zip(words)
             .all(|(at, &word)| word_at(bytes, at).map(|it| it & mask) == Some(word))
     };
-    let tail = [(16, &RELOCATED_ADDRESS[..], !0), (24, &ABSOLUTE_ADDRESS, !(0xffff << 5))]
+    let tail = [(12, &RELOCATED_ADDRESS[..], !0), (20, &ABSOLUTE_ADDRESS, !(0xffff << 5))]
         .into_iter()
-        .find_map(|(tail, address, mask)| has(8, address, mask).then_some(tail))?;
-    (has(0, &PROBE_HEAD, !0) && has(tail, &PROBE_TAIL, !0)).then_some(tail + 16)
+        .find_map(|(tail, address, mask)| has(4, address, mask).then_some(tail))?;
+    (has(0, &PROBE_HEAD, !0) && has(tail, &PROBE_TAIL, !0)).then_some(tail + 12)
 }
 
 #[test]

@@ -130,7 +130,8 @@ pub enum CounterField {
     InPage,
 }
 
-/// Code that adds one to a 64-bit counter, and keeps every register and flag.
+/// Code that adds one to a 64-bit counter. It keeps the flags, and every register that
+/// [`Code::probes_from`](crate::Code::probes_from) does not give up.
 pub(crate) struct Probing {
     pub write: fn(&mut Vec<u8>, CounterAt),
     /// The fields of the relocated form, by offset.

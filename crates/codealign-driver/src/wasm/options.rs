@@ -1,19 +1,19 @@
 //! Wasmtime's configuration: its default, and then the user's own options for it.
 
 use crate::Target;
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::Parser;
 use codealign::{Arch, OptLevel, Policy};
 use std::time::Duration;
 use wasmtime::Config;
-use wasmtime_cli_flags::{CommonOptions, WasiOptions};
+use wasmtime_cli_flags::{CommonOptions, RecordOptions, WasiOptions};
 
 /// What `--wasmtime`, `-march` and the `-O` level come to.
 #[derive(Clone)]
 pub struct WasmtimeOptions {
     /// The engine's part.
     pub config: Config,
-    pub(crate) level: OptLevel,
+
     pub(super) fuel: Option<u64>,
     pub(super) timeout: Option<Duration>,
     pub(super) traps_on_unknown_imports: bool,
@@ -58,12 +58,18 @@ impl WasmtimeOptions {
         let traps_on_unknown_imports = wasm.unknown_imports_trap == Some(true);
         Ok(Self {
             config,
-            level,
             fuel: wasm.fuel,
             timeout: wasm.timeout,
             traps_on_unknown_imports,
             limits: limits.build(),
         })
+    }
+
+    /// A thread whose stack has room for all that Wasm may use, so that an overflow is a trap.
+    pub fn thread(&self) -> Result<std::thread::Builder> {
+        const FOR_THE_HOST: usize = 8 << 20;
+        let for_wasm = wasmtime::Engine::new(&self.config)?.get_max_wasm_stack();
+        Ok(std::thread::Builder::new().stack_size(for_wasm.saturating_add(FOR_THE_HOST)))
     }
 }
 
@@ -77,11 +83,50 @@ fn parse(flags: &str) -> Result<(Config, CommonOptions)> {
     };
     let mut options = CommonOptions::try_parse_from(["wasmtime".into()].into_iter().chain(words))
         .map_err(first_line)?;
-    let config = options.config(None)?;
+    let mut config = options.config(None)?;
     ensure!(options.wasi == WasiOptions::default(), "takes -W, -O, -C and -D, but not -S");
-    ensure!(
-        options.wasm.unknown_imports_default.is_none(),
-        "cannot take -W unknown-imports-default"
-    );
+    ensure!(options.record == RecordOptions::default(), "takes -W, -O, -C and -D, but not -R");
+    ensure!(options.target.is_none(), "cannot take --target: give that to codealign itself");
+    if let Some(name) = without_effect(&options) {
+        bail!("cannot take {name}");
+    }
+    if options.wasm.timeout.is_some() {
+        ensure!(
+            options.wasm.epoch_interruption != Some(false),
+            "-W timeout needs epoch-interruption"
+        );
+        config.epoch_interruption(true);
+    }
     Ok((config, options))
+}
+
+/// The first option that would do nothing here: Wasmtime's command acts on it, and its library does not.
+fn without_effect(options: &CommonOptions) -> Option<String> {
+    const NAMES: [&str; 12] = [
+        "-Wunknown-imports-default",
+        "-Wunknown-exports-allow",
+        "-Wshared-everything-threads",
+        "-Ccache-config",
+        "-Dlogging",
+        "-Dlog-to-files",
+        "-Ddebugger",
+        "-Darg",
+        "-Dinherit-stdin",
+        "-Dinherit-stdout",
+        "-Dinherit-stderr",
+        "-Ogc-zeal-alloc-counter",
+    ];
+    let is_pooling = options.opts.pooling_allocator == Some(true);
+    let flags = options.to_string();
+    let mut given = flags
+        .split_whitespace()
+        .filter(|it| !it.ends_with("=n"))
+        .filter_map(|it| it.split('=').next());
+    given.find_map(|name| match name.split_at_checked(2)? {
+        (group, option) if NAMES.contains(&name) => Some(format!("{group} {option}")),
+        ("-O", option) if option.starts_with("pooling-") && !is_pooling => {
+            Some(format!("-O {option} without -O pooling-allocator"))
+        }
+        _ => None,
+    })
 }

@@ -2,6 +2,7 @@
 
 use super::{Sandbox, WasmtimeOptions};
 use anyhow::{Context, Result, anyhow, ensure};
+use codealign::wasmtime::CountingCode;
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::{Duration, Instant};
 use wasmtime::component::types::ComponentItem;
@@ -15,6 +16,9 @@ use wasmtime_wasi::{I32Exit, WasiCtxBuilder, WasiCtxView, WasiView};
 
 /// A program that prints more than this gets a write error.
 const MAX_CAPTURED_BYTES: usize = 1 << 30;
+
+/// The time that running Wasm has to notice its timeout.
+const GRACE: Duration = Duration::from_millis(500);
 
 /// How a program ended.
 #[derive(Debug)]
@@ -101,12 +105,32 @@ impl Loaded {
         Ok(Self { options, engine, code })
     }
 
-    /// Runs it on this process's standard streams.
-    pub fn run(&self, sandbox: &Sandbox) -> Result<Exit> {
-        self.start(WasiCtxBuilder::new().inherit_stdio(), sandbox)
+    /// Loads code that was just compiled with counters under `options`.
+    pub(super) fn counting(options: WasmtimeOptions, code: &CountingCode) -> Result<Self> {
+        let engine = Engine::new(&options.config)?;
+        let code = match code.is_component() {
+            true => Code::Component(code.component(&engine)?),
+            false => Code::Module(code.module(&engine)?),
+        };
+        Ok(Self { options, engine, code })
     }
 
-    /// Runs it, and keeps what it writes.
+    /// Runs it on this process's standard streams. If it outlasts `limit`, or `-W timeout` while it
+    /// waits in the host where no epoch is checked, its thread is left behind.
+    pub(super) fn run(self, sandbox: Sandbox, limit: Option<Duration>) -> Result<Exit> {
+        let limit = self.options.timeout.map(|it| it + GRACE).into_iter().chain(limit).min();
+        let (sender, ended) = channel();
+        self.options.thread()?.spawn(move || {
+            let run = || self.start(WasiCtxBuilder::new().inherit_stdio(), &sandbox);
+            sender.send(crate::without_panics(run))
+        })?;
+        ended.recv_timeout(limit.unwrap_or(Duration::MAX)).unwrap_or_else(|_| {
+            let (status, time) = (Err(wasmtime::Trap::Interrupt.into()), limit.unwrap_or_default());
+            Ok(Exit { status, results: Vec::new(), time })
+        })
+    }
+
+    /// Runs it, and keeps what it writes. Call it on a [`WasmtimeOptions::thread`].
     pub fn run_captured(&self, sandbox: &Sandbox) -> Result<Captured> {
         let [output, errors] = [(); 2].map(|()| MemoryOutputPipe::new(MAX_CAPTURED_BYTES));
         let exit = self

@@ -5,6 +5,7 @@ mod file;
 use crate::{Error, Profile};
 use codealign_core::FunctionKey;
 pub use file::check_profile_output;
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
@@ -20,8 +21,7 @@ pub struct Counters(Arc<Mutex<State>>);
 struct State {
     functions: Vec<Function>,
     allocator: Option<fn(usize) -> &'static [AtomicU64]>,
-    /// The file of `-fprofile-generate`.
-    file: Option<PathBuf>,
+    is_saved_at_exit: bool,
     is_released: bool,
 }
 
@@ -29,8 +29,30 @@ struct State {
 struct Function {
     key: FunctionKey,
     slots: Slots,
+    /// The file of its `-fprofile-generate`.
+    file: Option<PathBuf>,
     /// The counts that a file has been given; empty if none has.
     saved: Vec<u64>,
+}
+
+impl Function {
+    /// What it has counted since the last save.
+    fn news(&self) -> impl Iterator<Item = u64> {
+        let saved = self.saved.iter().chain(std::iter::repeat(&0));
+        self.slots.counts().zip(saved).map(|(count, saved)| count.saturating_sub(*saved))
+    }
+}
+
+fn save_functions(functions: Vec<&mut Function>, path: &Path) -> Result<(), Error> {
+    let news: Vec<Vec<_>> = functions.iter().map(|function| function.news().collect()).collect();
+    let mut profile = Profile::default();
+    functions.iter().zip(&news).for_each(|(it, news)| profile.add(&it.key, news.iter().copied()));
+    file::add(path, profile)?;
+    for (function, news) in functions.into_iter().zip(news) {
+        function.saved.resize(news.len(), 0);
+        function.saved.iter_mut().zip(news).for_each(|(saved, new)| *saved += new);
+    }
+    Ok(())
 }
 
 /// One function's counters.
@@ -75,16 +97,6 @@ extern "C" fn save_at_exit() {
 }
 
 impl Counters {
-    /// Counters that are added to `file`, if there is one, when the process exits.
-    pub(crate) fn for_file(file: Option<&Path>) -> Self {
-        let counters = Self::default();
-        if let Some(file) = file {
-            counters.state().file =
-                Some(std::path::absolute(file).unwrap_or_else(|_| file.to_owned()));
-        }
-        counters
-    }
-
     /// The counts so far. The code may be running meanwhile.
     pub fn profile(&self) -> Profile {
         let mut profile = Profile::default();
@@ -98,38 +110,20 @@ impl Counters {
     /// Adds what has been counted since the last save to the profile in `path`, or starts one
     /// there. `%p` in the name is the process id. A file that is no profile is left alone.
     pub fn save(&self, path: &Path) -> Result<(), Error> {
-        let (mut state, mut news) = (self.state(), Profile::default());
-        let counts: Vec<Vec<_>> =
-            state.functions.iter().map(|function| function.slots.counts().collect()).collect();
-        for (function, counts) in state.functions.iter().zip(&counts) {
-            let saved = function.saved.iter().chain(std::iter::repeat(&0));
-            news.add(
-                &function.key,
-                counts.iter().zip(saved).map(|(count, saved)| count.saturating_sub(*saved)),
-            );
-        }
-        file::add(path, news)?;
-        state
-            .functions
-            .iter_mut()
-            .zip(counts)
-            .for_each(|(function, counts)| function.saved = counts);
-        Ok(())
+        save_functions(self.state().functions.iter_mut().collect(), path)
     }
 
-    /// Saves to the policy's file, if there is one and anything has run since the last save.
-    fn save_news(&self) -> Result<(), Error> {
-        let has_news = |function: &Function| {
-            function
-                .slots
-                .counts()
-                .zip(function.saved.iter().chain(std::iter::repeat(&0)))
-                .any(|(count, &saved)| count > saved)
-        };
-        let state = self.state();
-        let file = state.file.clone().filter(|_| state.functions.iter().any(has_news));
-        drop(state);
-        file.map_or(Ok(()), |file| self.save(&file))
+    /// Saves each function to the file that its policy names, where anything has run since the last save.
+    pub fn save_news(&self) -> Result<(), Error> {
+        let mut state = self.state();
+        let mut by_file = BTreeMap::<_, Vec<_>>::new();
+        for function in &mut state.functions {
+            if let Some(file) = function.file.clone() {
+                by_file.entry(file).or_default().push(function);
+            }
+        }
+        by_file.retain(|_, functions| functions.iter().any(|it| it.news().any(|count| count > 0)));
+        by_file.into_iter().try_for_each(|(file, functions)| save_functions(functions, &file))
     }
 
     /// Takes the counters of functions compiled from now on from `allocator`, which returns at
@@ -154,11 +148,13 @@ impl Counters {
         }
     }
 
-    /// Takes in a function that now counts in `slots`.
-    pub(crate) fn add(&self, key: FunctionKey, slots: Slots) {
+    /// Takes in a function that now counts in `slots`, and is saved to `file` at exit.
+    pub(crate) fn add(&self, key: FunctionKey, slots: Slots, file: Option<&Path>) {
         let mut state = self.state();
-        state.functions.push(Function { key, slots, saved: Vec::new() });
-        let is_first_for_file = state.functions.len() == 1 && state.file.is_some();
+        let file = file.map(|file| std::path::absolute(file).unwrap_or_else(|_| file.to_owned()));
+        let is_first_for_file =
+            file.is_some() && !std::mem::replace(&mut state.is_saved_at_exit, true);
+        state.functions.push(Function { key, slots, file, saved: Vec::new() });
         drop(state);
         if is_first_for_file {
             static HOOK: Once = Once::new();

@@ -11,7 +11,7 @@ pub(crate) fn describe(mirror: &Mirror, code: &mut Code) {
     code.clear();
     // A debug tag may stand between two instructions, and does not say which block it belongs to.
     code.mobility = if mirror.debug_tags.is_empty() { Mobility::Free } else { Mobility::Fixed };
-    code.has_no_red_zone = true;
+
     code.bytes.extend_from_slice(mirror.data);
     code.alignment = Boundary::covering(mirror.alignment);
     code.relocations.extend(mirror.relocs.iter().map(|reloc| reloc.offset));
@@ -38,6 +38,9 @@ pub(crate) fn describe(mirror: &Mirror, code: &mut Code) {
     let prologue_end =
         mirror.unwind.last().map(|&(offset, _)| offset).max(mirror.block_starts.first().copied());
     code.whole.extend(prologue_end.map(|end| 0..end));
+    // Cranelift gives every x86-64 function a frame pointer, and its long aarch64 veneer overwrites
+    // `x16` and `x17` on any jump.
+    code.probes_from = prologue_end.or((code.arch == Arch::Aarch64).then_some(0));
     code.whole.extend(
         mirror
             .patchable_calls

@@ -1,7 +1,8 @@
 //! What the Wasm itself says of the function behind a symbol.
 
-use std::collections::HashSet;
-use wasmparser::{KnownCustom, Parser, Payload, TypeRef};
+use codealign_core::names::WasmSymbol;
+use std::collections::{HashMap, HashSet};
+use wasmparser::{KnownCustom, Name, Parser, Payload, TypeRef};
 
 /// The core modules of a module or a component, in the order that Wasmtime numbers them.
 #[derive(Debug, Default)]
@@ -11,14 +12,26 @@ pub(super) struct Bodies<'a>(Vec<CoreModule<'a>>);
 struct CoreModule<'a> {
     imported_functions: usize,
     bodies: Vec<&'a [u8]>,
+    names: HashMap<u32, &'a str>,
     hinted: HashSet<usize>,
 }
 
 /// A function that the Wasm defines.
-pub(super) struct Body {
-    /// Its name, or with none a hash of its code: its index would change with edits elsewhere.
-    pub profile_name: String,
+pub(super) struct Body<'a> {
+    /// Its symbol, with its name whole.
+    pub symbol: WasmSymbol<'a>,
+    /// Its name as Wasmtime wrote that.
+    short_name: Option<&'a str>,
+    code: Option<&'a [u8]>,
     pub has_branch_hints: bool,
+}
+
+impl Body<'_> {
+    /// Its name, or with none a hash of its code: its index would change with edits elsewhere.
+    pub fn profile_name(&self) -> String {
+        let hash = || format!("#{:x}", self.code.map_or(self.symbol.function, crc32fast::hash));
+        self.short_name.map_or_else(hash, str::to_owned)
+    }
 }
 
 impl<'a> Bodies<'a> {
@@ -39,34 +52,40 @@ impl<'a> Bodies<'a> {
                 (Payload::CodeSectionEntry(body), Some(module)) => {
                     module.bodies.push(body.as_bytes())
                 }
-                (Payload::CustomSection(section), Some(module)) => {
-                    if let KnownCustom::BranchHints(hints) = section.as_known() {
-                        module.hinted.extend(
-                            hints.into_iter().map_while(Result::ok).map(|it| it.func as usize),
-                        );
+                (Payload::CustomSection(section), Some(module)) => match section.as_known() {
+                    KnownCustom::BranchHints(hints) => module
+                        .hinted
+                        .extend(hints.into_iter().map_while(Result::ok).map(|it| it.func as usize)),
+                    KnownCustom::Name(parts) => {
+                        for part in parts.into_iter().map_while(Result::ok) {
+                            if let Name::Function(names) = part {
+                                module.names.extend(
+                                    names
+                                        .into_iter()
+                                        .map_while(Result::ok)
+                                        .map(|it| (it.index, it.name)),
+                                );
+                            }
+                        }
                     }
-                }
+                    _ => {}
+                },
                 _ => {}
             }
         }
         Self(modules)
     }
 
-    /// The function behind `wasm[M]::function[F]`, which `::name` may follow. Any other symbol is
-    /// Wasmtime's own glue.
-    pub fn of(&self, symbol: &str) -> Option<Body> {
-        let (module, rest) = symbol.strip_prefix("wasm[")?.split_once("]::function[")?;
-        let (index, rest) = rest.split_once(']')?;
-        let (module, index) =
-            (self.0.get(module.parse::<usize>().ok()?), index.parse::<usize>().ok()?);
-        let hash = || {
-            let body = module.and_then(|module| {
-                module.bodies.get(index.checked_sub(module.imported_functions)?)
-            });
-            format!("#{:x}", body.map_or(index as u32, |body| crc32fast::hash(body)))
-        };
+    /// The function behind `symbol`; `None` for Wasmtime's own glue.
+    pub fn of<'b>(&'b self, symbol: &'b str) -> Option<Body<'b>> {
+        let symbol = WasmSymbol::parse(symbol)?;
+        let (module, index) = (self.0.get(symbol.module), symbol.function as usize);
+        let name = module.and_then(|module| module.names.get(&symbol.function).copied());
         Some(Body {
-            profile_name: rest.strip_prefix("::").map_or_else(hash, str::to_owned),
+            symbol: WasmSymbol { name: name.or(symbol.name), ..symbol },
+            short_name: symbol.name,
+            code: module
+                .and_then(|it| it.bodies.get(index.checked_sub(it.imported_functions)?).copied()),
             has_branch_hints: module.is_some_and(|module| module.hinted.contains(&index)),
         })
     }

@@ -1,13 +1,13 @@
 //! The host's `Config`, and the engines that compile under it.
 
-use crate::{Arch, Boundary, Error, OptLevel, Policy, Rules, arch_of};
+use crate::{Arch, Error, OptLevel, Policy, Rules, arch_of};
 use codealign_core::Host;
 use std::sync::Arc;
 use wasmtime::{
     CacheStore, Config, Engine, InstanceAllocationStrategy, ProfilingStrategy, Strategy,
 };
 
-const WASMTIME: Host = Host { name: "Wasmtime", floor: Boundary::covering(32) };
+const DWARF_NEEDS_ORDER: &str = "Wasmtime's native debug information finds scopes by that order";
 
 #[derive(Clone)]
 pub(super) struct HostConfig {
@@ -79,7 +79,14 @@ impl HostConfig {
             Some(wasmtime::OptLevel::SpeedAndSize) => OptLevel::Size,
             _ => OptLevel::Speed,
         };
-        Ok(policy.resolve(arch, level)?.hosted_by(WASMTIME)?)
+        let keeps_order = self.engine.get_debug_info().then_some(DWARF_NEEDS_ORDER);
+        Ok(policy.resolve(arch, level)?.hosted_by(Host { keeps_order, ..Host::WASMTIME })?)
+    }
+
+    /// Fails unless its code can run in this process.
+    pub fn ensure_runs_here(&self) -> Result<(), Error> {
+        let target = self.engine.get_target().and_then(|target| target.parse().ok());
+        target.map_or(Ok(()), |triple| crate::isa::ensure_runs_here(&triple))
     }
 
     pub fn compile_stock(&self, wasm: &[u8]) -> Result<Vec<u8>, Error> {

@@ -15,6 +15,7 @@
 //! ```
 
 mod bodies;
+mod counting;
 mod host;
 mod locate;
 mod store;
@@ -25,6 +26,7 @@ use crate::{
 };
 use bodies::Bodies;
 use codealign_core::{Extras, Start};
+pub use counting::CountingCode;
 use host::{HostConfig, Run};
 use locate::Symbol;
 use rayon::prelude::*;
@@ -40,6 +42,8 @@ pub struct Precompiled {
     pub bytes: Vec<u8>,
     /// What the pass did.
     pub report: Report,
+    /// The policy as it applied under the host's `Config`.
+    pub rules: Arc<Rules>,
 }
 
 const NOT_PORTABLE: Error = Error::CannotCount(
@@ -55,22 +59,28 @@ pub fn precompile(config: &Config, wasm: &[u8], policy: &Policy) -> Result<Preco
     let host = HostConfig::new(config)?;
     // A policy that changes nothing suits a compiler or a target that the pass does not know.
     let rules = host.rules(policy, host.arch().unwrap_or_default())?;
-    if rules.changes_nothing() {
-        return Ok(Precompiled { bytes: host.compile_stock(wasm)?, report: first_report(&rules) });
+    // Only a recording shows which functions a glob or a profile matches.
+    if rules.changes_nothing() && !rules.is_aimed() {
+        let (bytes, report) = (host.compile_stock(wasm)?, first_report(&rules));
+        return Ok(Precompiled { bytes, report, rules: rules.into() });
     } else if rules.counts_any() {
         return Err(NOT_PORTABLE);
     }
     Recording::of(host, wasm, None)?.replay(rules, Detail::Sizes, None)
 }
 
+/// What `policy` comes to under `config`.
+pub fn rules(config: &Config, policy: &Policy) -> Result<Rules, Error> {
+    let host = HostConfig::new(config)?;
+    host.rules(policy, host.arch()?)
+}
+
 /// Like [`precompile`] with counters, which give a [`Profile`](crate::Profile) at any time.
-///
-/// The code holds the counters' addresses. Deserialise it only in this process, and never store it.
 pub fn precompile_counting(
     config: &Config,
     wasm: &[u8],
     policy: &Policy,
-) -> Result<(Precompiled, Counters), Error> {
+) -> Result<(CountingCode, Counters), Error> {
     Recording::new(config, wasm)?.precompile_counting(policy, Detail::Sizes)
 }
 
@@ -81,6 +91,7 @@ pub struct Recording<'a> {
     host: HostConfig,
     arch: Arch,
     wasm: &'a [u8],
+    bodies: Arc<Bodies<'a>>,
     /// In the order that Wasmtime asks for them on one thread.
     blobs: Vec<Blob>,
     identities: Arc<Identities>,
@@ -130,8 +141,19 @@ impl<'a> Recording<'a> {
         }
         let (keys, blobs): (_, Vec<_>) = log.functions.into_iter().unzip();
         let identities = Identities::new(keys, &blobs).into();
-        let symbols = locate::symbols(&stock, &blobs)?.into();
-        Ok(Self { host, arch, wasm, blobs, identities, symbols, codegen_time, spacing: None })
+        let (symbols, bodies) =
+            (locate::symbols(&stock, &blobs)?.into(), Bodies::read(wasm).into());
+        Ok(Self {
+            host,
+            arch,
+            wasm,
+            bodies,
+            blobs,
+            identities,
+            symbols,
+            codegen_time,
+            spacing: None,
+        })
     }
 
     /// Adds bytes to each function in the modules made from now on.
@@ -155,13 +177,16 @@ impl<'a> Recording<'a> {
         &self,
         policy: &Policy,
         detail: Detail,
-    ) -> Result<(Precompiled, Counters), Error> {
+    ) -> Result<(CountingCode, Counters), Error> {
         let mut rules = self.host.rules(policy, self.arch)?;
         if !rules.counts_any() {
             rules = self.host.rules(&policy.clone().counting(), self.arch)?;
         }
-        let counters = Counters::for_file(policy.profile_output());
-        Ok((self.clone().replay(rules, detail, Some(counters.clone()))?, counters))
+        self.host.ensure_runs_here()?;
+        let counters = Counters::default();
+        let Precompiled { bytes, report, .. } =
+            self.clone().replay(rules, detail, Some(counters.clone()))?;
+        Ok((CountingCode { bytes, report }, counters))
     }
 
     fn replay(
@@ -192,7 +217,7 @@ impl<'a> Recording<'a> {
         }
         report.coverage.misses().for_each(|miss| tracing::warn!("{miss}"));
         report.judge(&rules)?;
-        Ok(Precompiled { bytes, report })
+        Ok(Precompiled { bytes, report, rules })
     }
 
     /// Each function aligned, and its report, by look-up. Their times are added to `report`.
@@ -204,8 +229,7 @@ impl<'a> Recording<'a> {
         report: &mut Report,
     ) -> Result<(Vec<Blob>, Vec<FunctionReport>), Error> {
         let honours_hints = self.host.honours_branch_hints();
-        let needs_bodies = honours_hints || counters.is_some() || rules.any_profile().is_some();
-        let bodies = needs_bodies.then(|| Bodies::read(self.wasm));
+        let needs_keys = counters.is_some() || rules.any_profile().is_some();
         let mut names = vec![""; self.blobs.len()];
         self.symbols.iter().for_each(|symbol| names[symbol.lookup] = &symbol.name);
         let new_pass = || {
@@ -215,10 +239,12 @@ impl<'a> Recording<'a> {
             pass
         };
         let align = |pass: &mut Pass, (source, name): (Blob, &str)| {
-            let body = bodies.as_ref().and_then(|bodies| bodies.of(name));
+            let body = self.bodies.of(name);
+            let key_name = body.as_ref().filter(|_| needs_keys).map(|body| body.profile_name());
+            let whole_name = body.as_ref().map(|body| body.symbol.to_string());
             let extras = Extras {
-                name,
-                profile_name: body.as_ref().map(|body| &*body.profile_name),
+                name: whole_name.as_deref().unwrap_or(name),
+                profile_name: key_name.as_deref(),
                 is_hinted: honours_hints && body.as_ref().is_some_and(|body| body.has_branch_hints),
                 ..Extras::default()
             };

@@ -1,0 +1,128 @@
+//! Joins each case of a switch to its indirect jump, so that a loop around the switch is found.
+//!
+//! A binary does not say which jump a table serves, and most tables lie outside the text.
+
+use codealign_core::target::{Flow, word_at};
+use codealign_core::{Arch, Code, Outline, Site, SpanKind};
+use iced_x86::{Instruction, Mnemonic, OpKind, Register};
+
+/// The function's indirect jumps that may go through a table, in order.
+#[derive(Default)]
+pub(super) struct Switches(Vec<Site>);
+
+impl Switches {
+    pub fn find(&mut self, outline: &Outline, code: &Code) {
+        let jumps = outline.sites.iter().filter(|site| site.flow == Flow::IndirectJump);
+        self.0.clear();
+        self.0.extend(jumps.clone().filter(|jump| !is_tail_call(outline, code, jump)));
+        if self.0.is_empty() {
+            self.0.extend(jumps);
+        }
+    }
+
+    pub fn all(&self) -> &[Site] {
+        &self.0
+    }
+
+    /// The end of the last jump before `at`, or with none, of the first.
+    pub fn nearest(&self, at: u32) -> Option<u32> {
+        let before = self.0.partition_point(|jump| jump.end <= at);
+        self.0.get(before.saturating_sub(1)).map(|jump| jump.end)
+    }
+
+    /// Moves the edges of each table that does not follow its jump, as Clang's for Mach-O do not.
+    pub fn join_distant_tables(&self, outline: &mut Outline, code: &Code) {
+        let is_table = |at: u32| {
+            let found = outline.spans.binary_search_by_key(&at, |span| span.range.start);
+            found.is_ok_and(|index| outline.spans[index].kind == SpanKind::Table)
+        };
+        let follows_jump = |at: u32| self.0.binary_search_by_key(&at, |jump| jump.end).is_ok();
+        let mut users = Vec::new();
+        for site in &outline.sites {
+            if let Some((_, table)) =
+                site.target.filter(|&(_, at)| is_table(at) && !follows_jump(at))
+            {
+                users.extend(self.user_of(outline, code, site).map(|jump| (table, jump)));
+            }
+        }
+        users.sort_unstable();
+        for (from, _) in outline.edges.iter_mut().filter(|_| !users.is_empty()) {
+            if let Ok(found) = users.binary_search_by_key(from, |&(table, _)| table) {
+                *from = users[found].1;
+            }
+        }
+    }
+
+    /// The end of the jump that uses the address which `lea` takes. That may be hoisted out of a
+    /// loop, ahead of other switches, so the two are paired by their register.
+    fn user_of(&self, outline: &Outline, code: &Code, lea: &Site) -> Option<u32> {
+        const MOST_TRIES: usize = 64;
+        let later = &self.0[self.0.partition_point(|jump| jump.end <= lea.start)..];
+        let adds_it = |jump: &&Site| {
+            let base = x86_at(code, lea.start).op0_register();
+            earlier(outline, jump.start).take(2).map(|at| x86_at(code, at)).any(|inst| {
+                inst.mnemonic() == Mnemonic::Add
+                    && [inst.op0_register(), inst.op1_register()].contains(&base)
+            })
+        };
+        let paired =
+            later.iter().take(MOST_TRIES).filter(|_| code.arch == Arch::X86_64).find(adds_it);
+        paired.or(later.first()).or(self.0.last()).map(|jump| jump.end)
+    }
+
+    /// Gives each block that nothing reaches an edge from the nearest switch, or with none from
+    /// the block before, so that the loops behind it are found. Returns how many there were.
+    pub fn adopt_orphans(&self, outline: &mut Outline) -> usize {
+        outline.edges.iter().for_each(|&(_, target)| outline.targets.insert(target));
+        let mut spans = outline.spans.iter().peekable();
+        let before = outline.edges.len();
+        for site in outline.sites.iter().filter(|site| !site.flow.falls_through()) {
+            let mut next = site.end;
+            while let Some(span) = spans.next_if(|span| span.range.start <= next) {
+                next = next.max(span.range.end);
+            }
+            if outline.instructions.contains(next)
+                && !outline.targets.contains(next)
+                && !outline.referenced.contains(next)
+            {
+                outline.edges.push((self.nearest(next).unwrap_or(site.end), next));
+            }
+        }
+        outline.edges.len() - before
+    }
+}
+
+/// The starts of the instructions just before `at`, the nearest first.
+fn earlier(outline: &Outline, at: u32) -> impl Iterator<Item = u32> {
+    (at.saturating_sub(32)..at).rev().filter(|&start| outline.instructions.contains(start))
+}
+
+fn x86_at(code: &Code, at: u32) -> Instruction {
+    iced_x86::Decoder::new(64, &code.bytes[at as usize..], 0).decode()
+}
+
+/// Whether `jump` follows an epilogue, or goes through a pointer that no index chose.
+fn is_tail_call(outline: &Outline, code: &Code, jump: &Site) -> bool {
+    let mut before = earlier(outline, jump.start).take(2);
+    match code.arch {
+        Arch::X86_64 => {
+            let own = x86_at(code, jump.start);
+            let ends_frame = |inst: Instruction| {
+                matches!(inst.mnemonic(), Mnemonic::Pop | Mnemonic::Leave)
+                    || inst.op0_register() == Register::RSP
+            };
+            (own.op0_kind() == OpKind::Memory && own.memory_index() == Register::None)
+                || before.any(|at| ends_frame(x86_at(code, at)))
+        }
+        Arch::Aarch64 => {
+            // `ldp` or `ldr` that moves `sp` on, or `add sp, sp, n`.
+            let ends_frame = |word: u32| {
+                word & 0xffc0_03e0 == 0xa8c0_03e0
+                    || word & 0xffe0_0fe0 == 0xf840_07e0
+                    || word & 0xff80_03ff == 0x9100_03ff
+            };
+            before.filter_map(|at| word_at(&code.bytes, at)).any(ends_frame)
+        }
+        Arch::Alpha => false,
+    }
+}

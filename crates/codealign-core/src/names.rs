@@ -1,0 +1,87 @@
+//! What a function is called. Reports, globs, filters and profiles all get their names here.
+
+use std::borrow::Cow;
+
+/// The name of the function that has `symbol`, as its source language writes it.
+///
+/// It leaves out what changes from build to build: the hashes of rustc and ThinLTO, and the index
+/// that Wasmtime puts before a function that has a name.
+///
+/// ```
+/// use codealign_core::names::readable;
+///
+/// assert_eq!(readable("_Z4funcPi"), "func(int*)");
+/// assert_eq!(readable("wasm[0]::function[7]::_ZN3app4main17h0123456789abcdefE"), "app::main");
+/// assert_eq!(readable("wasm[0]::function[7]"), "wasm[0]::function[7]");
+/// ```
+pub fn readable(symbol: &str) -> Cow<'_, str> {
+    let own = undecorated(symbol);
+    let own = own.split_once(".llvm.").map_or(own, |(own, _)| own);
+    let rust = || rustc_demangle::try_demangle(own).ok().map(|name| format!("{name:#}"));
+    // The C++ demangler would read a short C name, such as `f`, as a type.
+    let cpp =
+        || cpp_demangle::Symbol::new(own).ok().filter(|_| own.contains("_Z"))?.demangle().ok();
+    rust().or_else(cpp).map_or_else(|| without_hash(own).into(), Cow::Owned)
+}
+
+/// Each way that a user may write the function: its symbol, its readable name, and that name
+/// without its parameters.
+pub fn spellings(symbol: &str) -> impl Iterator<Item = Cow<'_, str>> {
+    let demangled = std::iter::once_with(|| {
+        let name = readable(symbol);
+        let short = name.split_once('(').map(|(short, _)| short.to_owned().into());
+        [Some(name), short].into_iter().flatten()
+    });
+    [symbol, undecorated(symbol)].map(Cow::Borrowed).into_iter().chain(demangled.flatten())
+}
+
+/// Whether `symbol` holds a name, and is not only a number or an address that stands for one.
+pub fn is_named(symbol: &str) -> bool {
+    let is_made_up = symbol.is_empty() || symbol.starts_with('[') || symbol.starts_with(".Lfn");
+    !is_made_up && WasmSymbol::parse(symbol).is_none_or(|wasm| wasm.name.is_some())
+}
+
+/// Whether `symbol` is that of one of Wasmtime's trampolines, which are told apart only by number.
+pub fn is_numbered_glue(symbol: &str) -> bool {
+    let kinds = ["wasm[", "signatures[", "component-trampolines[", "component-resource-drop"];
+    kinds.iter().any(|kind| symbol.starts_with(kind)) && WasmSymbol::parse(symbol).is_none()
+}
+
+/// `symbol` without the `%` of CLIF text, or Wasmtime's index.
+pub fn undecorated(symbol: &str) -> &str {
+    WasmSymbol::parse(symbol).and_then(|wasm| wasm.name).unwrap_or(symbol.trim_start_matches('%'))
+}
+
+/// A linker that demangles Rust's names leaves the hash as their last part.
+fn without_hash(name: &str) -> &str {
+    let is_hash = |hash: &str| hash.len() == 16 && hash.bytes().all(|it| it.is_ascii_hexdigit());
+    name.rsplit_once("::h").filter(|(_, hash)| is_hash(hash)).map_or(name, |(path, _)| path)
+}
+
+/// Wasmtime's symbol for a function that the Wasm defines: `wasm[M]::function[F]::name`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct WasmSymbol<'a> {
+    /// The index of its core module.
+    pub module: usize,
+    /// Its index in that module.
+    pub function: u32,
+    /// Its name. Wasmtime cuts this at 96 characters, and puts `?` for spaces.
+    pub name: Option<&'a str>,
+}
+
+impl<'a> WasmSymbol<'a> {
+    /// `None` for any other symbol, such as that of a trampoline.
+    pub fn parse(symbol: &'a str) -> Option<Self> {
+        let (module, rest) = symbol.strip_prefix("wasm[")?.split_once("]::function[")?;
+        let (function, rest) = rest.split_once(']')?;
+        let name = rest.strip_prefix("::").filter(|name| !name.is_empty());
+        Some(Self { module: module.parse().ok()?, function: function.parse().ok()?, name })
+    }
+}
+
+impl std::fmt::Display for WasmSymbol<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "wasm[{}]::function[{}]", self.module, self.function)?;
+        self.name.map_or(Ok(()), |name| write!(f, "::{name}"))
+    }
+}
