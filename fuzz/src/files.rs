@@ -25,16 +25,23 @@ pub fn binaries(data: &[u8]) {
 /// Any bytes are refused, or are a profile that is written as it is read. Chance would never get
 /// past the checksum, so they are also tried as the records of a file whose header is right.
 pub fn profiles(data: &[u8]) {
-    use codealign_core::ProfileHeader as Header;
-    let words = data.as_chunks::<8>().0.iter().skip(Header::WORDS).copied().map(u64::from_le_bytes);
-    let checksum = words.clone().fold(0, |sum: u64, word| {
-        (sum.rotate_left(Header::ROTATION) ^ word).wrapping_mul(Header::FACTOR)
-    });
-    let header = [Header::MAGIC, Header::VERSION, words.len() as u64, checksum];
-    let sealed: Vec<_> = header.into_iter().chain(words).flat_map(u64::to_le_bytes).collect();
-    for profile in [data, &sealed].map(Profile::from_bytes).into_iter().flatten() {
-        let again = Profile::from_bytes(&profile.to_bytes()).expect("what is written can be read");
-        assert!(again.functions().eq(profile.functions()));
+    use codealign_core::profile::stir;
+    let body: Vec<_> =
+        data.as_chunks::<8>().0.iter().skip(6).copied().map(u64::from_le_bytes).collect();
+    let sum = |words: &[u64]| words.iter().copied().fold(0, stir);
+    let (magic, len) = (u64::from_le_bytes(*b"\x89caprof\n"), body.len() as u64);
+    let keys = data.get(16).map_or(0, |&it| u64::from(it).min(len));
+    let second = [magic, 2, keys, len - keys];
+    let sealed =
+        [vec![magic, 1, len, sum(&body)], [&second[..], &[sum(&second), sum(&body)]].concat()].map(
+            |header| Vec::from_iter(header.iter().chain(&body).flat_map(|word| word.to_le_bytes())),
+        );
+    for profile in [data, &sealed[0], &sealed[1]].map(Profile::from_bytes).into_iter().flatten() {
+        assert_eq!(
+            Profile::from_bytes(&profile.to_bytes()).expect("what is written can be read"),
+            profile
+        );
+        profile.summary();
     }
 }
 

@@ -2,6 +2,7 @@
 
 use crate::policy::{self, ARCHES};
 use arbitrary::{Result, Unstructured};
+use codealign_core::front_end::*;
 use codealign_core::target::CounterAt;
 use codealign_core::*;
 
@@ -46,13 +47,13 @@ fn try_lifters(mut data: Unstructured) -> Result<()> {
                     ..Request::new(Boundary::covering(16))
                 },
             )),
-            7 => code.spans.push(Span {
+            7 => code.data.push(Data {
                 range: at..other,
                 kind: *data.choose(&[
-                    SpanKind::Constants,
-                    SpanKind::Table,
-                    SpanKind::Opaque,
-                    SpanKind::Padding,
+                    DataKind::Constants,
+                    DataKind::Table,
+                    DataKind::Opaque,
+                    DataKind::Padding,
                 ])?,
             }),
             _ => code.bytes.get_mut(at as usize).into_iter().for_each(|byte| *byte = other as u8),
@@ -65,7 +66,7 @@ fn try_lifters(mut data: Unstructured) -> Result<()> {
     if aligner.align(&cfg, &rules.expect("the flags are valid"), Start::At(4)).is_ok() {
         aligner.report(Detail::Blocks);
     }
-    aligner.survey(&cfg, Detail::Blocks);
+    Surveyor::default().survey(&cfg, Detail::Blocks);
     Ok(())
 }
 
@@ -83,6 +84,8 @@ fn try_pass(mut data: Unstructured) -> Result<()> {
     let start = if is_hidden { Start::Hidden } else { Start::At(offset) };
     let (spacer, profiling) = (data.int_in_range(0..=1)? * 20, data.int_in_range(0..=3)?);
     let (cfg, mut aligner) = (function(&mut data, arch)?, Aligner::default());
+    // The counts are often those of another function of that name, which pairs what it can.
+    let older = if data.arbitrary()? { function(&mut data, arch)? } else { cfg.clone() };
     let code = &cfg.source;
     let space =
         |openings: &[Opening]| Some(Spacer { position: openings.first()?.position, bytes: spacer });
@@ -93,7 +96,7 @@ fn try_pass(mut data: Unstructured) -> Result<()> {
     };
     let extras = Extras {
         name: "f",
-        profile_name: Some("f"),
+        identity: Some(profile::Identity { name: Some("f"), ..Default::default() }),
         counters: Some(&count),
         spacing: Some(&space),
         ..Extras::default()
@@ -102,13 +105,13 @@ fn try_pass(mut data: Unstructured) -> Result<()> {
         let counting =
             policy.clone().counting().resolve(arch, OptLevel::Speed).expect("the flags are valid");
         aligner
-            .align_with(&cfg, &counting, start, extras)
+            .align_with(&older, &counting, start, extras)
             .unwrap_or_else(|error| panic!("{flags}, counting: {error}"));
         aligner.report(Detail::Blocks);
         let (key, mut profile) = (key.take().expect("it counts"), Profile::default());
         let counts = (0..key.counters)
             .map(|_| Ok(data.arbitrary::<u64>()?.unbounded_shr(data.int_in_range(0..=90)?)));
-        profile.add(&key, counts.collect::<Result<Vec<_>>>()?);
+        profile.add(&key, counts.collect::<Result<Vec<_>>>()?).expect("there is memory");
         policy = policy.with_profile(profile);
     }
     let rules = policy.resolve(arch, OptLevel::Speed).expect("the flags are valid");
@@ -152,7 +155,7 @@ fn try_pass(mut data: Unstructured) -> Result<()> {
             && (is_entangled
                 || !is_alone
                 || found.offset == 0
-                || !code.spans.is_empty()
+                || !code.data.is_empty()
                 || !code.whole.is_empty());
         assert!(
             had_no_room || matches!(reason, Reason::Weighed | Reason::Cold),

@@ -3,7 +3,8 @@
 use crate::relayout::Workshop;
 use crate::{Section, Subject, demangle, realign};
 use anyhow::Result;
-use codealign_core::{Cause, Detail, FunctionReport, Policy, Report, Rules, SpanKind, Totals};
+use codealign_core::front_end::DataKind;
+use codealign_core::{Cause, Detail, FunctionReport, Policy, Report, Rules, Totals};
 use foldhash::{HashMap, HashMapExt};
 use rayon::prelude::*;
 use serde::Serialize;
@@ -52,8 +53,8 @@ impl Account {
         account.data_bytes = function
             .data
             .iter()
-            .filter(|span| span.kind != SpanKind::Opaque)
-            .map(|span| span.range.len() as u64)
+            .filter(|data| data.kind != DataKind::Opaque)
+            .map(|data| data.range.len() as u64)
             .sum();
         let rest = account.totals.text_bytes - account.totals.padding_bytes - account.data_bytes;
         *if function.skipped.is_some() {
@@ -169,7 +170,7 @@ pub struct WhatIf {
 
 /// The survey of some files.
 pub struct Audit<'a> {
-    subjects: &'a [Subject],
+    pub(crate) subjects: &'a [Subject],
     /// Each section, with its functions that pass the filter.
     pub sections: Vec<(Section<'a>, Vec<FunctionReport>)>,
     is_filtered: bool,

@@ -1,7 +1,7 @@
 //! Where a profile's run spent itself, in the layout that was audited.
 
 use crate::{Audit, demangle};
-use codealign_core::{FunctionReport, Setting};
+use codealign_core::{FunctionReport, Loss, Setting};
 use serde::Serialize;
 use std::cmp::Reverse;
 
@@ -14,6 +14,10 @@ pub struct Heat {
     pub hot_crossings: Vec<HotSpot>,
     /// The padding that ran, by how often.
     pub hot_padding: Vec<HotSpot>,
+    /// The share of the profile's counts that found their branch.
+    pub profile_coverage: f64,
+    /// The functions of the profile whose counts did not.
+    pub lost_functions: Vec<Loss>,
 }
 
 /// A function that ran.
@@ -21,7 +25,8 @@ pub struct Heat {
 pub struct HotFunction {
     /// Its name, demangled.
     pub function: String,
-    /// Its share of all the bytes of code that ran, which stands for its share of the time.
+    /// Its share of all the bytes of code that ran, which stands for its share of the time. The
+    /// shares add up to the profile's coverage.
     pub percent: f64,
     /// How often it was entered.
     pub calls: u64,
@@ -46,13 +51,19 @@ pub struct HotSpot {
 }
 
 impl Audit<'_> {
-    /// The `top` of each list; `None` if no function has counts.
+    /// The `top` of each list; `None` with no profile.
     pub fn heat(&self, top: usize) -> Option<Heat> {
         let mut counted: Vec<_> = self
             .functions()
             .filter_map(|(_, function)| Some((function, function.counts?)))
             .collect();
-        let all = counted.iter().map(|(_, counts)| counts.bytes_run as f64).reduce(|a, b| a + b)?;
+        let all: f64 = counted.iter().map(|(_, counts)| counts.bytes_run as f64).sum();
+        let coverages = || self.subjects.iter().filter_map(|it| Some(&it.report()?.coverage));
+        let profile_coverage =
+            coverages().filter_map(|it| Some(it.profile()?.profile_coverage)).reduce(f64::min)?;
+        let mut lost_functions: Vec<_> = coverages().flat_map(|it| it.losses()).collect();
+        lost_functions.sort_by(|a, b| b.percent.total_cmp(&a.percent));
+        lost_functions.truncate(top);
         counted.retain(|(_, counts)| counts.bytes_run > 0);
         counted.sort_by_key(|(_, counts)| Reverse(counts.bytes_run));
         let ranked = |spots: &dyn Fn(&FunctionReport) -> Vec<HotSpot>| {
@@ -74,11 +85,13 @@ impl Audit<'_> {
         };
         let hot_functions = counted.iter().take(top).map(|(function, counts)| HotFunction {
             function: demangle(&function.name),
-            percent: 100.0 * counts.bytes_run as f64 / all,
+            percent: 100.0 * profile_coverage * counts.bytes_run as f64 / all,
             calls: counts.calls,
             taken_branches: counts.taken_branches,
         });
         Some(Heat {
+            profile_coverage,
+            lost_functions,
             hot_functions: hot_functions.collect(),
             hot_crossings: ranked(&|function| {
                 let crossings = function

@@ -1,9 +1,10 @@
 //! Disassembly with labels in place of addresses, and each pad folded into one line.
 
 use anyhow::{Context, Result};
+use codealign_core::front_end::DataKind;
 use codealign_core::names;
 use codealign_core::target::{Decoder, Flow, Inst, word_at};
-use codealign_core::{Arch, Change, FunctionReport, Pad, Reason, SpanKind};
+use codealign_core::{Arch, Change, FunctionReport, Pad, Reason};
 use iced_x86::Formatter;
 use object::{
     Object, ObjectSection, ObjectSymbol, RelocationFlags, RelocationTarget, SectionKind, elf,
@@ -26,7 +27,7 @@ pub struct Line {
 pub enum Item {
     /// A place that something names.
     Label(String),
-    /// An instruction or a piece of data.
+    /// An instruction or a fragment of data.
     Text(String),
     /// Padding.
     Pad(Pad),
@@ -124,12 +125,12 @@ impl<'a> Text<'a> {
     /// Lists `function`.
     pub fn list(&self, function: &FunctionReport) -> Vec<Line> {
         let bytes = self.bytes_of(function);
-        let pieces = split(self.arch, bytes, function);
+        let fragments = split(self.arch, bytes, function);
         let inside =
             |target: i64| u32::try_from(target).ok().filter(|&target| target < function.size);
-        let targets: BTreeSet<_> = pieces
+        let targets: BTreeSet<_> = fragments
             .iter()
-            .filter_map(|(range, piece)| inside(self.target(function, range, piece)?))
+            .filter_map(|(range, fragment)| inside(self.target(function, range, fragment)?))
             .collect();
         let labels: BTreeMap<_, _> = targets
             .into_iter()
@@ -137,11 +138,11 @@ impl<'a> Text<'a> {
             .map(|(offset, number)| (offset, format!(".L{number}")))
             .collect();
 
-        let mut lines = Vec::with_capacity(pieces.len() + labels.len());
+        let mut lines = Vec::with_capacity(fragments.len() + labels.len());
         let (mut x86_formatter, mut loops) = (x86_formatter(), function.loops.iter().peekable());
         let (mut decisions, mut edits) =
             (function.loop_decisions.iter().peekable(), function.edits.iter().peekable());
-        for (range, piece) in pieces {
+        for (range, fragment) in fragments {
             let here = labels
                 .range(range.clone())
                 .map(|(&at, label)| Line { range: at..at, item: Item::Label(label.clone()) });
@@ -165,19 +166,20 @@ impl<'a> Text<'a> {
                 });
             }
             let own = &bytes[range.start as usize..range.end as usize];
-            let place = self.target(function, &range, &piece).map(|target| match inside(target) {
-                Some(offset) => labels[&offset].clone(),
-                None => self.name_of(function.address.wrapping_add_signed(target)),
-            });
+            let place =
+                self.target(function, &range, &fragment).map(|target| match inside(target) {
+                    Some(offset) => labels[&offset].clone(),
+                    None => self.name_of(function.address.wrapping_add_signed(target)),
+                });
             let name = self.relocation(function, &range).map(names::readable);
             let symbol = name.as_deref();
-            let item = match piece {
-                Piece::Pad(pad) => Item::Pad(pad),
-                Piece::Entry(_) => Item::Text(format!(".long {}", place.unwrap_or_default())),
-                Piece::Data => Item::Text(
+            let item = match fragment {
+                Fragment::Pad(pad) => Item::Pad(pad),
+                Fragment::Entry(_) => Item::Text(format!(".long {}", place.unwrap_or_default())),
+                Fragment::Data => Item::Text(
                     symbol.map_or_else(|| data_text(own), |symbol| format!(".quad {symbol}")),
                 ),
-                Piece::Inst(inst) => {
+                Fragment::Inst(inst) => {
                     let text = disassemble(self.arch, own, &mut x86_formatter);
                     Item::Text(match (place.as_deref().or(symbol), inst.operand) {
                         (Some(name), Some(_)) => with_operand(self.arch, &text, inst, name),
@@ -197,15 +199,20 @@ impl<'a> Text<'a> {
         self.relocations.range(addresses).next().map(|(_, symbol)| *symbol)
     }
 
-    /// The offset that a piece names, unless a relocation overrides it.
-    fn target(&self, function: &FunctionReport, range: &Range<u32>, piece: &Piece) -> Option<i64> {
-        match piece {
-            Piece::Entry(target) => Some(*target),
-            Piece::Inst(inst) => inst
+    /// The offset that a fragment names, unless a relocation overrides it.
+    fn target(
+        &self,
+        function: &FunctionReport,
+        range: &Range<u32>,
+        fragment: &Fragment,
+    ) -> Option<i64> {
+        match fragment {
+            Fragment::Entry(target) => Some(*target),
+            Fragment::Inst(inst) => inst
                 .operand
                 .filter(|_| self.relocation(function, range).is_none())
                 .map(|operand| i64::from(range.start) + operand.distance),
-            Piece::Pad(_) | Piece::Data => None,
+            Fragment::Pad(_) | Fragment::Data => None,
         }
     }
 
@@ -247,7 +254,7 @@ pub fn relocations<'a>(
         .collect()
 }
 
-enum Piece {
+enum Fragment {
     Inst(Inst),
     Pad(Pad),
     /// A table entry, and its target.
@@ -255,28 +262,28 @@ enum Piece {
     Data,
 }
 
-fn split(arch: Arch, bytes: &[u8], function: &FunctionReport) -> Vec<(Range<u32>, Piece)> {
+fn split(arch: Arch, bytes: &[u8], function: &FunctionReport) -> Vec<(Range<u32>, Fragment)> {
     let mut decoder = Decoder::new(arch, bytes);
     let (mut pads, mut spans) = (function.pads.iter().peekable(), function.data.iter().peekable());
-    let (mut pieces, mut at, end) = (Vec::new(), 0, bytes.len() as u32);
+    let (mut fragments, mut at, end) = (Vec::new(), 0, bytes.len() as u32);
     while at < end {
         while spans.next_if(|span| span.range.end <= at).is_some() {}
-        let (len, piece) = if let Some(&pad) = pads.next_if(|pad| pad.offset <= at) {
-            (pad.len, Piece::Pad(pad))
+        let (len, fragment) = if let Some(&pad) = pads.next_if(|pad| pad.offset <= at) {
+            (pad.len, Fragment::Pad(pad))
         } else if let Some(span) = spans.peek().filter(|span| span.range.start <= at) {
-            match word_at(bytes, at).filter(|_| span.kind == SpanKind::Table) {
+            match word_at(bytes, at).filter(|_| span.kind == DataKind::Table) {
                 Some(entry) => {
-                    (4, Piece::Entry(i64::from(span.range.start) + i64::from(entry as i32)))
+                    (4, Fragment::Entry(i64::from(span.range.start) + i64::from(entry as i32)))
                 }
-                None => ((span.range.end - at).min(8), Piece::Data),
+                None => ((span.range.end - at).min(8), Fragment::Data),
             }
         } else {
-            decoder.decode(at).map_or((1, Piece::Data), |inst| (inst.len, Piece::Inst(inst)))
+            decoder.decode(at).map_or((1, Fragment::Data), |inst| (inst.len, Fragment::Inst(inst)))
         };
-        pieces.push((at..(at + len).min(end), piece));
+        fragments.push((at..(at + len).min(end), fragment));
         at += len;
     }
-    pieces
+    fragments
 }
 
 fn data_text(bytes: &[u8]) -> String {

@@ -1,15 +1,16 @@
 //! Runs the pipeline over a whole section of a binary. `--what-if` and `realign` both use
 //! this, so that the one predicts the other to the byte.
 
-use crate::extents::Piece;
+use crate::extents::Stretch;
 use crate::lift::Lifter;
 use crate::section::Section;
 use crate::units::Unit;
+use codealign_core::front_end::DataKind;
 use codealign_core::names::WasmSymbol;
 use codealign_core::target::Decoder;
 use codealign_core::{
     Aligner, Boundary, Detail, Fill, FunctionReport, Host, OffsetMap, Request, Rules, Setting,
-    SpanKind, Start, Totals,
+    Start, Totals,
 };
 use std::ops::Range;
 
@@ -37,6 +38,7 @@ pub(crate) struct Relayout {
 #[derive(Default)]
 pub(crate) struct Workshop {
     aligner: Aligner,
+    surveyor: codealign_core::front_end::Surveyor,
     lifter: Lifter,
 }
 
@@ -51,9 +53,9 @@ impl Workshop {
             let doubt = self.realign(section, &unit, rules, &mut out).err().map(|reason| {
                 self.move_whole(section, &unit, rules.fill().unwrap_or(Fill::Nop), &mut out);
                 let name = section
-                    .pieces
-                    .get(unit.pieces.start)
-                    .map_or_else(|| section.name.clone(), |piece| section.name_of(piece));
+                    .stretches
+                    .get(unit.stretches.start)
+                    .map_or_else(|| section.name.clone(), |stretch| section.name_of(stretch));
                 (name, reason)
             });
             if writes {
@@ -90,7 +92,7 @@ impl Workshop {
             if tail > 0 {
                 // Not the section's own alignment, which a block may have raised since.
                 let boundary = Boundary::covering(16.max(tail + 1)).min(section.alignment);
-                out.pad(section, Fill::Nop, boundary.gap(out.size as u32));
+                out.pad(section, Fill::Nop, boundary.padding_at(out.size as u32));
             }
         }
         out
@@ -106,17 +108,17 @@ impl Workshop {
         if let Some(doubt) = unit.doubt {
             return Err(doubt.into());
         }
-        let piece = &section.pieces[unit.pieces.start];
-        let rules = &*rules.for_function(&piece.extent.name);
-        section.lift(piece, &mut self.lifter).map_err(|error| error.to_string())?;
+        let stretch = &section.stretches[unit.stretches.start];
+        let rules = &*rules.for_function(&stretch.extent.name);
+        section.lift(stretch, &mut self.lifter).map_err(|error| error.to_string())?;
         self.lifter.keep_found_alignments(rules);
         let (kept, requests) = (
-            section.kept_alignment(unit.pieces.start, rules),
+            section.kept_alignment(unit.stretches.start, rules),
             &mut self.lifter.cfg.source.requests,
         );
         requests.insert(requests.partition_point(|&(at, _)| at == 0), (0, Request::new(kept)));
         if section.is_wasmtimes {
-            return self.realign_for_wasmtime(piece, rules, out);
+            return self.realign_for_wasmtime(stretch, rules, out);
         } else if section.hazards.is_some() && self.lifter.has_orphans {
             return Err("it holds bytes that nothing is seen to reach".into());
         }
@@ -135,7 +137,7 @@ impl Workshop {
     /// Wasmtime hides each function's offset, and puts those of the Wasm on a boundary of its own.
     fn realign_for_wasmtime(
         &mut self,
-        piece: &Piece,
+        stretch: &Stretch,
         rules: &Rules,
         out: &mut Relayout,
     ) -> Result<(), String> {
@@ -143,15 +145,15 @@ impl Workshop {
         code.requests.retain(|&(at, _)| at > 0);
         // Cranelift's constants need this much.
         let has_constants =
-            self.lifter.cfg.blocks().iter().any(|it| it.data == Some(SpanKind::Constants));
+            self.lifter.cfg.blocks().iter().any(|it| it.data == Some(DataKind::Constants));
         self.lifter.cfg.source.alignment = Boundary::covering(if has_constants { 16 } else { 1 });
         let aligned = self
             .aligner
             .align(&self.lifter.cfg, rules, Start::Hidden)
             .map_err(|error| error.to_string())?;
-        let is_wasm = WasmSymbol::parse(&piece.extent.name).is_some();
+        let is_wasm = WasmSymbol::parse(&stretch.extent.name).is_some();
         let floor = if is_wasm { Host::WASMTIME.floor } else { Boundary::NONE };
-        let gap = aligned.alignment.max(floor).gap(out.size as u32);
+        let gap = aligned.alignment.max(floor).padding_at(out.size as u32);
         let address = out.size + u64::from(gap);
         out.count(&FunctionReport { address, gap, ..self.aligner.report(Detail::Pads) });
         Ok(())
@@ -163,24 +165,24 @@ impl Workshop {
         out.pad(
             section,
             fill,
-            section.alignment.gap((out.size as u32).wrapping_sub(unit.range.start)),
+            section.alignment.padding_at((out.size as u32).wrapping_sub(unit.range.start)),
         );
         out.bytes
             .extend_from_slice(&section.bytes[unit.range.start as usize..unit.range.end as usize]);
         let end = out.size + unit.range.len() as u64;
         let start = out.size;
-        for piece in &section.pieces[unit.pieces.clone()] {
-            let is_lifted = piece.is_function && section.lift(piece, &mut self.lifter).is_ok();
+        for stretch in &section.stretches[unit.stretches.clone()] {
+            let is_lifted = stretch.is_function && section.lift(stretch, &mut self.lifter).is_ok();
             let report = if is_lifted {
-                self.aligner.survey(&self.lifter.cfg, Detail::Pads)
+                self.surveyor.survey(&self.lifter.cfg, Detail::Pads)
             } else {
                 FunctionReport::default()
             };
-            let offset = start + piece.extent.range.start as u64 - u64::from(unit.range.start);
+            let offset = start + stretch.extent.range.start as u64 - u64::from(unit.range.start);
             out.count(&FunctionReport {
                 address: section.address + offset,
                 gap: (offset - out.size) as u32,
-                size: piece.extent.range.len() as u32,
+                size: stretch.extent.range.len() as u32,
                 ..report
             });
         }

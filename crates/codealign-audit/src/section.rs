@@ -1,6 +1,6 @@
 //! One executable section, divided into functions, and their survey.
 
-use crate::extents::{self, Extent, Piece, Search, is_executable, within};
+use crate::extents::{self, Extent, Search, Stretch, is_executable, within};
 use crate::fillers::Sites;
 use crate::habits::{Endings, Habits};
 use crate::hazards::{self, Hazards};
@@ -9,8 +9,9 @@ use crate::listing::Text;
 use crate::prefixes;
 use crate::subject::arch_of;
 use anyhow::{Context, Result, ensure};
+use codealign_core::front_end::Surveyor;
 use codealign_core::{
-    Aligner, Arch, Boundary, Detail, Error, Fill, FunctionReport, MAX_OUTPUT_BYTES, Report, Totals,
+    Arch, Boundary, Detail, Error, Fill, FunctionReport, MAX_OUTPUT_BYTES, Report, Totals,
 };
 use object::{Object, ObjectKind, ObjectSection, SectionIndex};
 use rayon::prelude::*;
@@ -41,7 +42,7 @@ pub struct Section<'a> {
     /// The offsets of relocated fields, and the symbol of each.
     pub(crate) relocations: Vec<(u32, &'a str)>,
     /// Disjoint and ascending. Between them is only padding.
-    pub(crate) pieces: Vec<Piece<'a>>,
+    pub(crate) stretches: Vec<Stretch<'a>>,
     /// For an Alpha object, what stands in the way of moving its code.
     pub(crate) hazards: Option<Hazards>,
     /// The pass's own account, if the code was compiled here.
@@ -119,7 +120,7 @@ impl<'a> Section<'a> {
                 alignment: Boundary::covering(section.align().try_into().unwrap_or(u32::MAX))
                     .max(arch.instruction_boundary()),
                 relocations,
-                pieces: if is_stubs {
+                stretches: if is_stubs {
                     one_piece(bytes)
                 } else {
                     extents::divide(arch, bytes, extents)
@@ -131,8 +132,8 @@ impl<'a> Section<'a> {
         sections.iter_mut().for_each(|it| it.habits.is_hardened = endings.are_hardened());
         if arch == Arch::Alpha && file.kind() == ObjectKind::Relocatable {
             let texts =
-                sections.iter().map(|Self { index, name, bytes, alignment, pieces, .. }| {
-                    hazards::Text { index: *index, name, bytes, alignment: *alignment, pieces }
+                sections.iter().map(|Self { index, name, bytes, alignment, stretches, .. }| {
+                    hazards::Text { index: *index, name, bytes, alignment: *alignment, stretches }
                 });
             let found = Hazards::find(file, &texts.collect::<Vec<_>>());
             sections
@@ -162,7 +163,7 @@ impl<'a> Section<'a> {
                 bytes,
                 alignment: Boundary::NONE,
                 relocations: Vec::new(),
-                pieces: one_piece(bytes),
+                stretches: one_piece(bytes),
                 hazards: None,
                 report: None,
             })
@@ -185,7 +186,9 @@ impl<'a> Section<'a> {
             .and_then(|report| report.functions.last())
             .map(|last| last.address + u64::from(last.size));
         self.size()
-            - end.unwrap_or(self.pieces.last().map_or(0, |piece| piece.extent.range.end as u64))
+            - end.unwrap_or(
+                self.stretches.last().map_or(0, |stretch| stretch.extent.range.end as u64),
+            )
     }
 
     /// Describes each function, on all cores. Bytes that we cannot explain are reported as a
@@ -195,37 +198,37 @@ impl<'a> Section<'a> {
             progress(self.size());
             return report.functions.clone();
         }
-        let survey = |(aligner, lifter): &mut (Aligner, Lifter), piece: &Piece| {
+        let survey = |(surveyor, lifter): &mut (Surveyor, Lifter), stretch: &Stretch| {
             lifter.is_only_reading = true;
-            let lifted = if piece.is_function {
-                self.lift(piece, lifter).map_err(|error| error.to_string())
+            let lifted = if stretch.is_function {
+                self.lift(stretch, lifter).map_err(|error| error.to_string())
             } else {
                 Err("no function covers it".into())
             };
             let report = match lifted {
-                Ok(()) => aligner.survey(&lifter.cfg, detail),
+                Ok(()) => surveyor.survey(&lifter.cfg, detail),
                 Err(reason) => FunctionReport {
-                    size: piece.extent.range.len() as u32,
+                    size: stretch.extent.range.len() as u32,
                     skipped: Some(reason).filter(|_| !self.is_stubs),
                     ..FunctionReport::default()
                 },
             };
             FunctionReport {
-                name: self.name_of(piece),
-                address: self.address + piece.extent.range.start as u64,
-                gap: piece.gap,
+                name: self.name_of(stretch),
+                address: self.address + stretch.extent.range.start as u64,
+                gap: stretch.gap,
                 ..report
             }
         };
         const STEP: usize = 256;
-        let counted = |workshop: &mut _, (index, piece): (usize, &Piece)| {
+        let counted = |workshop: &mut _, (index, stretch): (usize, &Stretch)| {
             if index % STEP == 0 {
-                let step = &self.pieces[index..self.pieces.len().min(index + STEP)];
+                let step = &self.stretches[index..self.stretches.len().min(index + STEP)];
                 progress(step.iter().map(|it| it.range().len() as u64 + u64::from(it.gap)).sum());
             }
-            survey(workshop, piece)
+            survey(workshop, stretch)
         };
-        self.pieces
+        self.stretches
             .par_iter()
             .enumerate()
             .with_min_len(STEP)
@@ -255,18 +258,18 @@ impl<'a> Section<'a> {
         Text::new(self.arch, self.address, self.bytes, &self.relocations, functions)
     }
 
-    pub(crate) fn name_of(&self, piece: &Piece) -> String {
-        let address = self.address + piece.extent.range.start as u64;
-        match (&*piece.extent.name, piece.is_function) {
+    pub(crate) fn name_of(&self, stretch: &Stretch) -> String {
+        let address = self.address + stretch.extent.range.start as u64;
+        match (&*stretch.extent.name, stretch.is_function) {
             ("", true) => format!("[function at {address:#x}]"),
             ("", false) => format!("[{} at {address:#x}]", self.name),
             (name, _) => name.to_owned(),
         }
     }
 
-    /// Makes `piece` the function that `lifter` has in hand.
-    pub(crate) fn lift(&self, piece: &Piece, lifter: &mut Lifter) -> Result<(), Error> {
-        let (range, code) = (piece.extent.range.clone(), &mut lifter.cfg.source);
+    /// Makes `stretch` the function that `lifter` has in hand.
+    pub(crate) fn lift(&self, stretch: &Stretch, lifter: &mut Lifter) -> Result<(), Error> {
+        let (range, code) = (stretch.extent.range.clone(), &mut lifter.cfg.source);
         let (start, end) = (range.start as u32, range.end as u32);
         code.clear();
         code.arch = self.arch;
@@ -298,9 +301,9 @@ impl<'a> Section<'a> {
         }
         lifter.lift(Place {
             address: self.address + u64::from(start),
-            gap: piece.gap,
+            gap: stretch.gap,
             limit: self.alignment,
-            is_sized: piece.extent.is_sized,
+            is_sized: stretch.extent.is_sized,
             habits: self.habits,
         })
     }
@@ -313,8 +316,8 @@ fn holds_stubs(name: &str) -> bool {
             .contains(&name)
 }
 
-fn one_piece(bytes: &[u8]) -> Vec<Piece<'static>> {
-    vec![Piece { extent: Extent::unnamed(0..bytes.len()), is_function: false, gap: 0 }]
+fn one_piece(bytes: &[u8]) -> Vec<Stretch<'static>> {
+    vec![Stretch { extent: Extent::unnamed(0..bytes.len()), is_function: false, gap: 0 }]
 }
 
 /// Adds the functions that nothing lists to those of the section at `address`.

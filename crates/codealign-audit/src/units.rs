@@ -4,10 +4,10 @@ use crate::section::Section;
 use codealign_core::{Boundary, Rules, Setting};
 use std::ops::Range;
 
-/// A function that can be re-padded, or a run of pieces that must move as they are.
+/// A function that can be re-padded, or a run of stretches that must move as they are.
 pub(crate) struct Unit {
-    /// Indices of the section's pieces.
-    pub pieces: Range<usize>,
+    /// Indices of the section's stretches.
+    pub stretches: Range<usize>,
     /// Its bytes.
     pub range: Range<u32>,
     /// Why it must move whole, if it must.
@@ -15,13 +15,13 @@ pub(crate) struct Unit {
 }
 
 impl Section<'_> {
-    /// Its pieces, with those that a hold touches joined.
+    /// Its stretches, with those that a hold touches joined.
     pub(crate) fn units(&self) -> Vec<Unit> {
-        let first_from = |offset| self.pieces.partition_point(|piece| piece.range().start < offset);
-        let pieces = self
-            .pieces
-            .iter()
-            .map(|piece| (piece.range(), (!piece.is_function).then_some("no function covers it")));
+        let first_from =
+            |offset| self.stretches.partition_point(|stretch| stretch.range().start < offset);
+        let stretches = self.stretches.iter().map(|stretch| {
+            (stretch.range(), (!stretch.is_function).then_some("no function covers it"))
+        });
         let holds = self.hazards.iter().flat_map(|hazards| &hazards.holds);
         // A hold may start or end a byte into a word.
         let holds = holds.map(|hold| {
@@ -30,32 +30,33 @@ impl Section<'_> {
                 Some(hold.reason),
             )
         });
-        let mut parts: Vec<_> = pieces.chain(holds).collect();
+        let mut parts: Vec<_> = stretches.chain(holds).collect();
         parts.sort_by_key(|(range, _)| range.start);
-        let mut units: Vec<Unit> = Vec::with_capacity(self.pieces.len());
+        let mut units: Vec<Unit> = Vec::with_capacity(self.stretches.len());
         for (range, doubt) in parts {
             match units.last_mut().filter(|last| range.start < last.range.end) {
                 Some(last) => {
                     last.range.end = last.range.end.max(range.end);
                     last.doubt = last.doubt.or(doubt);
                 }
-                None => units.push(Unit { pieces: 0..0, range, doubt }),
+                None => units.push(Unit { stretches: 0..0, range, doubt }),
             }
         }
         for unit in &mut units {
-            unit.pieces = first_from(unit.range.start)..first_from(unit.range.end);
+            unit.stretches = first_from(unit.range.start)..first_from(unit.range.end);
         }
         units
     }
 
     /// The boundary that a function of an object which can be rewritten stays on under `rules`.
-    pub(crate) fn kept_alignment(&self, piece: usize, rules: &Rules) -> Boundary {
+    pub(crate) fn kept_alignment(&self, stretch: usize, rules: &Rules) -> Boundary {
         match &self.hazards {
             None => Boundary::NONE,
             Some(_) if rules.keeps_found(Setting::Functions) => {
-                Boundary::of_address(self.pieces[piece].range().start.into()).min(self.alignment)
+                Boundary::of_address(self.stretches[stretch].range().start.into())
+                    .min(self.alignment)
             }
-            Some(hazards) => hazards.asked[piece],
+            Some(hazards) => hazards.asked[stretch],
         }
     }
 }

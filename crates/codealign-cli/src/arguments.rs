@@ -2,7 +2,7 @@
 //! so the library picks them out first.
 
 use crate::commands::Command;
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::{CommandFactory, Parser, ValueEnum};
 use clap_lex::OsStrExt;
 use codealign::{HostFlags, Policy, PolicyError};
@@ -135,6 +135,39 @@ impl FilterOption {
     }
 }
 
+pub fn percentage(text: &str) -> Result<f64, &'static str> {
+    let value = text.trim_end_matches('%').parse().ok();
+    value.filter(|value| (0.0..=100.0).contains(value)).ok_or("give a number from 0 to 100")
+}
+
+/// The `--min-profile-coverage` option.
+#[derive(clap::Args)]
+pub struct CoverageGate {
+    /// Exit 1 if less than this percentage of the profile's counts find their branch
+    #[arg(long, value_name = "PCT", value_parser = percentage)]
+    min_profile_coverage: Option<f64>,
+}
+
+impl CoverageGate {
+    /// Whether `profile` passes. If not, says so.
+    pub fn passes(&self, profile: Option<codealign::ProfileTotals>) -> Result<bool> {
+        let Some(least) = self.min_profile_coverage else { return Ok(true) };
+        let percent = 100.0
+            * profile
+                .context(
+                    "--min-profile-coverage examined nothing: it needs a program and -fprofile-use",
+                )?
+                .profile_coverage;
+        if percent < least {
+            crate::output::error(&format!(
+                "the profile's coverage is {:.1}%, under the limit of {least}%",
+                (percent * 10.0).floor() / 10.0
+            ));
+        }
+        Ok(percent >= least)
+    }
+}
+
 /// The `--top` option.
 #[derive(clap::Args)]
 pub struct TopOption {
@@ -194,7 +227,9 @@ impl Cli {
             }
         }
         rest.extend(args);
-        Ok((Self::parse_from(rest), policy))
+        let cli = Self::parse_from(rest);
+        policy.read_profiles()?;
+        Ok((cli, policy))
     }
 }
 

@@ -2,6 +2,11 @@
 
 use std::fmt;
 
+/// The size of an instruction cache line, for counting crossings.
+pub const CACHE_LINE: u32 = 64;
+/// Past this size one more line hardly matters to a loop.
+pub(crate) const LARGEST_COUNTED_LOOP: u32 = 4 * CACHE_LINE;
+
 /// A power-of-two alignment of 1 to 4096 bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Boundary {
@@ -43,13 +48,13 @@ impl Boundary {
     }
 
     /// Bytes from `offset` to the next boundary; zero when on one.
-    pub const fn gap(self, offset: u32) -> u32 {
+    pub const fn padding_at(self, offset: u32) -> u32 {
         offset.wrapping_neg() & (self.bytes() - 1)
     }
 
     /// Whether `address` lies on this boundary.
     pub const fn holds(self, address: u64) -> bool {
-        self.gap(address as u32) == 0
+        self.padding_at(address as u32) == 0
     }
 }
 

@@ -1,7 +1,11 @@
 //! Assembles a function from instructions and labels, for compilers that have both.
 
-use crate::target::Decoder;
-use crate::{Arch, Boundary, Cfg, Code, Error, Extent, Mobility, Request, Span, SpanKind};
+use crate::boundary::Boundary;
+use crate::cfg::Cfg;
+use crate::code::{Code, Data, DataKind, Mobility};
+use crate::error::Error;
+use crate::request::{Extent, Request};
+use crate::target::{Arch, Decoder};
 use std::ops::Range;
 
 /// A place in a function that a [`Builder`] is assembling.
@@ -104,20 +108,20 @@ impl Builder {
             self.uses.push((self.offset(), Use::TableEntry { table }, target));
             self.code(&[0; 4]);
         }
-        self.code.spans.push(Span { range: table..self.offset(), kind: SpanKind::Table });
+        self.code.data.push(Data { range: table..self.offset(), kind: DataKind::Table });
     }
 
     /// Adds constants named `label`, on a boundary of at most 64 bytes. Control must not
     /// fall into them.
     pub fn constants(&mut self, label: Label, bytes: &[u8], boundary: Boundary) {
         let start = self.offset();
-        let aligned = start + boundary.gap(start);
+        let aligned = start + boundary.padding_at(start);
         self.code.bytes.resize(aligned as usize, 0);
         self.bind(label);
         self.code(bytes);
-        let end = self.offset() + self.code.arch.instruction_boundary().gap(self.offset());
+        let end = self.offset() + self.code.arch.instruction_boundary().padding_at(self.offset());
         self.code.bytes.resize(end as usize, 0);
-        self.code.spans.push(Span { range: start..end, kind: SpanKind::Constants });
+        self.code.data.push(Data { range: start..end, kind: DataKind::Constants });
         self.code.alignment = self.code.alignment.max(boundary);
     }
 

@@ -1,13 +1,12 @@
 //! A function as its host states it: the bytes, and the facts that decoding cannot recover. The
 //! checker believes these and nothing else. All offsets are source offsets.
 
-use crate::{Arch, Boundary, Error, Request};
+use crate::boundary::Boundary;
+use crate::error::Error;
+use crate::limits::MAX_FUNCTION_BYTES;
+use crate::request::Request;
+use crate::target::Arch;
 use std::ops::Range;
-
-/// The largest function that the pass takes.
-pub const MAX_FUNCTION_BYTES: u32 = 32 << 20;
-/// The largest that padding may make one function.
-pub const MAX_OUTPUT_BYTES: u32 = 512 << 20;
 
 /// Whether a function's blocks may change places.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -33,10 +32,10 @@ pub struct Liberties {
     pub resumes_after_traps: bool,
 }
 
-/// What a span that is not code holds.
+/// What a part that is not code holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum SpanKind {
+pub enum DataKind {
     /// Constants, which keep their offset modulo the code's alignment (at most 64).
     Constants,
     /// A jump table: 32-bit offsets from its own start. It stays with the code before it.
@@ -47,14 +46,47 @@ pub enum SpanKind {
     Padding,
 }
 
-/// A span of a function that is not code.
+/// A part of a function that is not code.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
-pub struct Span {
+pub struct Data {
     /// Its offsets.
     #[serde(flatten)]
     pub range: Range<u32>,
     /// What it holds.
-    pub kind: SpanKind,
+    pub kind: DataKind,
+}
+
+/// The operation of the host's program that some instructions came from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Origin {
+    /// The instructions.
+    pub code: Range<u32>,
+    /// Where the operation is in its function.
+    pub position: u32,
+    /// What it is.
+    pub kind: OriginKind,
+}
+
+/// The kinds of [`Origin`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OriginKind {
+    /// A conditional branch, or a jump through a table.
+    Branch,
+    /// A call, a store, a return or a trap, which an optimiser leaves in its place.
+    Effect,
+    /// Anything that may be moved, merged or dropped.
+    Other,
+}
+
+/// Which way a branch of the host's program usually goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Hint {
+    /// The branch's [position](Origin::position).
+    pub position: u32,
+    /// Whether it usually goes on to the next operation.
+    pub goes_straight_on: bool,
+    /// The last position that control reaches from there with no other way in and no jump.
+    pub straight_until: u32,
 }
 
 /// An assembled function. Every list is sorted by its first offset.
@@ -70,12 +102,15 @@ pub struct Code {
     /// pushes, so the frame must be found by `rbp`, and nothing kept below the stack pointer. On
     /// aarch64 it overwrites `x16` and `x17`, as a veneer may.
     pub probes_from: Option<u32>,
+    /// Whether a jump through a table leaves nothing that is read later: not in the flags, nor in the two
+    /// registers that it works in. If so, a direct branch to a case may stand in for it.
+    pub allows_case_tests: bool,
     /// The bytes, with every internal distance filled in.
     pub bytes: Vec<u8>,
     /// The alignment that the function needs in order to be correct.
     pub alignment: Boundary,
-    /// The spans that are known not to be code.
-    pub spans: Vec<Span>,
+    /// The parts that are known not to be code.
+    pub data: Vec<Data>,
     /// The offsets of relocated fields, whose bits mean nothing yet.
     pub relocations: Vec<u32>,
     /// Places that start a block whether or not anything branches to them.
@@ -85,8 +120,7 @@ pub struct Code {
     /// Control flow that no instruction shows, such as from a call to its exception
     /// handler: the end of the instruction, and where it may go.
     pub edges: Vec<(u32, u32)>,
-    /// The ends of indirect jumps that leave the function. The ends of calls may be listed too,
-    /// and then tell loop fitting that a loop is longer than it looks.
+    /// The ends of indirect jumps that leave the function.
     pub exits: Vec<u32>,
     /// Sequences that nothing may be put inside.
     pub whole: Vec<Range<u32>>,
@@ -95,8 +129,12 @@ pub struct Code {
     /// How often the code from each offset to the next runs. Order and fitting go by these, or
     /// with none by a guess. An entry for offset 0 counts the function's calls.
     pub weights: Vec<(u32, u32)>,
-    /// Code that the host has marked as seldom run.
+    /// Code that the host has marked as seldom run. Each block that a range touches is cold.
     pub cold: Vec<Range<u32>>,
+    /// Where its instructions came from, if a profile or a hint needs that.
+    pub origins: Vec<Origin>,
+    /// The hints on the branches among those, by position.
+    pub hints: Vec<Hint>,
 }
 
 impl Code {
@@ -104,7 +142,7 @@ impl Code {
     pub fn clear(&mut self) {
         let Self {
             bytes,
-            spans,
+            data,
             relocations,
             labels,
             block_hints,
@@ -116,7 +154,7 @@ impl Code {
             ..
         } = self;
         bytes.clear();
-        spans.clear();
+        data.clear();
         relocations.clear();
         labels.clear();
         block_hints.clear();
@@ -126,6 +164,8 @@ impl Code {
         requests.clear();
         weights.clear();
         self.cold.clear();
+        self.origins.clear();
+        self.hints.clear();
         self.alignment = Boundary::NONE;
     }
 
@@ -160,7 +200,7 @@ impl Code {
             return Err(Error::TooLarge);
         }
         let mut end = 0;
-        for Span { range, .. } in &self.spans {
+        for Data { range, .. } in &self.data {
             if range.start < end || range.end <= range.start {
                 return Err(Error::Misplaced(range.start));
             }

@@ -1,88 +1,53 @@
 //! Makes a function's report from what the phases left.
 
 use crate::cfg::{EdgeKind, Joint};
-use crate::plan::{self, Placement};
-use crate::policy::Guards;
-use crate::sequence::Piece;
-use crate::weigh::Basis;
-use crate::{
-    Aligner, BlockReport, Cause, Cfg, Change, Counts, Detail, Edit, Extent, FunctionReport,
-    GivenUp, Jump, LoopReport, Pad, Setting, SourceOffset, Span, SpanKind,
+use crate::code::Data;
+use crate::phases::Phases;
+use crate::pipeline::Aligner;
+use crate::plan::PlacedRequest;
+use crate::report::{
+    BlockReport, Change, Detail, Edit, FunctionReport, GivenUp, Jump, LoopReport, Pad,
 };
+use crate::request::Extent;
+use crate::sequence::Piece;
+use crate::target::Test;
+use crate::weigh::Trust;
 
 impl Aligner {
     /// Describes the last function aligned. Its name and address are the caller's to fill in.
     pub fn report(&mut self, detail: Detail) -> FunctionReport {
-        let aligned = &self.aligned;
+        let Self { aligned, tally, phases, fitter, .. } = self;
         let mut report = FunctionReport {
             size: aligned.bytes.len() as u32,
             gap: aligned.gap.len() as u32,
             gap_setting: aligned.gap_setting,
             alignment: aligned.alignment,
-            counts: self.counts(),
+            counts: tally.counts,
+            matches: [tally.matches.clone(), tally.judged_matches.clone()],
+            branches: tally.branches.clone(),
             ..FunctionReport::default()
         };
         if detail >= Detail::Pads {
             report.pads =
-                aligned.pads.iter().map(|&pad| Pad { runs: self.runs_of(pad), ..pad }).collect();
-            let data = self.sequence.pieces.iter().enumerate().filter_map(|(position, piece)| {
-                let start = self.layout.offset(position).0;
-                Some(Span { range: start..start + piece.body_len, kind: piece.data? })
+                aligned.pads.iter().map(|&pad| Pad { runs: phases.runs_of(pad), ..pad }).collect();
+            let data = phases.sequence.pieces.iter().enumerate().filter_map(|(position, piece)| {
+                let start = phases.layout.offset(position).0;
+                Some(Data { range: start..start + piece.body_len, kind: piece.data? })
             });
             report.data = data.collect();
-            self.find_loops_late();
-            report.loop_decisions = self.fitter.decisions(&self.spans, &self.layout);
-            report.edits = self.edits();
-            report.given_up = self.given_up();
-            self.describe_flow(&mut report, detail);
+            phases.find_loops_late();
+            report.loop_decisions = fitter.decisions(&phases.spans, &phases.layout);
+            report.edits = phases.edits();
+            report.given_up = phases.given_up();
+            phases.describe_flow(&mut report, detail);
         }
         report
     }
+}
 
-    /// Describes `cfg` as it stands, with the padding that it has.
-    pub fn survey(&mut self, cfg: &Cfg, detail: Detail) -> FunctionReport {
-        self.take_as_it_is(cfg, Guards::NONE);
-        let (padding, data): (Vec<_>, _) =
-            cfg.spans.iter().cloned().partition(|span| span.kind == SpanKind::Padding);
-        let describe = |Span { range, .. }| {
-            let next = cfg.block_at(SourceOffset(range.start)).next().index();
-            let cause = match next < cfg.blocks.len() {
-                true => plan::cause(&self.sequence, &self.spans, next, Setting::Found),
-                false => Cause::Function,
-            };
-            let executed = next < cfg.blocks.len() && self.sequence.is_fallen_into(next);
-            Pad {
-                offset: range.start,
-                len: range.len() as u32,
-                cause,
-                setting: Setting::Found,
-                executed,
-                runs: None,
-            }
-        };
-        let pads = padding.into_iter().map(describe).collect();
-        let mut report =
-            FunctionReport { size: cfg.source.size(), pads, data, ..FunctionReport::default() };
-        self.describe_flow(&mut report, detail);
-        report
-    }
-
+impl Phases {
     fn count(&self, weight: f64) -> Option<u64> {
-        (self.weights.basis == Basis::Profile).then_some(weight as u64)
-    }
-
-    fn counts(&self) -> Option<Counts> {
-        let sum = |of: fn(&Piece) -> f64| self.sequence.pieces.iter().map(of).sum::<f64>() as u64;
-        Some(Counts {
-            record: self.matched?,
-            calls: self.weights.calls as u64,
-            taken_branches: sum(
-                |piece| if piece.branch.is_some() { piece.traffic.taken } else { 0.0 },
-            ),
-            bytes_run: sum(|piece| {
-                piece.traffic.runs * f64::from(piece.source_end() - piece.start)
-            }),
-        })
+        (self.weights.trust == Trust::WithinProgram).then_some(weight.round() as u64)
     }
 
     fn runs_of(&self, pad: Pad) -> Option<u64> {
@@ -91,7 +56,7 @@ impl Aligner {
         self.count(self.sequence.pieces[next - 1].traffic.falls)
     }
 
-    fn describe_flow(&self, report: &mut FunctionReport, detail: Detail) {
+    pub fn describe_flow(&self, report: &mut FunctionReport, detail: Detail) {
         let Self { sequence, spans, layout, loops, .. } = self;
         let inner = spans
             .all()
@@ -157,11 +122,11 @@ impl Aligner {
 
     /// The requests that a max skip left unmet.
     fn given_up(&self) -> Vec<GivenUp> {
-        let unmet = |&Placement { position, request, .. }: &Placement| {
+        let unmet = |&PlacedRequest { position, request, .. }: &PlacedRequest| {
             let max_skip =
                 request.max_skip.filter(|_| !matches!(request.extent, Extent::Clear(_)))?;
             let start = self.layout.slots[position as usize].start;
-            let missing = request.boundary.gap(start.wrapping_sub(request.residue));
+            let missing = request.boundary.padding_at(start.wrapping_sub(request.residue));
             let (offset, boundary) =
                 (self.layout.offset(position as usize).0, request.boundary.bytes());
             (missing > 0).then_some(GivenUp {
@@ -171,7 +136,7 @@ impl Aligner {
                 setting: request.setting,
             })
         };
-        self.layout.placements.iter().filter_map(unmet).collect()
+        self.layout.placed_requests.iter().filter_map(unmet).collect()
     }
 
     /// What was done to the order and the branches.
@@ -187,9 +152,13 @@ impl Aligner {
             if !stayed[position] && !follows_on && piece.is_code() {
                 edits.push(Edit { offset, change: Change::Moved { from: piece.start.0 } });
             }
+            edits.extend(piece.case_test.map(|it| Edit {
+                offset,
+                change: Change::CaseTest { first: it.first, last: it.last },
+            }));
             edits.extend(piece.probe.map(|_| Edit { offset, change: Change::Probe }));
             let change = piece.branch.and_then(|branch| match branch.source_len {
-                0 => Some(Change::AddedJump),
+                0 => (branch.test == Test::ALWAYS).then_some(Change::AddedJump),
                 _ => branch.is_inverted.then_some(Change::Inverted),
             });
             edits.extend(change.map(|change| Edit { offset: offset + piece.body_len, change }));

@@ -205,7 +205,7 @@ fn lowest_on_path(nodes: &mut [Node], path: &mut Vec<(u32, u32)>, start: u32) ->
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{BlockId, cfg::EdgeKind};
+    use crate::ids::BlockId;
     use rand::{Rng, SeedableRng};
 
     fn reaches_without(edges: &[(u32, u32)], goal: u32, removed: Option<u32>) -> bool {
@@ -229,8 +229,11 @@ mod tests {
             let mut edges: Vec<_> = (0..rng.random_range(0..blocks * 3))
                 .map(|_| (rng.random_range(0..blocks), rng.random_range(0..blocks)))
                 .collect();
-            let edge =
-                |&(from, to)| Edge { from: BlockId(from), to: BlockId(to), kind: EdgeKind::Taken };
+            let edge = |&(from, to)| Edge {
+                from: BlockId(from),
+                to: BlockId(to),
+                kind: crate::cfg::EdgeKind::Taken,
+            };
             edges.sort();
             let sorted = Vec::from_iter(edges.iter().map(edge));
             dominance.search(blocks as usize, &sorted);

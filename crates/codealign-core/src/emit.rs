@@ -1,13 +1,16 @@
 //! Writes the settled layout as bytes, and points every distance at its new place.
 
+use crate::boundary::Boundary;
+use crate::code::{Data, DataKind};
+use crate::error::Error;
+use crate::ids::{BlockId, OutputOffset, SourceOffset};
+use crate::offsets::{Fate, OffsetMap, Segment, Side};
 use crate::plan::{self, Subject};
 use crate::relax::Layout;
+use crate::report::Pad;
+use crate::request::{Fill, Setting};
 use crate::sequence::Piece;
 use crate::target::{CounterAt, CounterField};
-use crate::{
-    BlockId, Boundary, Error, Fate, Fill, OffsetMap, OutputOffset, Pad, Segment, Setting, Side,
-    SourceOffset, Span, SpanKind,
-};
 
 /// An aligned function.
 #[derive(Clone, Debug, Default)]
@@ -16,8 +19,7 @@ pub struct Aligned {
     pub gap: Vec<u8>,
     /// Why there is a gap, if there is one.
     pub gap_setting: Option<Setting>,
-    /// How much of the gap is there to fit a loop, ahead of what the function asked for.
-    pub gap_lead: u32,
+
     /// The code, from the symbol on.
     pub bytes: Vec<u8>,
     /// The boundary that the section must lie on; with a hidden offset, the function.
@@ -28,8 +30,8 @@ pub struct Aligned {
     pub segments: Vec<Segment>,
     /// The pads within `bytes`, in order.
     pub pads: Vec<Pad>,
-    /// The spans of the source that were taken not to be code.
-    pub spans: Vec<Span>,
+    /// The parts of the source that were taken not to be code.
+    pub data: Vec<Data>,
     /// Whether it holds probes.
     pub is_counting: bool,
     /// The fields of its probes that the host must relocate, each with its counter's index.
@@ -41,7 +43,7 @@ impl Aligned {
         let Subject { cfg, sequence, .. } = subject;
         self.gap.clear();
         self.gap_setting = None;
-        self.gap_lead = layout.slots.first().map_or(0, |entry| entry.lead.into());
+
         self.bytes.clear();
         self.bytes.reserve(
             layout.slots.last().map_or(0, |last| last.end() - layout.slots[0].start) as usize,
@@ -49,10 +51,11 @@ impl Aligned {
         self.segments.clear();
         self.pads.clear();
         self.counter_fields.clear();
-        self.spans.clone_from(&cfg.spans);
+        self.data.clone_from(&cfg.data);
         (self.alignment, self.is_counting) = (layout.alignment, sequence.first_counter.is_some());
 
-        let mut groups = layout.placements.chunk_by(|a, b| a.position == b.position).peekable();
+        let mut groups =
+            layout.placed_requests.chunk_by(|a, b| a.position == b.position).peekable();
         let mut address = layout.base;
         for (position, (piece, slot)) in sequence.pieces.iter().zip(&layout.slots).enumerate() {
             let group =
@@ -106,6 +109,8 @@ impl Aligned {
                 }
             };
             (probing.write)(&mut self.bytes, at);
+        } else if let Some((test, dispatching)) = piece.case_test.zip(target.dispatching.as_ref()) {
+            (dispatching.write_test)(&mut self.bytes, test);
         } else if piece.start < piece.end {
             self.bytes
                 .extend_from_slice(SourceOffset::slice(&cfg.source.bytes, piece.start..piece.end));
@@ -184,8 +189,8 @@ impl Aligned {
                 sizes.1
             }
         };
-        let padding = cfg.spans.iter().filter(|span| span.kind == SpanKind::Padding).map(
-            |Span { range, .. }| {
+        let padding = cfg.data.iter().filter(|span| span.kind == DataKind::Padding).map(
+            |Data { range, .. }| {
                 let (start, end) = (SourceOffset(range.start), SourceOffset(range.end));
                 (start, end, cfg.block_at(start).next())
             },
@@ -219,14 +224,13 @@ impl Aligned {
     }
 
     fn patch_tables(&mut self, Subject { cfg, sequence, .. }: Subject, layout: &Layout) {
-        for Span { range, .. } in cfg.spans.iter().filter(|span| span.kind == SpanKind::Table) {
+        for Data { range, .. } in cfg.data.iter().filter(|span| span.kind == DataKind::Table) {
             let (table, dispatch) =
                 (self.offsets.start(range.start), cfg.block_at(SourceOffset(range.start - 1)));
-            for (at, target) in (table as usize..).step_by(4).zip(cfg.cases_of(dispatch)) {
-                let probe =
-                    sequence.cases.binary_search_by_key(&(dispatch, target), |&(case, _)| case);
-                let position = probe
-                    .map_or(sequence.entry_of(target), |found| sequence.cases[found].1 as usize);
+            for (entry, target) in (0..).zip(cfg.cases_of(dispatch)) {
+                let at = (table + 4 * entry) as usize;
+                let position =
+                    sequence.probe_of_case(dispatch, entry).unwrap_or(sequence.entry_of(target));
                 self.bytes[at..][..4]
                     .copy_from_slice(&layout.offset(position).0.wrapping_sub(table).to_le_bytes());
             }

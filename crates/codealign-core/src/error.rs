@@ -1,6 +1,7 @@
 //! Why a function could not be aligned.
 
-use crate::{Boundary, CheckError, MAX_FUNCTION_BYTES, MAX_OUTPUT_BYTES};
+use crate::boundary::Boundary;
+use crate::limits::{MAX_FUNCTION_BYTES, MAX_OUTPUT_BYTES};
 
 /// Why a function could not be aligned. Offsets are into the source.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -9,7 +10,7 @@ pub enum Error {
     /// The bytes at this offset are no instruction.
     #[error("no instruction decodes at offset {0:#x}")]
     Undecodable(u32),
-    /// A target, label or span names a place inside an instruction or outside the code.
+    /// A target, label or range of data names a place inside an instruction or outside the code.
     #[error("offset {0:#x} is not the start of an instruction")]
     Misplaced(u32),
     /// The instruction here names a place outside the function, with no relocation.
@@ -59,4 +60,37 @@ pub enum Error {
     /// The checker refused the output.
     #[error("the checker refused the output: {0}")]
     Check(#[from] CheckError),
+}
+
+/// Why the checker refused some output. Offsets are into the source.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum CheckError {
+    /// An instruction or datum changed, went missing or was added.
+    #[error("the code at offset {0:#x} changed")]
+    Changed(u32),
+    /// Control or a distance leads to something other than its old target.
+    #[error("the code at offset {0:#x} lost its target")]
+    WrongTarget(u32),
+    /// Control can reach data, or fill that is not NOPs.
+    #[error("control can reach bytes at offset {0:#x} that are not code")]
+    RunsIntoData(u32),
+    /// Where an indirect jump may go is not known.
+    #[error("the indirect jump at offset {0:#x} may go anywhere")]
+    UnknownJump(u32),
+    /// Something lies inside a sequence that must stay whole.
+    #[error("the sequence at offset {0:#x} is split")]
+    SplitSequence(u32),
+    /// Blocks changed places where they may not, or where the offset map does not say so.
+    #[error("the block at offset {0:#x} is out of its order")]
+    Reordered(u32),
+    /// A probe was not asked for, could do harm, or would not be pointed at a counter.
+    #[error("its probes are not as they must be")]
+    Probes,
+    /// A boundary was not met.
+    #[error("the boundary asked for at offset {0:#x} is not met")]
+    MissedBoundary(u32),
+    /// A piece of metadata is no longer on its instruction, or never was on one.
+    #[error("the metadata at offset {0:#x} is not on its instruction")]
+    MovedMetadata(u32),
 }

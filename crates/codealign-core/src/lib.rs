@@ -2,7 +2,7 @@
 //!
 //! This crate knows nothing of Cranelift, and reads no file but a profile. Describe a function
 //! with a [`Builder`], resolve a [`Policy`] into [`Rules`], and give both to an [`Aligner`]. A
-//! front end for code that is already assembled makes its [`Cfg`] with an [`Outline`].
+//! front end for code that is already assembled makes its [`Cfg`] with an [`Outline`](front_end::Outline).
 //!
 //! ```
 //! use codealign_core::{Aligner, Arch, Builder, OptLevel, Policy, Start};
@@ -24,16 +24,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! # Vocabulary
-//!
-//! - **Source**: the code as it was handed to us. Input offsets are source offsets.
-//! - **Block**: a span of source bytes with at most one branch, at its end.
-//! - **Piece**: a block, part of one, or something added, in its place in the final order.
-//! - **Segment**: a run of source bytes, with the place that it went to.
-//! - **Probe**: added code that counts.
-//! - **Request**: a wish that a block start on a boundary.
-//! - **Pad**: bytes put before a block. It is *executed* if control can fall into it.
-//! - **Gap**: the pad before a function's entry, which lies outside its symbol.
+//! `docs/architecture.md` follows one function through the phases, and defines the words used here.
 
 mod boundary;
 mod builder;
@@ -47,43 +38,58 @@ mod emit;
 mod error;
 mod fit;
 mod ids;
+mod limits;
 mod loops;
 mod marks;
 pub mod names;
+pub mod odds;
 mod offsets;
 mod order;
+mod origins;
+mod phases;
 mod pipeline;
 mod plan;
 mod policy;
-mod profile;
+pub mod profile;
 mod relax;
 mod report;
 mod request;
 mod sequence;
+mod survey;
+mod tally;
 pub mod target;
 mod weigh;
 
-pub use boundary::Boundary;
+pub use boundary::{Boundary, CACHE_LINE};
 pub use builder::{Builder, Label};
-pub use cfg::{Block, Cfg, Outline, Site, Terminator};
-pub use check::{Anchor, CheckError, Checker, Tagged};
-pub use code::{Code, Liberties, MAX_FUNCTION_BYTES, MAX_OUTPUT_BYTES, Mobility, Span, SpanKind};
-pub use coverage::{Coverage, ProfileTotals};
+pub use cfg::Cfg;
+pub use check::Checker;
+pub use code::Code;
+pub use coverage::{Coverage, Loss, ProfileTotals};
 pub use emit::Aligned;
-pub use error::Error;
-pub use ids::{BlockId, OutputOffset, SourceOffset};
-pub use marks::Marks;
-pub use offsets::{Fate, OffsetMap, Segment, Side};
+pub use error::{CheckError, Error};
+pub use ids::{OutputOffset, SourceOffset};
+pub use limits::{MAX_FUNCTION_BYTES, MAX_OUTPUT_BYTES};
+pub use offsets::{OffsetMap, Side};
 pub use pipeline::{Aligner, Extras, Spacing};
 pub use plan::{Opening, Spacer};
-pub use policy::{
-    Explanation, Host, HostFlags, Note, OptLevel, Policy, PolicyError, Rules, Setting,
-};
-pub use profile::{FunctionKey, Profile, ProfileError, ProfileHeader};
+pub use policy::{Explanation, Host, HostFlags, Note, OptLevel, Policy, PolicyError, Rules};
+pub use profile::{Profile, ProfileError};
 pub use relax::Start;
 pub use report::{
-    BlockReport, CACHE_LINE, Cause, Change, Counts, Detail, Edit, FunctionReport, GivenUp, Jump,
-    LoopDecision, LoopReport, Pad, Reason, Report, Totals,
+    BlockReport, Cause, Change, Counts, Detail, Edit, FunctionReport, GivenUp, Jump, LoopDecision,
+    LoopReport, Pad, Reason, Report, Totals,
 };
-pub use request::{Extent, Fill, Request};
+pub use request::{Extent, Fill, Request, Setting};
 pub use target::Arch;
+
+/// For a front end that lifts assembled code, and moves its metadata. A host of [`Builder`] needs none of it.
+pub mod front_end {
+    pub use crate::cfg::{Block, Outline, Site, Terminator};
+    pub use crate::check::{Anchor, Tagged};
+    pub use crate::code::{Data, DataKind, Hint, Liberties, Mobility, Origin, OriginKind};
+    pub use crate::ids::BlockId;
+    pub use crate::marks::Marks;
+    pub use crate::offsets::{Fate, Segment};
+    pub use crate::survey::Surveyor;
+}

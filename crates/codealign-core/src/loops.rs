@@ -6,10 +6,9 @@
 //! Where every cycle has one entry, those are just the edges that go up a depth-first search's
 //! tree. So dominators are found only once a cycle with a second entry shows.
 
-use crate::BlockId;
 use crate::cfg::Edge;
 use crate::dominance::{Dominance, NONE};
-use crate::ids::refill;
+use crate::ids::{BlockId, refill};
 
 /// A natural loop. Back edges that share a header make one loop.
 #[derive(Clone, Copy, Debug)]

@@ -24,6 +24,22 @@ pub fn readable(symbol: &str) -> Cow<'_, str> {
     rust().or_else(cpp).map_or_else(|| without_hash(own).into(), Cow::Owned)
 }
 
+/// `symbol` without what changes from build to build. It is quicker to make than [`readable`], and
+/// may still be mangled.
+pub fn steady(symbol: &str) -> Cow<'_, str> {
+    let own = undecorated(symbol);
+    let own = own.split_once(".llvm.").map_or(own, |(own, _)| own);
+    // rustc's older mangling ends with `17h`, a hash and `E`. Its newer one has hashes throughout.
+    let path = own
+        .strip_suffix('E')
+        .and_then(|rest| rest.get(..rest.len().checked_sub(16)?)?.strip_suffix("17h"));
+    match path {
+        _ if own.starts_with("_R") => readable(own),
+        Some(path) => path.into(),
+        None => without_hash(own).into(),
+    }
+}
+
 /// Each way that a user may write the function: its symbol, its readable name, and that name
 /// without its parameters.
 pub fn spellings(symbol: &str) -> impl Iterator<Item = Cow<'_, str>> {

@@ -1,6 +1,7 @@
 //! Where each source offset ended up.
 
-use crate::{Marks, OutputOffset, SourceOffset};
+use crate::ids::{OutputOffset, SourceOffset};
+use crate::marks::Marks;
 use std::ops::Range;
 
 /// Which instruction an offset belongs to, where something has come between two.

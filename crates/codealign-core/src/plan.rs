@@ -1,16 +1,20 @@
 //! Turns rules into requests on pieces.
 
-use crate::cfg::Joint;
-use crate::ids::refill;
-use crate::policy::{Fitting, Peer};
+use crate::boundary::Boundary;
+use crate::cfg::{Cfg, Joint};
+use crate::code::DataKind;
+use crate::error::Error;
+use crate::ids::{SourceOffset, refill};
+use crate::policy::{Fitting, Peer, Rules};
+use crate::report::Cause;
+use crate::request::{Extent, Request, Setting};
 use crate::sequence::{LoopSpans, Sequence};
-use crate::weigh::{Basis, Weights};
-use crate::{Boundary, Cause, Cfg, Error, Extent, Request, Rules, Setting, SourceOffset, SpanKind};
+use crate::weigh::{Trust, Weights};
 use std::cmp::Reverse;
 
 /// A request on one piece.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Placement {
+pub(crate) struct PlacedRequest {
     pub position: u32,
     pub request: Request,
     /// The last piece of the code whose size the request depends on, if it does.
@@ -51,7 +55,7 @@ pub(crate) struct Subject<'a> {
 #[derive(Debug, Default)]
 pub(crate) struct Plan {
     /// Sorted by position, then largest boundary first.
-    pub placements: Vec<Placement>,
+    pub placed_requests: Vec<PlacedRequest>,
     pub spacer: Spacer,
     /// Whether the compiler's block before each piece has an edge to it.
     succeeds_previous: Vec<bool>,
@@ -61,7 +65,7 @@ pub(crate) struct Plan {
 impl Plan {
     pub fn make(&mut self, subject: Subject, spacer: Spacer) -> Result<(), Error> {
         let Subject { cfg, sequence, spans, rules, .. } = subject;
-        self.placements.clear();
+        self.placed_requests.clear();
         let unit = sequence.arch.instruction_boundary().bytes();
         self.spacer = Spacer { bytes: spacer.bytes / unit * unit, ..spacer };
         if sequence.pieces.is_empty() {
@@ -77,9 +81,9 @@ impl Plan {
         }
         self.place_blocks(subject);
         self.place_host_requests(subject)?;
-        self.placements
-            .sort_by_key(|placement| (placement.position, Reverse(placement.request.boundary)));
-        tracing::debug!(requests = self.placements.len(), "planned");
+        self.placed_requests
+            .sort_by_key(|placed| (placed.position, Reverse(placed.request.boundary)));
+        tracing::debug!(requests = self.placed_requests.len(), "planned");
         Ok(())
     }
 
@@ -98,14 +102,17 @@ impl Plan {
     }
 
     fn push(&mut self, position: usize, request: Request, last: usize) {
-        self.placements.push(Placement { position: position as u32, request, last: last as u32 });
+        self.placed_requests.push(PlacedRequest {
+            position: position as u32,
+            request,
+            last: last as u32,
+        });
     }
 
     fn place_entry(&mut self, Subject { cfg, sequence, weights, rules, .. }: Subject) {
-        let never_ran = weights.basis == Basis::Profile && weights.calls == 0.0;
         for &request in rules.requests().iter().filter(|request| request.setting.is_for_functions())
         {
-            if !never_ran || rules.peer_of(request.setting).is_none() {
+            if !weights.is_dormant || rules.peer_of(request.setting).is_none() {
                 self.push(0, request, sequence.pieces.len() - 1);
             }
         }
@@ -117,10 +124,10 @@ impl Plan {
         let Subject { cfg, sequence, spans, weights, rules } = subject;
         let for_blocks =
             || rules.requests().iter().filter(|request| !request.setting.is_for_functions());
-        let hottest = (weights.basis == Basis::Profile)
+        let hottest = (weights.trust == Trust::WithinProgram || weights.is_dormant)
             .then(|| weights.blocks.iter().copied().fold(0.0, f64::max));
         for (position, piece) in sequence.pieces.iter().enumerate() {
-            if piece.data == Some(SpanKind::Constants) && piece.joint != Joint::Glued {
+            if piece.data == Some(DataKind::Constants) && piece.joint != Joint::Glued {
                 let boundary = cfg.source.constant_boundary();
                 let request = Request::new(boundary).by(Setting::Required);
                 self.push(
@@ -206,6 +213,7 @@ fn is_hot(
         .unwrap_or_default();
     let (fallen, branched) = (previous.falls, runs - previous.falls);
     match peer {
+        _ if weights.is_dormant => false,
         // `align-threshold` is 100, and `align-loop-iterations` is 4.
         Peer::Gcc if sequence.is_fallen_into(position) => {
             runs > hottest / 100.0 && branched > 4.0 * fallen

@@ -10,10 +10,14 @@
 //! After [`PATIENT_ROUNDS`], we widen at once every branch that could miss under any pads,
 //! after which none can.
 
-use crate::plan::{Placement, Plan, Spacer};
+use crate::boundary::Boundary;
+use crate::error::Error;
+use crate::ids::OutputOffset;
+use crate::limits::MAX_OUTPUT_BYTES;
+use crate::plan::{PlacedRequest, Plan, Spacer};
 use crate::policy::BranchSizes;
+use crate::request::{Extent, Request};
 use crate::sequence::{Branch, Piece, Sequence};
-use crate::{Boundary, Error, Extent, MAX_OUTPUT_BYTES, OutputOffset, Request};
 use std::ops::Range;
 
 /// Compiled programs settle in a handful of rounds; this leaves room to spare.
@@ -62,8 +66,8 @@ pub(crate) struct Layout {
     /// Whether something comes before the function in its section, so that it can have a gap.
     pub has_gap: bool,
     pub slots: Vec<Slot>,
-    /// The plan's placements, with size-dependent requests made definite.
-    pub placements: Vec<Placement>,
+    /// The plan's placed_requests, with size-dependent requests made definite.
+    pub placed_requests: Vec<PlacedRequest>,
     /// The boundary that the section, or with a hidden offset the function, must lie on.
     pub alignment: Boundary,
     spacer: Spacer,
@@ -108,7 +112,7 @@ impl Layout {
         mut adjust: impl FnMut(&mut Self) -> Boundary,
     ) -> Result<(), Error> {
         for round in 0.. {
-            let boundaries = self.placements.iter().map(|placement| placement.request.boundary);
+            let boundaries = self.placed_requests.iter().map(|placed| placed.request.boundary);
             self.alignment = boundaries.max().unwrap_or_default();
             self.alignment = adjust(self).max(self.alignment);
             self.place()?;
@@ -136,8 +140,8 @@ impl Layout {
 
     /// Takes the plan's requests, made definite for the present sizes.
     pub fn size_requests(&mut self, plan: &Plan) {
-        self.placements.clone_from(&plan.placements);
-        for Placement { request, .. } in &mut self.placements {
+        self.placed_requests.clone_from(&plan.placed_requests);
+        for PlacedRequest { request, .. } in &mut self.placed_requests {
             match request.extent {
                 Extent::Any => {}
                 Extent::Proportional(_) => request.boundary = Boundary::NONE,
@@ -156,25 +160,25 @@ impl Layout {
     /// The size of the pad that `group` asks for before its piece, when the first free byte
     /// is at `address`.
     #[inline]
-    pub fn gap(group: &[Placement], address: u32) -> u32 {
+    pub fn padding_at(group: &[PlacedRequest], address: u32) -> u32 {
         Self::deciding(group, address).map_or(0, |(_, gap)| gap)
     }
 
-    /// That pad's size, and the placement that decides it. Of the requests within their max
+    /// That pad's size, and the placed that decides it. Of the requests within their max
     /// skip, the one that needs most also meets the rest. The JCC rule judges the outcome.
     #[inline]
-    pub fn deciding(group: &[Placement], address: u32) -> Option<(&Placement, u32)> {
-        let gap = |placement: &Placement, address: u32| {
-            let Request { boundary, max_skip, residue, .. } = placement.request;
-            let gap = boundary.gap(address.wrapping_sub(residue));
+    pub fn deciding(group: &[PlacedRequest], address: u32) -> Option<(&PlacedRequest, u32)> {
+        let gap = |placed: &PlacedRequest, address: u32| {
+            let Request { boundary, max_skip, residue, .. } = placed.request;
+            let gap = boundary.padding_at(address.wrapping_sub(residue));
             if max_skip.is_none_or(|most| gap <= most) { gap } else { 0 }
         };
         let (mut decided, mut guard) = (None, None);
-        for placement in group {
-            if let Extent::Clear(_) = placement.request.extent {
-                guard = Some(placement);
-            } else if gap(placement, address) > decided.map_or(0, |(_, most)| most) {
-                decided = Some((placement, gap(placement, address)));
+        for placed in group {
+            if let Extent::Clear(_) = placed.request.extent {
+                guard = Some(placed);
+            } else if gap(placed, address) > decided.map_or(0, |(_, most)| most) {
+                decided = Some((placed, gap(placed, address)));
             }
         }
         let so_far = decided.map_or(0, |(_, gap)| gap);
@@ -206,17 +210,17 @@ impl Layout {
             self.placements_within(pieces.clone()).chunk_by(|a, b| a.position == b.position)
         {
             address += self.size(next..group[0].position as usize);
-            address += Self::gap(group, address);
+            address += Self::padding_at(group, address);
             next = group[0].position as usize;
         }
         address + self.size(next..pieces.end) - start
     }
 
-    /// The placements on all but the first of `pieces`.
-    pub fn placements_within(&self, pieces: Range<usize>) -> &[Placement] {
+    /// The placed_requests on all but the first of `pieces`.
+    pub fn placements_within(&self, pieces: Range<usize>) -> &[PlacedRequest] {
         let from =
-            |position| self.placements.partition_point(|it| (it.position as usize) < position);
-        &self.placements[from(pieces.start + 1)..from(pieces.end)]
+            |position| self.placed_requests.partition_point(|it| (it.position as usize) < position);
+        &self.placed_requests[from(pieces.start + 1)..from(pieces.end)]
     }
 
     /// The size of the spacer, if that comes before one of `pieces`.
@@ -248,12 +252,12 @@ impl Layout {
 
     fn place(&mut self) -> Result<(), Error> {
         let (mut address, spacer) = (self.base, self.spacer);
-        let mut groups = self.placements.chunk_by(|a, b| a.position == b.position).peekable();
+        let mut groups = self.placed_requests.chunk_by(|a, b| a.position == b.position).peekable();
         for (position, slot) in self.slots.iter_mut().enumerate() {
             address +=
                 u32::from(slot.lead) + if position == spacer.position { spacer.bytes } else { 0 };
             if let Some(group) = groups.next_if(|group| group[0].position as usize == position) {
-                address += Self::gap(group, address);
+                address += Self::padding_at(group, address);
             }
             if address > MAX_OUTPUT_BYTES {
                 return Err(Error::OutputTooLarge);
@@ -268,9 +272,9 @@ impl Layout {
     fn grow_extents(&mut self, plan: &Plan) -> bool {
         let mut grew = false;
         let sized = self
-            .placements
+            .placed_requests
             .iter_mut()
-            .zip(&plan.placements)
+            .zip(&plan.placed_requests)
             .filter(|(now, _)| now.request.extent != Extent::Any);
         for (now, wanted) in sized {
             let size = self.slots[now.last as usize]
@@ -332,9 +336,8 @@ impl Layout {
         let unit = i64::from(sequence.arch.instruction_boundary().bytes());
         let mut starts = vec![i64::from(longest_lead); sequence.pieces.len()];
         starts[self.spacer.position] += i64::from(self.spacer.bytes);
-        for placement in &plan.placements {
-            starts[placement.position as usize] +=
-                i64::from(placement.request.boundary.bytes()) - unit;
+        for placed in &plan.placed_requests {
+            starts[placed.position as usize] += i64::from(placed.request.boundary.bytes()) - unit;
         }
         let longest = |piece: &Piece| {
             i64::from(piece.size(piece.branch.map_or(0, |it| it.forms.len() as u8 - 1)))

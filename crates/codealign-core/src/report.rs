@@ -1,12 +1,17 @@
 //! What the pass did: each pad and why, each loop and where it lies, and the totals.
 
-use crate::{Arch, Boundary, Coverage, Note, PolicyError, Rules, Setting, Span, names};
+use crate::boundary::{Boundary, CACHE_LINE, LARGEST_COUNTED_LOOP};
+use crate::code::Data;
+use crate::coverage::Coverage;
+use crate::names;
+use crate::odds::Facts;
+use crate::policy::{Note, PolicyError, Rules};
+use crate::profile::Match;
+use crate::request::Setting;
+use crate::target::Arch;
 use serde::Serialize;
 use std::fmt;
 use std::time::Duration;
-
-/// The size of an instruction cache line, for counting crossings.
-pub const CACHE_LINE: u32 = 64;
 
 /// What a pad aligns.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
@@ -101,6 +106,13 @@ pub enum Change {
     AddedJump,
     /// The code here counts.
     Probe,
+    /// The comparison and branch here take these entries of a jump table, ahead of the table.
+    CaseTest {
+        /// The first entry.
+        first: u32,
+        /// The last.
+        last: u32,
+    },
 }
 
 impl fmt::Display for Change {
@@ -110,20 +122,23 @@ impl fmt::Display for Change {
             Self::Inverted => f.write_str("branch inverted"),
             Self::AddedJump => f.write_str("jump added"),
             Self::Probe => f.write_str("probe"),
+            Self::CaseTest { first, last } if first == last => {
+                write!(f, "hot case {first} tested first")
+            }
+            Self::CaseTest { first, last } => write!(f, "hot cases {first} to {last} tested first"),
         }
     }
 }
 
 /// What a profile says of one function, as it is laid out.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Counts {
-    /// Its index in the profile.
-    #[serde(skip)]
-    pub record: usize,
     /// How often it was entered.
     pub calls: u64,
     /// The direct branches and jumps that the profile's run would take in it.
     pub taken_branches: u64,
+    /// The jumps through a table that it would make.
+    pub dispatches: u64,
     /// The bytes of its source that the run went through, which stands for its share of the time.
     pub bytes_run: u64,
 }
@@ -146,8 +161,8 @@ pub struct LoopReport {
 }
 
 impl LoopReport {
-    /// Past this size one more line hardly matters, so larger loops are not counted.
-    pub const MAX_SIZE: u32 = 256;
+    /// Larger loops are not counted.
+    pub const MAX_SIZE: u32 = LARGEST_COUNTED_LOOP;
 
     /// Whether it touches more lines than its size needs, in a function at `address`.
     pub fn crosses_needlessly(&self, address: u64) -> bool {
@@ -255,7 +270,7 @@ pub enum Detail {
 }
 
 /// One function's layout.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct FunctionReport {
     /// Its symbol. [`readable_name`](Self::readable_name) is for people, and JSON has both.
     #[serde(flatten, serialize_with = "name_and_symbol")]
@@ -278,8 +293,8 @@ pub struct FunctionReport {
     /// The pads that a max skip gave up.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub given_up: Vec<GivenUp>,
-    /// Its spans that are neither code nor padding.
-    pub data: Vec<Span>,
+    /// Its parts that are neither code nor padding.
+    pub data: Vec<Data>,
     /// Its counted loops.
     pub loops: Vec<LoopReport>,
     /// Its innermost loops that span too much to be counted.
@@ -290,6 +305,13 @@ pub struct FunctionReport {
     /// What the profile says of it, if that has it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub counts: Option<Counts>,
+    /// The records that it was found in: of the profile that guided it, and of the one that judged it.
+    #[serde(skip)]
+    pub matches: [Vec<Match>; 2],
+    /// Under [`Policy::keeping_branches`](crate::Policy::keeping_branches), the facts and the counts of
+    /// the two ways of each branch.
+    #[serde(skip)]
+    pub branches: Vec<([Facts; 2], [f64; 2])>,
     /// Under loop fitting, what became of each of its loops.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub loop_decisions: Vec<LoopDecision>,
@@ -393,6 +415,14 @@ pub struct Report {
     pub check_time: Duration,
 }
 
+impl Coverage {
+    /// Counts one more function.
+    pub fn count(&mut self, function: &FunctionReport) {
+        let Counts { taken_branches, dispatches, .. } = function.counts.unwrap_or_default();
+        self.add(&function.name, &function.matches, taken_branches, dispatches);
+    }
+}
+
 impl Report {
     /// A report with no functions yet.
     pub fn new(rules: &Rules) -> Self {
@@ -438,7 +468,7 @@ impl Report {
             let reason = function.skipped.as_ref()?;
             Some(format!("{} was left unaligned: {reason}", function.readable_name()))
         };
-        unmet.chain(self.coverage.misses()).chain(self.functions.iter().filter_map(skipped))
+        unmet.chain(self.coverage.warnings()).chain(self.functions.iter().filter_map(skipped))
     }
 }
 
@@ -472,8 +502,10 @@ impl fmt::Display for Report {
         if let Some(totals) = self.coverage.profile() {
             write!(
                 f,
-                "\nprofile: {} functions matched, {} stale",
-                totals.profiled_functions, totals.stale_functions
+                "\nprofile: {} functions matched, {} stale, {:.1}% of its counts used",
+                totals.profiled_functions,
+                totals.stale_functions,
+                100.0 * totals.profile_coverage
             )?;
         }
         self.warnings().try_for_each(|warning| write!(f, "\nwarning: {warning}"))

@@ -1,7 +1,53 @@
 //! What a policy or a host may ask of one place in the code.
 
-use crate::{Boundary, Setting};
+use crate::boundary::Boundary;
+use serde::Serialize;
 use std::{fmt, str::FromStr};
+
+/// Who asked for an alignment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Setting {
+    /// `-malign-functions`, `-falign-functions`, `-align-all-functions`, or the preset's.
+    Functions,
+    /// `-fmin-function-alignment`.
+    MinFunctions,
+    /// `-prefalign`.
+    Prefalign,
+    /// `-malign-jumps`, `-falign-jumps`, or the preset's.
+    Jumps,
+    /// `-malign-loops`, `-falign-loops`, or the preset's.
+    Loops,
+    /// `-falign-labels`.
+    Labels,
+    /// `-align-all-blocks`.
+    AllBlocks,
+    /// `-align-all-nofallthru-blocks`.
+    NoFallthroughBlocks,
+    /// `-ffit-loops`, or the preset's way of placing loops.
+    Fit,
+    /// `-mbranches-within-32B-boundaries`.
+    Branches,
+    /// `-freorder-blocks`, a profile, or the preset's order. It asks for no pad.
+    Order,
+    /// A [`Spacer`](crate::Spacer), such as a benchmark's stand-in for an unrelated edit.
+    #[serde(rename = "shift")]
+    Spacer,
+    /// Correctness or the host: constants, instruction width, Wasmtime's floor.
+    Required,
+    /// Whoever made an existing binary.
+    Found,
+    /// The compiler, through [`Builder::align`](crate::Builder::align).
+    Host,
+}
+
+impl Setting {
+    /// Whether it aligns function entries.
+    pub fn is_for_functions(self) -> bool {
+        matches!(self, Self::Functions | Self::MinFunctions | Self::Prefalign)
+    }
+}
 
 /// The bytes of a pad that never runs. A pad that runs is always NOPs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

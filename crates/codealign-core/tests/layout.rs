@@ -1,6 +1,7 @@
 //! Layout through the builder, and the checker's refusal of corrupted output.
 
 use codealign_core::Arch::{Aarch64, X86_64};
+use codealign_core::front_end::*;
 use codealign_core::*;
 
 const RET: &[u8] = &[0xc3];
@@ -244,7 +245,7 @@ fn zeros_that_are_loaded_are_not_dropped_as_padding() {
     let mut code = function.finish().unwrap();
     assert!(align(&code, "--preset=size", 0).is_ok());
     // As one pool, its first bytes look like the fill before the vector.
-    code.source.spans = vec![Span { range: 24..48, kind: SpanKind::Constants }];
+    code.source.data = vec![Data { range: 24..48, kind: DataKind::Constants }];
     assert_eq!(
         align(&Cfg::of(code.source).unwrap(), "--preset=size", 0).unwrap_err(),
         CheckError::WrongTarget(48).into()

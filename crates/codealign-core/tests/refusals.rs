@@ -2,7 +2,8 @@
 
 use CheckError::*;
 use codealign_core::Arch::{Aarch64, Alpha, X86_64};
-use codealign_core::Fate::{Copied, Dropped, Rewritten};
+use codealign_core::front_end::Fate::{Copied, Dropped, Rewritten};
+use codealign_core::front_end::*;
 use codealign_core::target::CounterAt;
 use codealign_core::*;
 use std::ops::Range;
@@ -41,7 +42,7 @@ fn rules(arch: Arch, flags: &str) -> Rules {
 
 fn real(code: &Code, flags: &str) -> Result<Aligned, Error> {
     let extras = Extras {
-        profile_name: Some("f"),
+        identity: Some(Default::default()),
         counters: Some(&|_| CounterAt::Relocated),
         ..Extras::default()
     };
@@ -166,7 +167,7 @@ fn dead_bytes_cannot_swallow_live_ones() {
         Changed(2)
     );
     let with_data = Code {
-        spans: vec![Span { range: 1..3, kind: SpanKind::Opaque }],
+        data: vec![Data { range: 1..3, kind: DataKind::Opaque }],
         ..code(X86_64, &[0xc3, 0x90, 0x90])
     };
     assert_eq!(

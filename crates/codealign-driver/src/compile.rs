@@ -1,6 +1,6 @@
 //! Compiles an input to an object file or a `.cwasm`.
 
-use crate::clif::{Placement, Program, Settings, explain};
+use crate::clif::{Linking, Program, Settings, explain};
 use crate::{Input, Source, Target, wasm};
 use anyhow::Result;
 use codealign::{AlignedModule, Detail, Policy, Report, Rules};
@@ -45,7 +45,7 @@ pub(crate) fn compile_program(
     policy: &Policy,
     detail: Detail,
 ) -> Result<Compiled> {
-    let isa = settings.isa(target, policy, Placement::Object)?;
+    let isa = settings.isa(target, policy, Linking::Object)?;
     let rules = policy.resolve(target.arch, codealign::opt_level_of(isa.flags()))?;
     if target.arch == Arch::Alpha {
         let (file, report) = compile_for_alpha(program, &*isa, &rules, detail)?;

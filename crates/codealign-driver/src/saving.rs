@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use codealign::{Counters, Policy, check_profile_output};
-use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
+
 use std::path::PathBuf;
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -20,13 +20,17 @@ impl Saver {
         check_profile_output(path)?;
         let saver = Self { path: path.to_owned(), counters: Arc::default() };
         let (mut signals, on_signal) =
-            (signal_hook::iterator::Signals::new(ENDING_SIGNALS)?, saver.clone());
+            (signal_hook::iterator::Signals::new(ending_signals())?, saver.clone());
         std::thread::spawn(move || {
             for signal in signals.forever() {
                 if let Err(error) = on_signal.save() {
                     eprintln!("error: {error}");
                 }
-                let _ = signal_hook::low_level::emulate_default_handler(signal);
+                // SAFETY: these calls take plain values, and end the process as the signal would have.
+                unsafe {
+                    libc::signal(signal, libc::SIG_DFL);
+                    libc::raise(signal);
+                }
             }
         });
         Ok(Some(saver))
@@ -42,7 +46,29 @@ impl Saver {
     }
 }
 
-pub(crate) const ENDING_SIGNALS: [i32; 4] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM];
+/// The signals that would end this process, and that it can go on from long enough to save.
+pub(crate) fn ending_signals() -> impl Iterator<Item = i32> {
+    use libc::{
+        SIGABRT, SIGALRM, SIGHUP, SIGINT, SIGPROF, SIGQUIT, SIGSYS, SIGTERM, SIGTRAP, SIGUSR1,
+        SIGUSR2, SIGVTALRM, SIGXCPU, SIGXFSZ,
+    };
+    let signals = [
+        SIGABRT, SIGALRM, SIGHUP, SIGINT, SIGPROF, SIGQUIT, SIGSYS, SIGTERM, SIGTRAP, SIGUSR1,
+        SIGUSR2, SIGVTALRM, SIGXCPU, SIGXFSZ,
+    ]
+    .into_iter();
+    #[cfg(target_os = "linux")]
+    let signals = signals
+        .chain([libc::SIGIO, libc::SIGPWR, libc::SIGSTKFLT])
+        .chain(libc::SIGRTMIN()..=libc::SIGRTMAX());
+    // One that is ignored, as under `nohup`, must stay so.
+    // SAFETY: zeros are a valid action, and with no new action the call only reads.
+    signals.filter(|&signal| unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &mut action) == 0
+            && action.sa_sigaction != libc::SIG_IGN
+    })
+}
 
 /// Zeros that a forked child shares with this process, and that are never freed.
 pub(crate) fn shared_counters(len: usize) -> &'static [AtomicU64] {

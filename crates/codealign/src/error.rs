@@ -40,6 +40,9 @@ pub enum Error {
     /// Counters were asked of a host that cannot have them this way.
     #[error("-fprofile-generate {0}")]
     CannotCount(&'static str),
+    /// A counting object defines a function that the code which saves its counts needs for itself.
+    #[error("-fprofile-generate needs the name {0} for saving counts: rename that function")]
+    NameTaken(String),
     /// Cranelift's serialised code is not laid out as this version of the pass expects.
     #[error("cannot exchange compiled code with Cranelift: {0}")]
     Serialisation(String),

@@ -43,10 +43,11 @@ mod pass;
 #[cfg(feature = "wasmtime")]
 pub mod wasmtime;
 
+pub use codealign_core::profile::FunctionSummary;
 pub use codealign_core::{
-    Arch, Boundary, Cause, Detail, FunctionReport, HostFlags, LoopDecision, LoopReport, Note,
-    Opening, OptLevel, Pad, Policy, PolicyError, Profile, ProfileError, ProfileTotals, Reason,
-    Report, Rules, Setting, Spacer, Totals,
+    Arch, Boundary, Cause, Coverage, Detail, FunctionReport, HostFlags, LoopDecision, LoopReport,
+    Loss, Note, Opening, OptLevel, Pad, Policy, PolicyError, Profile, ProfileError, ProfileTotals,
+    Reason, Report, Rules, Setting, Spacer, Totals,
 };
 pub use counters::{Counters, check_profile_output};
 pub use error::Error;

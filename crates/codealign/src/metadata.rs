@@ -1,7 +1,8 @@
 //! Moves a function's metadata after its code, and has the checker judge the result.
 
 use crate::mirror::Mirror;
-use codealign_core::{Aligned, Anchor, CheckError, Checker, Code, Fate, Side, Tagged};
+use codealign_core::front_end::{Anchor, Fate, Tagged};
+use codealign_core::{Aligned, CheckError, Checker, Code, Side};
 use cranelift_codegen::ValueLocRange;
 use std::ops::Range;
 

@@ -262,7 +262,7 @@ impl<M: Backend> Module for AlignedModule<M> {
         let name = self.inner.declarations().get_function_decl(id).linkage_name(id);
         let mut task = Task { rules: rules.as_ref(), ..Task::named(&name) };
         (task.start, task.extras.cold_start) = self.starts();
-        task.extras.profile_name.take_if(|_| is_unprofiled);
+        task.extras.identity.take_if(|_| is_unprofiled);
         self.pass.set_marks(marks);
         let code = context.compiled_code().expect("just compiled");
         let Outcome { blob, gap, probes, is_cold, mut report } =
@@ -295,11 +295,9 @@ impl<M: Backend> Module for AlignedModule<M> {
         (report.address, report.gap) = self.inner.place(&mut self.tables, definition)?;
         self.inner.keep(&mut self.tables, id, report.address, code)?;
         // A function's own profile is not the module's, and numbers its records apart.
-        report
-            .counts
-            .iter_mut()
-            .filter(|_| rules.is_some())
-            .for_each(|counts| counts.record = usize::MAX);
+        if rules.is_some() {
+            report.matches = Default::default();
+        }
         if self.report.add(report, self.pass.detail()) {
             self.reported.push(id);
         }

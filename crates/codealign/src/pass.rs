@@ -8,8 +8,9 @@ use crate::{
     BlockMarks, Boundary, Counters, Detail, Error, FunctionReport, Opening, Policy, Report, Rules,
     Spacer,
 };
+use codealign_core::profile::{FunctionKey, Identity};
 use codealign_core::target::{CounterAt, CounterField};
-use codealign_core::{Aligner, Cfg, Extras, FunctionKey, Host, Start};
+use codealign_core::{Aligner, Cfg, Code, Extras, Host, Start};
 use cranelift_codegen::isa::TargetIsa;
 use cranelift_codegen::{CompiledCode, incremental_cache, ir};
 use std::cell::Cell;
@@ -77,10 +78,12 @@ pub(crate) struct Task<'a> {
     pub keeps_relocation_order: bool,
     /// Whether the host reads its block starts and edges. If not, they are not worth moving.
     pub needs_blocks: bool,
+    /// Adds what the host knows of its source.
+    pub describe: Option<&'a dyn Fn(&mut Code)>,
 }
 
 /// A function's key, and the fields that must name its counters.
-pub type Probes = (FunctionKey, Vec<(u32, CounterField, u32)>);
+pub type Probes = (FunctionKey<'static>, Vec<(u32, CounterField, u32)>);
 
 /// What became of one function.
 #[derive(Default)]
@@ -100,14 +103,14 @@ impl<'a> Task<'a> {
     /// The function with the symbol `name`, whose offset is hidden.
     pub fn named(name: &'a str) -> Self {
         // CLIF text writes a `%` before a name, and a module numbers those that have none.
-        let profile_name =
-            if name.starts_with(".Lfn") { "#" } else { name.trim_start_matches('%') };
+        let name = name.trim_start_matches('%');
+        let identity = Identity {
+            name: Some(name).filter(|it| !it.starts_with(".Lfn") && !it.is_empty()),
+            ..Identity::default()
+        };
         Self {
-            extras: Extras {
-                name: name.trim_start_matches('%'),
-                profile_name: Some(profile_name),
-                ..Extras::default()
-            },
+            extras: Extras { name, identity: Some(identity), ..Extras::default() },
+            describe: None,
             start: Start::Hidden,
             rules: None,
             keeps_relocation_order: false,
@@ -309,6 +312,7 @@ impl Pass {
         self.lifter.lift(mirror, &mut self.cfg)?;
         marks.describe(mirror, &mut self.cfg.source);
         marks.remove_from_ranges(mirror);
+        task.describe.into_iter().for_each(|describe| describe(&mut self.cfg.source));
         if !task.needs_blocks {
             mirror.drop_blocks();
         }
@@ -317,8 +321,9 @@ impl Pass {
         }
 
         let counted = Cell::new(None);
-        let place_counters = |key: FunctionKey| {
-            let slots = self.counters.as_ref().map(|counters| counters.allocate(key.counters));
+        let place_counters = |key: FunctionKey<'static>| {
+            let slots =
+                self.counters.as_ref().map(|counters| counters.allocate(key.counters as usize));
             let at = slots.as_ref().map_or(CounterAt::Relocated, |slots| {
                 CounterAt::Address(slots.get().as_ptr().expose_provenance() as u64)
             });

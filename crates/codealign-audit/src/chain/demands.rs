@@ -5,9 +5,9 @@ use crate::Section;
 use crate::lift::Lifter;
 use crate::subject::arch_of;
 use anyhow::Result;
+use codealign_core::front_end::Surveyor;
 use codealign_core::{
-    Aligner, Arch, Boundary, Cfg, Coverage, Detail, Extent, FunctionReport, Policy, Request, Rules,
-    Setting,
+    Arch, Boundary, Cfg, Coverage, Detail, Extent, FunctionReport, Policy, Request, Rules, Setting,
 };
 use std::collections::{HashMap, HashSet};
 
@@ -92,8 +92,8 @@ pub(super) fn of_policy(file: &object::File, policy: &Policy) -> Result<Demands>
             coverage,
         });
     }
-    let (mut aligner, mut lifter, mut all) =
-        (Aligner::default(), Lifter::default(), Demands { coverage, ..Demands::default() });
+    let (mut surveyor, mut lifter, mut all) =
+        (Surveyor::default(), Lifter::default(), Demands { coverage, ..Demands::default() });
     let asks = rules.is_aimed() || rules.looks_inside_functions() || !rules.requests().is_empty();
     let is_the_linkers =
         |section: &Section| section.is_stubs || [".init", ".fini"].contains(&&*section.name);
@@ -102,18 +102,20 @@ pub(super) fn of_policy(file: &object::File, policy: &Policy) -> Result<Demands>
         .filter(|section| asks && !is_the_linkers(section))
     {
         // The cold part that GCC splits off is no function, and has no entry to align.
-        for piece in section.pieces.iter().filter(|piece| !piece.extent.name.contains(".cold")) {
-            let rules = &*rules.for_function(&piece.extent.name);
+        for stretch in
+            section.stretches.iter().filter(|stretch| !stretch.extent.name.contains(".cold"))
+        {
+            let rules = &*rules.for_function(&stretch.extent.name);
             let (symbol, address) =
-                (section.name_of(piece), section.address + piece.extent.range.start as u64);
-            let is_lifted = piece.is_function && section.lift(piece, &mut lifter).is_ok();
+                (section.name_of(stretch), section.address + stretch.extent.range.start as u64);
+            let is_lifted = stretch.is_function && section.lift(stretch, &mut lifter).is_ok();
             let found = is_lifted
-                .then(|| of_function(&mut aligner, &lifter.cfg, rules, address, piece.gap))
+                .then(|| of_function(&mut surveyor, &lifter.cfg, rules, address, stretch.gap))
                 .flatten();
-            if found.is_none() && (rules.looks_inside_functions() || !piece.is_function) {
+            if found.is_none() && (rules.looks_inside_functions() || !stretch.is_function) {
                 all.unread.push(symbol.clone());
             }
-            let entry = entry_request(rules).filter(|_| piece.is_function);
+            let entry = entry_request(rules).filter(|_| stretch.is_function);
             let entry = || {
                 Vec::from_iter(
                     entry.map(|it| ("the function".into(), 0, it.boundary, Condition::On)),
@@ -137,14 +139,14 @@ pub(super) fn of_policy(file: &object::File, policy: &Policy) -> Result<Demands>
 /// What `rules` ask of each place in a function, by the bytes that it has; `None` if it does not
 /// decode.
 fn of_function(
-    aligner: &mut Aligner,
+    surveyor: &mut Surveyor,
     cfg: &Cfg,
     rules: &Rules,
     address: u64,
     gap: u32,
 ) -> Option<Vec<(String, u32, Boundary, Condition)>> {
-    let requests = aligner.demands(cfg, rules).ok()?;
-    let report = aligner.survey(cfg, Detail::Pads);
+    let requests = surveyor.demands(cfg, rules).ok()?;
+    let report = surveyor.survey(cfg, Detail::Pads);
     let of_request = |(offset, request): (u32, Request)| {
         let pad = report.pads.binary_search_by_key(&offset, |pad| pad.offset + pad.len);
         let padding = if offset == 0 { gap } else { pad.map_or(0, |index| report.pads[index].len) };

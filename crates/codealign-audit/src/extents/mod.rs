@@ -36,14 +36,14 @@ impl Extent<'_> {
 }
 
 /// A function, or bytes that no function covers.
-pub(crate) struct Piece<'a> {
+pub(crate) struct Stretch<'a> {
     pub extent: Extent<'a>,
     pub is_function: bool,
     /// The padding before it.
     pub gap: u32,
 }
 
-impl Piece<'_> {
+impl Stretch<'_> {
     pub fn range(&self) -> Range<u32> {
         self.extent.range.start as u32..self.extent.range.end as u32
     }
@@ -163,16 +163,16 @@ pub(crate) fn resolve(
     extents
 }
 
-/// Accounts for the bytes between `extents`: padding, or a piece of unknown contents.
-pub(crate) fn divide<'a>(arch: Arch, bytes: &[u8], extents: Vec<Extent<'a>>) -> Vec<Piece<'a>> {
+/// Accounts for the bytes between `extents`: padding, or a stretch of unknown contents.
+pub(crate) fn divide<'a>(arch: Arch, bytes: &[u8], extents: Vec<Extent<'a>>) -> Vec<Stretch<'a>> {
     let mut decoder = Decoder::new(arch, bytes);
-    let mut pieces = Vec::with_capacity(extents.len());
+    let mut stretches = Vec::with_capacity(extents.len());
     let mut end = 0;
     for extent in extents.into_iter().chain([Extent::unnamed(bytes.len()..bytes.len())]) {
         let fill_end = skip_fill(&mut decoder, end as u32..extent.range.start as u32) as usize;
         if fill_end < extent.range.start {
             let unknown = Extent::unnamed(fill_end..extent.range.start);
-            pieces.push(Piece {
+            stretches.push(Stretch {
                 extent: unknown,
                 is_function: false,
                 gap: (fill_end - end) as u32,
@@ -182,10 +182,10 @@ pub(crate) fn divide<'a>(arch: Arch, bytes: &[u8], extents: Vec<Extent<'a>>) -> 
         let gap = (extent.range.start - end) as u32;
         if !extent.range.is_empty() {
             end = extent.range.end;
-            pieces.push(Piece { extent, is_function: true, gap });
+            stretches.push(Stretch { extent, is_function: true, gap });
         }
     }
-    pieces
+    stretches
 }
 
 /// The end of the fill that `range` starts with.

@@ -6,29 +6,34 @@
 //! that lies on its section's unusual alignment may have been, with a gap that was short by chance.
 
 use super::Text;
-use crate::extents::Piece;
+use crate::extents::Stretch;
 use codealign_core::Boundary;
 
 /// What GCC gives every function, for an object with too few to tell by.
 const GCC_DEFAULT: Boundary = Boundary::covering(16);
 
-/// For each piece of each text, the alignment that was asked of it in particular.
+/// For each stretch of each text, the alignment that was asked of it in particular.
 pub(super) fn asked(texts: &[Text]) -> Vec<Vec<Boundary>> {
     let usual = usual(texts);
     let of_text = |text: &Text| {
-        let is_padded =
-            |piece: &Piece| piece.gap >= usual.bytes() && piece.gap < bound(text, piece).bytes();
-        let of_piece = |piece| {
-            let may_be_the_cause = bound(text, piece) == text.alignment && text.alignment > usual;
-            if is_padded(piece) || may_be_the_cause { bound(text, piece) } else { Boundary::NONE }
+        let is_padded = |stretch: &Stretch| {
+            stretch.gap >= usual.bytes() && stretch.gap < bound(text, stretch).bytes()
         };
-        text.pieces.iter().map(of_piece).collect()
+        let of_piece = |stretch| {
+            let may_be_the_cause = bound(text, stretch) == text.alignment && text.alignment > usual;
+            if is_padded(stretch) || may_be_the_cause {
+                bound(text, stretch)
+            } else {
+                Boundary::NONE
+            }
+        };
+        text.stretches.iter().map(of_piece).collect()
     };
     texts.iter().map(of_text).collect()
 }
 
-fn bound(text: &Text, piece: &Piece) -> Boundary {
-    Boundary::of_address(piece.range().start.into()).min(text.alignment)
+fn bound(text: &Text, stretch: &Stretch) -> Boundary {
+    Boundary::of_address(stretch.range().start.into()).min(text.alignment)
 }
 
 fn usual(texts: &[Text]) -> Boundary {
@@ -37,8 +42,8 @@ fn usual(texts: &[Text]) -> Boundary {
     let mut bounds: Vec<_> = warm
         .flat_map(|text| {
             // The first of several has whatever alignment another gave the section.
-            let telling = text.pieces.iter().skip(usize::from(text.pieces.len() > 1));
-            telling.filter(|piece| piece.is_function).map(|piece| bound(text, piece))
+            let telling = text.stretches.iter().skip(usize::from(text.stretches.len() > 1));
+            telling.filter(|stretch| stretch.is_function).map(|stretch| bound(text, stretch))
         })
         .collect();
     bounds.sort_unstable();

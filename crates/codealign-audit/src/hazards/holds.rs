@@ -42,15 +42,15 @@ impl Search {
         let around = |from: u32, to: u32| from.saturating_sub(1)..to.saturating_add(1).min(size);
         let mut hold = |range, reason| holds.push(Hold { range, reason });
         let mut targets = Vec::new();
-        for piece in text.pieces {
-            let body = Body { bytes: text.bytes, range: piece.range(), names };
-            if !piece.is_function {
-                hold(piece.range(), "no function covers it");
+        for stretch in text.stretches {
+            let body = Body { bytes: text.bytes, range: stretch.range(), names };
+            if !stretch.is_function {
+                hold(stretch.range(), "no function covers it");
                 continue;
             }
             let is_exact = body.arithmetic().any(|it| matches!(it, Arithmetic::Between(..)));
             if let Some(reason) = self.doubt(&body, Some(own).filter(|_| !is_exact), &mut targets) {
-                hold(piece.range(), reason);
+                hold(stretch.range(), reason);
             }
             let mut is_unbounded = false;
             for arithmetic in body.arithmetic() {
@@ -62,9 +62,9 @@ impl Search {
                 }
             }
             if is_unbounded {
-                hold(piece.range(), COMPUTES);
+                hold(stretch.range(), COMPUTES);
                 let taken =
-                    names.fields_within(piece.range()).iter().filter_map(|it| it.names_text);
+                    names.fields_within(stretch.range()).iter().filter_map(|it| it.names_text);
                 taken.chain([own]).for_each(|text| self.adrift[text] = true);
             }
         }
@@ -73,9 +73,10 @@ impl Search {
             hold(0..size, "its section may be walked from its __start_ symbol");
         }
         targets.sort_unstable();
-        for next in 0..=text.pieces.len() {
-            let start = next.checked_sub(1).map_or(0, |previous| text.pieces[previous].range().end);
-            let gap = start..text.pieces.get(next).map_or(size, |piece| piece.range().start);
+        for next in 0..=text.stretches.len() {
+            let start =
+                next.checked_sub(1).map_or(0, |previous| text.stretches[previous].range().end);
+            let gap = start..text.stretches.get(next).map_or(size, |stretch| stretch.range().start);
             if let Some(reason) = tie(text, names, &targets, next, gap.clone()) {
                 hold(around(gap.start, gap.end), reason);
             }
@@ -183,7 +184,7 @@ fn follows_call(body: &Body, at: u32, register: u32) -> bool {
     matches!(body.operation_before(at), Some(Operation::Branch { link } | Operation::Jump { link, .. }) if link == register)
 }
 
-/// Why `gap`, which comes before piece `next`, ties its two sides together, if it does.
+/// Why `gap`, which comes before stretch `next`, ties its two sides together, if it does.
 fn tie(
     text: &Text,
     names: &Names,
@@ -191,7 +192,7 @@ fn tie(
     next: usize,
     gap: Range<u32>,
 ) -> Option<&'static str> {
-    if gap.is_empty() && (next == 0 || next == text.pieces.len()) {
+    if gap.is_empty() && (next == 0 || next == text.stretches.len()) {
         return None;
     }
     let earlier_frame =
@@ -219,7 +220,7 @@ fn tie(
     if next > 0 && names.has_field(gap.end, elf::R_ALPHA_GPDISP) && !is_entry {
         return Some("a call in it returns into the next symbol");
     }
-    let (previous, following) = (text.pieces[..next].last()?, text.pieces.get(next)?);
+    let (previous, following) = (text.stretches[..next].last()?, text.stretches.get(next)?);
     if !previous.is_function || !following.is_function {
         return Some("no function covers the bytes next to it");
     }

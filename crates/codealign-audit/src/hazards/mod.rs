@@ -11,7 +11,7 @@ mod alignments;
 mod holds;
 mod names;
 
-use crate::extents::{Piece, within};
+use crate::extents::{Stretch, within};
 use codealign_core::target::{Decoder, Flow};
 use codealign_core::{Arch, Boundary, Code};
 use names::{Names, Naming};
@@ -25,7 +25,7 @@ pub(crate) struct Text<'a> {
     pub name: &'a str,
     pub bytes: &'a [u8],
     pub alignment: Boundary,
-    pub pieces: &'a [Piece<'a>],
+    pub stretches: &'a [Stretch<'a>],
 }
 
 /// Bytes between which no distance may change.
@@ -40,7 +40,7 @@ pub(crate) struct Hold {
 pub(crate) struct Hazards {
     pub refusal: Option<String>,
     pub holds: Vec<Hold>,
-    /// For each piece, the alignment that someone asked of it in particular, if any.
+    /// For each stretch, the alignment that someone asked of it in particular, if any.
     pub asked: Vec<Boundary>,
     names: Names,
 }
@@ -50,7 +50,7 @@ impl Hazards {
     pub fn find(file: &object::File, texts: &[Text]) -> Vec<Self> {
         let (names, refusal) = names::read(file, texts);
         let ragged = texts.iter().find(|text| {
-            let bounds = text.pieces.iter().flat_map(|it| [it.range().start, it.range().end]);
+            let bounds = text.stretches.iter().flat_map(|it| [it.range().start, it.range().end]);
             bounds.chain([text.bytes.len() as u32]).any(|at| at % 4 != 0)
         });
         let refusal = refusal

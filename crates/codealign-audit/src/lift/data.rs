@@ -3,8 +3,9 @@
 
 use super::Place;
 use crate::extents::skip_fill;
+use codealign_core::front_end::{Data, DataKind, Outline, Site};
 use codealign_core::target::{Decoder, Flow, Role, word_at};
-use codealign_core::{Arch, Code, Outline, Site, Span, SpanKind};
+use codealign_core::{Arch, Code};
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
@@ -45,7 +46,7 @@ impl Ahead {
 /// loaded, where only fill is left.
 pub(super) fn end_of_last_pool(outline: &Outline, code: &Code, decoder: &mut Decoder) -> u32 {
     let loads = outline.sites.iter().filter(|it| it.flow == Flow::Next && it.role != Role::Address);
-    let loaded_end = |site: &codealign_core::Site| {
+    let loaded_end = |site: &codealign_core::front_end::Site| {
         let bytes = code.slice(site.start..site.end);
         let width = match code.arch {
             Arch::X86_64 => {
@@ -70,7 +71,7 @@ pub(super) fn end_of_last_pool(outline: &Outline, code: &Code, decoder: &mut Dec
 /// MSVC's jump tables, whose entries count from the image's base. They end a function, and tables
 /// of bytes may lie among them.
 pub(super) struct ImageTables {
-    pub span: Span,
+    pub data: Data,
     /// What an entry for the function's first byte would be.
     origin: u32,
 }
@@ -96,7 +97,7 @@ impl ImageTables {
         let fill =
             code.bytes.iter().rev().take_while(|&&byte| byte == 0xcc && !place.is_sized).count();
         Some(Self {
-            span: Span { range: start..code.size() - fill as u32, kind: SpanKind::Constants },
+            data: Data { range: start..code.size() - fill as u32, kind: DataKind::Constants },
             origin,
         })
     }
@@ -107,11 +108,11 @@ impl ImageTables {
             let fields = (jump.start.saturating_sub(16)..jump.start).rev();
             let mut places =
                 fields.filter_map(|at| Some(word_at(&code.bytes, at)?.wrapping_sub(self.origin)));
-            Some((places.find(|place| self.span.range.contains(place))?, jump.end))
+            Some((places.find(|place| self.data.range.contains(place))?, jump.end))
         };
         let mut tables: Vec<_> = switches.iter().filter_map(table_of).collect();
         tables.sort_unstable();
-        for at in self.span.range.clone().step_by(4) {
+        for at in self.data.range.clone().step_by(4) {
             let own = tables[..tables.partition_point(|&(start, _)| start <= at)].last();
             let jump = own.map(|&(_, jump)| jump).or(switches.first().map(|jump| jump.end));
             let case = word_at(&code.bytes, at).map(|entry| entry.wrapping_sub(self.origin));

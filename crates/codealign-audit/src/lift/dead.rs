@@ -1,8 +1,9 @@
 //! The bytes that control does not fall into: fill, constants and tables.
 
 use super::{Surroundings, data};
+use codealign_core::front_end::{Data, DataKind, Outline};
 use codealign_core::target::{Decoder, Flow, Role, word_at};
-use codealign_core::{Arch, Code, Error, Outline, Span, SpanKind};
+use codealign_core::{Arch, Code, Error};
 use std::ops::Range;
 
 /// Steps over the fill or data at the start of `rest`, which nothing falls into.
@@ -23,7 +24,7 @@ pub(super) fn skip_dead_bytes(
     if !is_named(outline, start)
         && let Some(end) = end_of_filler(outline, code, decoder, surroundings, start)
     {
-        outline.add_span(code, Span { range: start..end, kind: SpanKind::Opaque })?;
+        outline.add_data(code, Data { range: start..end, kind: DataKind::Opaque })?;
         return Ok(Some(end));
     }
     let mut fill_end = start;
@@ -61,9 +62,9 @@ pub(super) fn skip_dead_bytes(
         && fill_end == code.size()
         && !is_instruction
     {
-        (fill_end, SpanKind::Opaque)
+        (fill_end, DataKind::Opaque)
     } else if fill_end > start && !is_instruction {
-        (fill_end, SpanKind::Padding)
+        (fill_end, DataKind::Padding)
     } else if outline.targets.contains(start) || !outline.referenced.contains(start) {
         return Ok(None);
     } else if outline.loaded.contains(start) {
@@ -71,13 +72,13 @@ pub(super) fn skip_dead_bytes(
         let holds_gap = end == code.size() && !surroundings.place.is_sized;
         (
             if holds_gap { data::end_of_last_pool(outline, code, decoder) } else { end },
-            SpanKind::Constants,
+            DataKind::Constants,
         )
     } else {
-        (guess_table_end(outline, code, decoder, rest), SpanKind::Table)
+        (guess_table_end(outline, code, decoder, rest), DataKind::Table)
     };
     if end > start {
-        outline.add_span(code, Span { range: start..end, kind })?;
+        outline.add_data(code, Data { range: start..end, kind })?;
     }
     Ok((end > start).then_some(end))
 }

@@ -7,11 +7,9 @@ mod padding;
 mod switches;
 
 use crate::habits::Habits;
+use codealign_core::front_end::{Data, DataKind, Liberties, Mobility, Outline};
 use codealign_core::target::{Decoder, Flow};
-use codealign_core::{
-    Arch, Boundary, Cfg, Code, Error, Liberties, Mobility, Outline, Request, Rules, Setting, Span,
-    SpanKind,
-};
+use codealign_core::{Arch, Boundary, Cfg, Code, Error, Request, Rules, Setting};
 use data::{Ahead, ImageTables};
 use std::ops::Range;
 use switches::Switches;
@@ -86,7 +84,7 @@ impl Lifter {
         self.ahead.clear();
         outline.sweep(
             code,
-            tables.as_ref().map(|it| it.span.clone()).as_slice(),
+            tables.as_ref().map(|it| it.data.clone()).as_slice(),
             |outline, run| {
                 let skipped = if run.start > 0 {
                     dead::skip_dead_bytes(outline, code, &mut decoder, surroundings, run.clone())?
@@ -104,7 +102,7 @@ impl Lifter {
                         if !place.is_sized && code.slice(at..code.size()) == [0] =>
                     {
                         outline
-                            .add_span(code, Span { range: at..at + 1, kind: SpanKind::Padding })?;
+                            .add_data(code, Data { range: at..at + 1, kind: DataKind::Padding })?;
                         Ok(at + 1)
                     }
                     decoded => Ok(decoded?.0),
@@ -125,7 +123,7 @@ impl Lifter {
     /// Asks again for the alignments that the function shows, where `rules` let those stand.
     pub fn keep_found_alignments(&mut self, rules: &Rules) {
         let (Place { address, gap, limit, .. }, blocks) = (self.place, self.cfg.blocks());
-        let found = |(index, block): (usize, &codealign_core::Block)| {
+        let found = |(index, block): (usize, &codealign_core::front_end::Block)| {
             let (setting, padding) = match index.checked_sub(1).map(|previous| &blocks[previous]) {
                 None => (Setting::Functions, gap),
                 // GCC gives a loop's alignment to any hot label that is also fallen into.

@@ -1,11 +1,12 @@
 //! Which of the NOPs that control falls into are padding.
 
 use super::{Place, Surroundings, Switches};
+use codealign_core::front_end::{Data, DataKind, Outline};
 use codealign_core::target::{Decoder, Flow, Role, alpha, word_at};
-use codealign_core::{Arch, Code, Outline, Span, SpanKind};
+use codealign_core::{Arch, Code};
 use std::ops::Range;
 
-/// Adds to the spans the runs of NOPs that are padding, of those that control falls into.
+/// Adds to the data the runs of NOPs that are padding, of those that control falls into.
 pub(super) fn find_padding(
     outline: &mut Outline,
     code: &Code,
@@ -13,8 +14,8 @@ pub(super) fn find_padding(
     surroundings: Surroundings,
     switches: &Switches,
 ) {
-    let mut spans = std::mem::take(&mut outline.spans);
-    let before = spans.len();
+    let mut data_ranges = std::mem::take(&mut outline.data);
+    let before = data_ranges.len();
 
     for index in 0..outline.nop_runs.len() {
         let (run, previous) = &outline.nop_runs[index];
@@ -42,31 +43,31 @@ pub(super) fn find_padding(
                 && !outline.targets.contains(end)
                 && code.labels.binary_search(&end).is_err();
             outline.edges.extend(jump.filter(|_| is_case).map(|jump| (jump, end)));
-            spans.extend(padding.map(|range| Span { range, kind: SpanKind::Padding }));
+            data_ranges.extend(padding.map(|range| Data { range, kind: DataKind::Padding }));
             start = end;
         }
     }
-    let last = spans
+    let last = data_ranges
         .iter()
-        .map(|span| span.range.clone())
+        .map(|data| data.range.clone())
         .max_by_key(|range| range.end)
         .unwrap_or_default();
     let end = if last.end == code.size() { last.start } else { code.size() };
     if let Some(range) = next_functions_padding(outline, code, decoder, surroundings, end)
         .filter(|it| last.start == end || last.end <= it.start)
     {
-        spans.push(Span { range, kind: SpanKind::Padding });
+        data_ranges.push(Data { range, kind: DataKind::Padding });
     }
-    if spans.len() > before {
-        spans.sort_unstable_by_key(|span| span.range.start);
+    if data_ranges.len() > before {
+        data_ranges.sort_unstable_by_key(|data| data.range.start);
     }
     // Whoever enters at the start of padding enters at its end.
-    for Span { range, .. } in spans.iter().filter(|span| span.kind == SpanKind::Padding) {
+    for Data { range, .. } in data_ranges.iter().filter(|data| data.kind == DataKind::Padding) {
         if outline.targets.next_from(range.start).is_some_and(|target| target < range.end) {
             redirect(outline, range);
         }
     }
-    outline.spans = spans;
+    outline.data = data_ranges;
 }
 
 /// The fill up to `end` after a call that does not return, where that ends a function of no stated size.

@@ -2,8 +2,9 @@
 //!
 //! A binary does not say which jump a table serves, and most tables lie outside the text.
 
+use codealign_core::front_end::{DataKind, Outline, Site};
 use codealign_core::target::{Flow, word_at};
-use codealign_core::{Arch, Code, Outline, Site, SpanKind};
+use codealign_core::{Arch, Code};
 use iced_x86::{Instruction, Mnemonic, OpKind, Register};
 
 /// The function's indirect jumps that may go through a table, in order.
@@ -33,8 +34,8 @@ impl Switches {
     /// Moves the edges of each table that does not follow its jump, as Clang's for Mach-O do not.
     pub fn join_distant_tables(&self, outline: &mut Outline, code: &Code) {
         let is_table = |at: u32| {
-            let found = outline.spans.binary_search_by_key(&at, |span| span.range.start);
-            found.is_ok_and(|index| outline.spans[index].kind == SpanKind::Table)
+            let found = outline.data.binary_search_by_key(&at, |data| data.range.start);
+            found.is_ok_and(|index| outline.data[index].kind == DataKind::Table)
         };
         let follows_jump = |at: u32| self.0.binary_search_by_key(&at, |jump| jump.end).is_ok();
         let mut users = Vec::new();
@@ -74,12 +75,12 @@ impl Switches {
     /// the block before, so that the loops behind it are found. Returns how many there were.
     pub fn adopt_orphans(&self, outline: &mut Outline) -> usize {
         outline.edges.iter().for_each(|&(_, target)| outline.targets.insert(target));
-        let mut spans = outline.spans.iter().peekable();
+        let mut data_ranges = outline.data.iter().peekable();
         let before = outline.edges.len();
         for site in outline.sites.iter().filter(|site| !site.flow.falls_through()) {
             let mut next = site.end;
-            while let Some(span) = spans.next_if(|span| span.range.start <= next) {
-                next = next.max(span.range.end);
+            while let Some(data) = data_ranges.next_if(|data| data.range.start <= next) {
+                next = next.max(data.range.end);
             }
             if outline.instructions.contains(next)
                 && !outline.targets.contains(next)

@@ -57,11 +57,11 @@ impl Section<'_> {
         if !word_at(self.bytes, at).is_some_and(|word| matches!(word >> 21, BSR_RA | BR)) {
             return false;
         }
-        let candidates = within(&self.pieces, offset.saturating_sub(8)..offset + 1, |piece| {
-            piece.extent.range.start as u32
+        let candidates = within(&self.stretches, offset.saturating_sub(8)..offset + 1, |stretch| {
+            stretch.extent.range.start as u32
         });
-        candidates.iter().any(|piece| {
-            piece.is_function && (offset - piece.extent.range.start as u32).is_multiple_of(8)
+        candidates.iter().any(|stretch| {
+            stretch.is_function && (offset - stretch.extent.range.start as u32).is_multiple_of(8)
         })
     }
 
@@ -69,8 +69,10 @@ impl Section<'_> {
     fn live_words(&self, unit: &Moved) -> Vec<bool> {
         let mut decoder = Decoder::new(self.arch, self.bytes);
         let mut live = vec![false; unit.old.len() / 4];
-        let pieces = within(&self.pieces, unit.old.clone(), |piece| piece.range().start);
-        for range in pieces.iter().filter(|piece| piece.is_function).map(|piece| piece.range()) {
+        let stretches = within(&self.stretches, unit.old.clone(), |stretch| stretch.range().start);
+        for range in
+            stretches.iter().filter(|stretch| stretch.is_function).map(|stretch| stretch.range())
+        {
             let mut pending = vec![range.start];
             while let Some(at) = pending.pop() {
                 let is_new = range.contains(&at)

@@ -118,13 +118,13 @@ fn claims<'a>(sections: &'a [Section], layouts: &[Relayout], rules: &Rules) -> p
             let start = layout.map(at, Side::Start);
             (layout.map(at + 4, Side::End) == start + 4).then_some(start)
         };
-        let kept = |(index, piece): (usize, &crate::extents::Piece)| {
-            (piece.range().start, section.kept_alignment(index, rules))
+        let kept = |(index, stretch): (usize, &crate::extents::Stretch)| {
+            (stretch.range().start, section.kept_alignment(index, rules))
         };
         let claim = proof::Claim {
             images: (0..section.size() as u32).step_by(4).map(image).collect(),
             holds: section.hazards.as_ref().map_or(&[], |hazards| &hazards.holds),
-            alignments: section.pieces.iter().enumerate().map(kept).collect(),
+            alignments: section.stretches.iter().enumerate().map(kept).collect(),
         };
         (section.index, claim)
     };

@@ -10,7 +10,7 @@ mod memory;
 use anyhow::Result;
 use codealign::{AlignedModule, Policy, Report};
 use codealign_bench::Kernel;
-use codealign_driver::clif::{Placement, Program};
+use codealign_driver::clif::{Linking, Program};
 use codealign_driver::{Input, Source, Target};
 use cranelift_jit::{JITBuilder, JITModule};
 use std::time::{Duration, Instant};
@@ -88,7 +88,7 @@ fn built_in() -> Result<Vec<Input>> {
 }
 
 fn in_jit(program: &Program, policy: &Policy) -> Result<Report> {
-    let isa = program.settings[0].isa(&Target::host()?, policy, Placement::Jit)?;
+    let isa = program.settings[0].isa(&Target::host()?, policy, Linking::Jit)?;
     let jit = JITModule::new(JITBuilder::with_isa(isa, cranelift_module::default_libcall_names()));
     let mut module = AlignedModule::new(jit, policy.clone())?;
     program.define(&mut module)?;

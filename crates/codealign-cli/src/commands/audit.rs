@@ -1,6 +1,6 @@
 //! `codealign audit`.
 
-use crate::arguments::{FilterOption, TableFormat, TargetOption, TopOption};
+use crate::arguments::{FilterOption, TableFormat, TargetOption, TopOption, percentage};
 use crate::tables::{self, audit::Findings};
 use crate::{output, pages, status};
 use anyhow::{Result, ensure};
@@ -43,14 +43,6 @@ enum By {
     Section,
     Function,
     Cause,
-}
-
-fn percentage(text: &str) -> Result<f64, &'static str> {
-    text.trim_end_matches('%')
-        .parse()
-        .ok()
-        .filter(|value| (0.0..=100.0).contains(value))
-        .ok_or("give a number from 0 to 100")
 }
 
 pub fn run(options: &Options, policy: &Policy) -> Result<ExitCode> {

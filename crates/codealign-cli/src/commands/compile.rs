@@ -1,7 +1,8 @@
 //! `codealign compile`.
 
-use crate::arguments::TargetOption;
+use crate::arguments::{CoverageGate, TargetOption};
 use crate::output::{self, count, printable};
+use crate::status;
 use anyhow::Result;
 use codealign::{Detail, FunctionReport, Policy, Report, Rules};
 use codealign_audit::listing::{Item, Text};
@@ -10,6 +11,7 @@ use codealign_driver::{Compiled, Input, compile};
 use serde::Serialize;
 use std::fmt::Write;
 use std::path::PathBuf;
+use std::process::ExitCode;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -26,9 +28,17 @@ pub struct Options {
     /// Also write a JSON report of sizes, pads, loops and times
     #[arg(long, value_name = "R.json")]
     report: Option<PathBuf>,
+    /// Take the report's taken branches and dispatches from this profile. It changes no code; may be repeated
+    #[arg(long, value_name = "FILE")]
+    weigh_by: Vec<PathBuf>,
+    #[command(flatten)]
+    gate: CoverageGate,
 }
 
-pub fn run(options: &Options, policy: &Policy) -> Result<()> {
+pub fn run(options: &Options, policy: &Policy) -> Result<ExitCode> {
+    let mut policy =
+        options.weigh_by.iter().fold(policy.clone(), |policy, it| policy.weighed_by(it));
+    policy.read_profiles()?;
     let code_path =
         options.output.as_deref().or(options.listing.then_some(output::STANDARD.as_ref()));
     let counts_to = policy.profile_output().filter(|_| code_path.is_some_and(output::is_replaced));
@@ -39,8 +49,11 @@ pub fn run(options: &Options, policy: &Policy) -> Result<()> {
     )?;
     let detail =
         if options.listing || options.report.is_some() { Detail::Pads } else { Detail::Sizes };
-    let compiled = compile(&Input::load(&options.input)?, &options.target.get()?, policy, detail)?;
+    let compiled = compile(&Input::load(&options.input)?, &options.target.get()?, &policy, detail)?;
     compiled.report.warnings().for_each(output::warning);
+    if !options.gate.passes(compiled.report.coverage.profile())? {
+        return Ok(status(false));
+    }
     let listing = options.listing.then(|| listing(&compiled)).transpose()?;
     let report = options
         .report
@@ -49,7 +62,8 @@ pub fn run(options: &Options, policy: &Policy) -> Result<()> {
         .transpose()?;
     let code = code_path.zip(Some(listing.as_ref().map_or(&compiled.file[..], String::as_bytes)));
     let report = options.report.as_deref().zip(report.as_deref().map(str::as_bytes));
-    output::write_files(&Vec::from_iter(code.into_iter().chain(report)))
+    output::write_files(&Vec::from_iter(code.into_iter().chain(report)))?;
+    Ok(status(true))
 }
 
 fn report_json(report: &Report, rules: &Rules) -> Result<String> {

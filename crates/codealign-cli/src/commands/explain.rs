@@ -1,12 +1,13 @@
 //! `codealign explain`.
 
-use crate::arguments::{Format, TargetOption};
-use crate::output;
+use crate::arguments::{CoverageGate, Format, TargetOption, TopOption};
+use crate::{output, status, tables};
 use anyhow::Result;
 use codealign::{Detail, OptLevel, Policy, ProfileTotals};
 use codealign_driver::{Input, compile, wasm};
 use serde::Serialize;
 use std::path::PathBuf;
+use std::process::ExitCode;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -17,9 +18,13 @@ pub struct Options {
     /// How to write the result
     #[arg(long, value_enum, default_value_t)]
     format: Format,
+    #[command(flatten)]
+    top: TopOption,
+    #[command(flatten)]
+    gate: CoverageGate,
 }
 
-pub fn run(options: &Options, policy: &Policy) -> Result<()> {
+pub fn run(options: &Options, policy: &Policy) -> Result<ExitCode> {
     #[derive(Serialize)]
     struct Json<'a> {
         target: String,
@@ -27,6 +32,8 @@ pub fn run(options: &Options, policy: &Policy) -> Result<()> {
         notes: &'a [codealign::Note],
         #[serde(flatten)]
         matched: Option<ProfileTotals>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        lost_functions: Option<&'a [codealign::Loss]>,
     }
     let target = options.target.get()?;
     output::check_outputs(
@@ -41,12 +48,23 @@ pub fn run(options: &Options, policy: &Policy) -> Result<()> {
         Some(path) => compile(&Input::load(path)?, &target, policy, Detail::Sizes)
             .map(|it| (it.rules, Some(it.report)))?,
     };
-    report.iter().flat_map(|report| report.coverage.misses()).for_each(output::warning);
+    report.iter().flat_map(|report| report.coverage.warnings()).for_each(output::warning);
     let (notes, matched) =
         report.as_ref().map_or((rules.notes(), None), |it| (&it.notes, it.coverage.profile()));
     let (target, settings) = (rules.arch().to_string(), rules.explanations());
+    let mut losses = report.as_ref().map(|it| it.coverage.losses()).unwrap_or_default();
+    losses.truncate(options.top.get());
+    let status = status(options.gate.passes(matched)?);
     if options.format == Format::Json {
-        return output::print(&output::json(Json { target, settings, notes, matched })?);
+        let lost_functions = matched.map(|_| &losses[..]);
+        return output::print(&output::json(Json {
+            target,
+            settings,
+            notes,
+            matched,
+            lost_functions,
+        })?)
+        .map(|()| status);
     }
     let rows =
         settings.iter().map(|line| [line.name.to_owned(), line.value.clone(), line.source.clone()]);
@@ -56,8 +74,10 @@ pub fn run(options: &Options, policy: &Policy) -> Result<()> {
     match matched {
         Some(it) => {
             text += &format!(
-                "the profile matches {} functions; {} of its own match nothing\n",
-                it.profiled_functions, it.stale_functions
+                "the profile matches {} functions; {} of its own match nothing; {:.1}% of its counts found their branch\n",
+                it.profiled_functions,
+                it.stale_functions,
+                (it.profile_coverage * 1000.0).floor() / 10.0
             )
         }
         None if rules.any_profile().is_some() => {
@@ -65,5 +85,9 @@ pub fn run(options: &Options, policy: &Policy) -> Result<()> {
         }
         None => {}
     }
-    output::print(&text)
+    if !losses.is_empty() {
+        text +=
+            &tables::text(vec![("Counts that found no branch".into(), tables::losses(&losses))]);
+    }
+    output::print(&text).map(|()| status)
 }

@@ -8,6 +8,7 @@ mod compile;
 mod diff;
 mod explain;
 mod kernels;
+mod profile;
 mod realign;
 mod run;
 mod subjects;
@@ -42,6 +43,9 @@ pub enum Command {
     /// Show what a set of flags resolves to, which flag gave each value, and what a profile matches
     #[command(after_help = with_policy("explain --preset=gcc -malign-loops=5"))]
     Explain(explain::Options),
+    /// Read profiles, and add them up
+    #[command(subcommand, after_help = example("run - -fprofile-generate && codealign profile show default.profile"))]
+    Profile(profile::Command),
     /// Show how much of a binary is padding, why, and what another policy would cost
     #[command(after_help = with_policy("audit /bin/sh --what-if '--preset=none'"))]
     Audit(audit::Options),
@@ -74,9 +78,10 @@ pub enum Command {
 pub fn run(command: Command, policy: &Policy) -> Result<ExitCode> {
     let succeed = |()| ExitCode::SUCCESS;
     match command {
-        Command::Compile(options) => compile::run(&options, policy).map(succeed),
+        Command::Compile(options) => compile::run(&options, policy),
+        Command::Profile(command) => profile::run(&command).map(succeed),
         Command::Run(options) => run::run(&options, policy),
-        Command::Explain(options) => explain::run(&options, policy).map(succeed),
+        Command::Explain(options) => explain::run(&options, policy),
         Command::Audit(options) => audit::run(&options, policy),
         Command::Chain(options) => chain::run(&options),
         Command::Diff(options) => diff::run(&options),

@@ -27,7 +27,7 @@ pub struct Findings {
     pub heat: Option<Heat>,
 }
 
-fn hot_tables(heat: &Heat) -> [(String, Table); 3] {
+fn hot_tables(heat: &Heat) -> [(String, Table); 4] {
     let function = |it: &HotFunction| {
         cells![format!("{:.1}%", it.percent), it.calls, it.taken_branches, shorten(&it.function)]
     };
@@ -44,6 +44,7 @@ fn hot_tables(heat: &Heat) -> [(String, Table); 3] {
             "Hot functions, by the code that ran".into(),
             Table { headings: &[">share", ">calls", ">taken branches", "function"], rows },
         ),
+        ("Counts that found no branch".into(), super::losses(&heat.lost_functions)),
         ("Hot loops that cross a line needlessly".into(), spots(&heat.hot_crossings)),
         ("Padding that ran".into(), spots(&heat.hot_padding)),
     ]

@@ -61,3 +61,11 @@ impl Table {
 pub fn label(policy: &str) -> String {
     if policy.trim().is_empty() { "(no flags)".into() } else { policy.to_owned() }
 }
+
+/// What a profile lost, by function.
+pub fn losses(losses: &[codealign::Loss]) -> Table {
+    let row = |it: &codealign::Loss| {
+        cells![format!("{:.1}%", it.percent), crate::output::shorten(&it.function)]
+    };
+    Table { headings: &[">share", "function"], rows: losses.iter().map(row).collect() }
+}

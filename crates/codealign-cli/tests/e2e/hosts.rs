@@ -181,18 +181,29 @@ fn the_hosts_cache_is_used_or_refused_by_name() {
 }
 
 fn a_guess_does_not_undo_a_branch_hint() {
-    let text = r#"(module (import "host" "f" (func $f)) (func $g (param i32)
-        (loop $again
-          (local.get 0) (@metadata.code.branch_hint "\00") (if (then (call $f) (return)))
-          (call $f) (br $again))))"#;
-    let is_reordered = |honours| {
-        let (config, wasm) =
-            (Config::new().wasm_branch_hinting(honours).clone(), wat::parse_str(text).unwrap());
-        let report =
-            Recording::new(&config, &wasm).unwrap().finish(&fit(), Detail::Pads).unwrap().report;
-        !report.functions[0].edits.is_empty()
-    };
-    assert_eq!([false, true].map(is_reordered), [true, false]);
+    let folder = Folder::new();
+    // Whichever way the model leans, one of each pair of hints says otherwise.
+    let branches = [
+        "(if (then (call $yes)) (else (call $no)))",
+        "(if (then (call $yes) (return))) (call $no)",
+        "(br_if $true) (call $no) (return)) (call $yes) (block",
+    ];
+    for (target, branch) in
+        ["x86_64", "aarch64"].into_iter().flat_map(|it| branches.map(|branch| (it, branch)))
+    {
+        for (hint, likely) in [("00", "no"), ("01", "yes")] {
+            let function = format!(
+                r#"(func $g (param i32) (block $true (local.get 0) (@metadata.code.branch_hint "\{hint}") {branch}))"#
+            );
+            folder.write("hint.wat", format!("(module {function} (func $yes) (func $no))"));
+            let listing = folder.run(&format!("codealign compile hint.wat --target {target} --preset=fit --wasmtime '-W branch-hinting=y' -S"));
+            let first = listing.lines().find(|line| line.contains("call ") || line.contains("bl "));
+            assert!(
+                first.is_some_and(|line| line.ends_with(likely)),
+                "{branch}, {hint}: {listing}"
+            );
+        }
+    }
 }
 
 fn a_policy_or_weights_by_id() {

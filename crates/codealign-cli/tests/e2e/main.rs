@@ -8,9 +8,12 @@ mod audit;
 mod bench;
 mod chain;
 mod command;
+mod counting;
 mod execution;
 mod filetests;
 mod hosts;
+mod hot_cases;
+mod lasting;
 mod mutations;
 mod names;
 mod order;
@@ -33,6 +36,9 @@ fn main() -> std::process::ExitCode {
         chain::add,
         realign::add,
         command::add,
+        counting::add,
+        hot_cases::add,
+        lasting::add,
         execution::add,
         filetests::add,
         hosts::add,

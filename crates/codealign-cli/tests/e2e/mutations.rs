@@ -5,9 +5,10 @@ use crate::random;
 use crate::support::{Suite, program};
 use codealign::Arch::{self, Aarch64, Alpha, X86_64};
 use codealign::{Detail, OptLevel, Pass, Policy, Rules, with_block_info};
+use codealign_core::front_end::{DataKind, Fate};
 use codealign_core::target::{Decoder, Flow, Inst, Role};
-use codealign_core::{Aligned, Aligner, Checker, Code, Fate, Fill, SpanKind, Start};
-use codealign_driver::clif::{Placement, Program};
+use codealign_core::{Aligned, Aligner, Checker, Code, Fill, Start};
+use codealign_driver::clif::{Linking, Program};
 use cranelift_codegen::Context;
 use std::collections::BTreeMap;
 
@@ -15,6 +16,11 @@ pub fn add(suite: &mut Suite) {
     for arch in [X86_64, Aarch64, Alpha] {
         suite.test(format!("mutations::each_error_is_caught::{arch}"), &[], move || {
             each_error_is_caught(arch)
+        });
+    }
+    for arch in [X86_64, Aarch64] {
+        suite.test(format!("mutations::a_wrong_case_test_is_caught::{arch}"), &[], move || {
+            a_wrong_case_test_is_caught(arch)
         });
     }
 }
@@ -30,7 +36,7 @@ fn outputs(arch: Arch, flags: &str) -> Vec<(Code, Aligned)> {
     let program =
         Program::parse(&(features + &random::program(&mut random::seeded(7), 5)), &target).unwrap();
     let isa = with_block_info(
-        &*program.settings[0].isa(&target, &Policy::default(), Placement::Object).unwrap(),
+        &*program.settings[0].isa(&target, &Policy::default(), Linking::Object).unwrap(),
     )
     .unwrap();
     let output = |function: &cranelift_codegen::ir::Function| {
@@ -117,8 +123,8 @@ fn mutants(code: &Code, good: &Aligned) -> Vec<(&'static str, Aligned)> {
         good.segments.iter().enumerate().filter(|(_, it)| it.fate == Fate::Copied)
     {
         let output = segment.output.start.0 as usize..segment.output.end.0 as usize;
-        if good.spans.iter().any(|span| {
-            span.kind == SpanKind::Opaque && span.range.contains(&segment.source.start.0)
+        if good.data.iter().any(|data| {
+            data.kind == DataKind::Opaque && data.range.contains(&segment.source.start.0)
         }) {
             continue;
         }
@@ -137,7 +143,7 @@ fn mutants(code: &Code, good: &Aligned) -> Vec<(&'static str, Aligned)> {
             wrong.segments.push(copy);
         });
     }
-    for table in good.spans.iter().filter(|span| span.kind == SpanKind::Table) {
+    for table in good.data.iter().filter(|data| data.kind == DataKind::Table) {
         for entry in table.range.clone().step_by(4) {
             let (old, at) = (code.slice(entry..entry + 4), good.offsets.start(entry) as usize);
             if good.bytes[at..at + 4] != *old {
@@ -186,4 +192,59 @@ fn each_error_is_caught(arch: Arch) {
         if arch == Alpha { 9 } else { 10 },
         "{caught:?}"
     );
+}
+
+/// Each bit of each test of a hot case is flipped.
+fn a_wrong_case_test_is_caught(arch: Arch) {
+    let target = arch.to_string().parse().unwrap();
+    let (folder, mut flipped) = (crate::support::Folder::new(), 0);
+    for hot in [[0, 0], [2, 6], [3, 4]] {
+        folder.write("switch.clif", crate::hot_cases::switch(hot));
+        let profile = folder.path(&format!("{}.profile", hot[0]));
+        folder.run(&format!(
+            "codealign run switch.clif --target {arch} -fprofile-generate={}",
+            profile.display()
+        ));
+        let flags = format!("-fprofile-use={} --strict", profile.display());
+        let program = Program::parse(&crate::hot_cases::switch(hot), &target).unwrap();
+        let isa = program.settings[0].isa(&target, &Policy::default(), Linking::Object).unwrap();
+        let isa = with_block_info(&*isa).unwrap();
+        let mut context = Context::for_function(program.functions[0].clone());
+        let mut compiled = context.compile(&*isa, &mut Default::default()).unwrap().clone();
+        let mut pass = Pass::new(&flags.parse().unwrap(), &*isa).unwrap();
+        pass.run("f", &mut compiled).unwrap();
+        let ((code, good), rules, mut checker) =
+            (pass.last(), rules(arch, &flags), Checker::default());
+        checker.check(code, &rules, good, Start::Hidden).unwrap();
+        let forbidding = Code { allows_case_tests: false, ..code.clone() };
+        assert!(checker.check(&forbidding, &rules, good, Start::Hidden).is_err());
+        let is_copied = |at: u32| {
+            good.segments.iter().any(|it| {
+                it.fate == Fate::Copied && (it.output.start.0..it.output.end.0).contains(&at)
+            })
+        };
+        let added = instructions(arch, &good.bytes[..]).filter(|&(at, inst)| {
+            !is_copied(at) && inst.flow == Flow::Next && inst.role != Role::Nop
+        });
+        let mut accepted = 0;
+        for (at, inst) in added {
+            // A REX prefix has bits that say nothing.
+            let skipped = u32::from(arch == X86_64);
+            for bit in 8 * (at + skipped)..8 * (at + inst.len) {
+                let mut wrong = good.clone();
+                wrong.bytes[bit as usize / 8] ^= 1 << (bit % 8);
+                accepted += u32::from(checker.check(code, &rules, &wrong, Start::Hidden).is_ok());
+                flipped += 1;
+            }
+        }
+        // A test of entries 3 and 4 is still right if it takes in only the first.
+        assert!(accepted <= u32::from(hot == [3, 4]), "{hot:?}: {accepted}");
+        for (error, wrong) in mutants(code, good) {
+            assert!(
+                checker.check(code, &rules, &wrong, Start::Hidden).is_err(),
+                "{hot:?}: {error}"
+            );
+        }
+    }
+    assert!(flipped >= 100, "{flipped}");
 }

@@ -6,7 +6,7 @@ use crate::support::{Folder, Suite, number, program, repository, text_of};
 use codealign::Arch::{self, Aarch64, X86_64};
 use codealign::Pass;
 use codealign_core::{Aligner, Builder, OptLevel, Policy, Start};
-use codealign_driver::clif::{Placement, Program};
+use codealign_driver::clif::{Linking, Program};
 
 pub fn add(suite: &mut Suite) {
     suite.on(
@@ -61,7 +61,7 @@ fn functions_with_islands_are_never_skipped(arch: Arch) {
 
     let target = arch.to_string().parse().unwrap();
     let program = Program::parse(&text, &target).unwrap();
-    let isa = program.settings[0].isa(&target, &Policy::default(), Placement::Object).unwrap();
+    let isa = program.settings[0].isa(&target, &Policy::default(), Linking::Object).unwrap();
     let isa = codealign::with_block_info(&*isa).unwrap();
     let mut context = cranelift_codegen::Context::for_function(program.functions[0].clone());
     let code = context.compile(&*isa, &mut Default::default()).unwrap();
@@ -180,6 +180,16 @@ fn cold_blocks_go_last_and_get_no_padding() {
     };
     assert_eq!(reason("cold.clif"), "cold");
     assert_ne!(reason("loops.clif"), "cold");
+    // A cold block in a loop leaves it, however the model would judge its branch.
+    for (cold, last) in [("block2", "imul"), ("block3", "xor")] {
+        let text = "function %f(i64) -> i64 {\nblock0(v0: i64):\n jump block1(v0)\nblock1(v1: i64):\n v2 = load.i64 v1\n brif v2, block2, block3\n\
+        block2:\n v3 = imul v2, v2\n store v3, v1\n jump block1(v2)\nblock3:\n v4 = bxor v1, v0\n store v4, v1\n brif v4, block1(v4), block4\nblock4:\n return v1\n}";
+        folder.write("either.clif", text.replace(&format!("{cold}:"), &format!("{cold} cold:")));
+        let listing = folder.run("codealign compile either.clif --target x86_64 --preset=fit -S");
+        let (_, after_warm) =
+            listing.split_once(if last == "imul" { "xor" } else { "imul" }).unwrap();
+        assert!(after_warm.contains(last) && !after_warm.contains("; pad"), "{listing}");
+    }
     // The marks that carry this across leave no trace in the code.
     let text = |flags: &str| {
         folder.run(&format!("codealign compile cold.clif {flags} -o cold.o"));

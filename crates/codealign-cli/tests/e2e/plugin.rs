@@ -3,7 +3,7 @@
 use crate::support::{Folder, Suite, program, text_of};
 use codealign::{AlignedModule, Detail, Pass, Policy, Reason, with_block_info};
 use codealign_driver::Target;
-use codealign_driver::clif::{Placement, Program};
+use codealign_driver::clif::{Linking, Program};
 use cranelift_codegen::ir::{
     self, Function, SourceLoc, ValueLabel, ValueLabelAssignments, ValueLabelStart,
 };
@@ -48,9 +48,9 @@ fn policy(flags: &str) -> Policy {
     flags.parse().unwrap()
 }
 
-fn load(text: &str, target: &Target, placement: Placement) -> (Program, OwnedTargetIsa) {
+fn load(text: &str, target: &Target, linking: Linking) -> (Program, OwnedTargetIsa) {
     let program = Program::parse(text, target).unwrap();
-    let isa = program.settings[0].isa(target, &Policy::default(), placement).unwrap();
+    let isa = program.settings[0].isa(target, &Policy::default(), linking).unwrap();
     (program, isa)
 }
 
@@ -72,7 +72,7 @@ pub fn define(program: &Program, module: &mut impl Module) -> Vec<CompiledCode> 
 fn objects_are_stock_without_flags() {
     for triple in TRIPLES {
         let (program, isa) =
-            load(&program("features.clif"), &triple.parse().unwrap(), Placement::Object);
+            load(&program("features.clif"), &triple.parse().unwrap(), Linking::Object);
         let builder = || ObjectBuilder::new(isa.clone(), "test", default_libcall_names()).unwrap();
         let mut stock = ObjectModule::new(builder());
         define(&program, &mut stock);
@@ -92,7 +92,7 @@ fn objects_are_stock_without_flags() {
 }
 
 pub fn jit(text: &str) -> (Program, JITModule) {
-    let (program, isa) = load(text, &Target::host().unwrap(), Placement::Jit);
+    let (program, isa) = load(text, &Target::host().unwrap(), Linking::Jit);
     let mut builder = JITBuilder::with_isa(isa, default_libcall_names());
     // These tests read the code and never run it, so any address will do for a libcall.
     builder.symbol_lookup_fn(Box::new(|_| Some(std::ptr::dangling())));
@@ -130,7 +130,7 @@ fn objects_keep_their_promises_in_every_format() {
         TRIPLES.into_iter().flat_map(|triple| [(triple, false), (triple, true)])
     {
         let (program, isa) =
-            load(&program("frames.clif"), &triple.parse().unwrap(), Placement::Object);
+            load(&program("frames.clif"), &triple.parse().unwrap(), Linking::Object);
         let mut builder = ObjectBuilder::new(isa, "test", default_libcall_names()).unwrap();
         builder.per_function_section(is_split);
         let flags = policy("-malign-loops=7 --strict");
@@ -172,7 +172,7 @@ fn objects_keep_their_promises_in_every_format() {
 
 fn a_ready_object_module_must_say_who_writes_frames() {
     let (program, isa) =
-        load(&program("loops.clif"), &TRIPLES[0].parse().unwrap(), Placement::Object);
+        load(&program("loops.clif"), &TRIPLES[0].parse().unwrap(), Linking::Object);
     let wrap = || {
         let builder = ObjectBuilder::new(isa.clone(), "test", default_libcall_names()).unwrap();
         AlignedModule::new(ObjectModule::new(builder), policy("")).unwrap()
@@ -242,7 +242,7 @@ fn compile_rich(triple: &str) -> (OwnedTargetIsa, CompiledCode) {
 }
 
 fn compile_with_lines(text: &str, triple: &str) -> (OwnedTargetIsa, CompiledCode) {
-    let (mut program, isa) = load(text, &triple.parse().unwrap(), Placement::Object);
+    let (mut program, isa) = load(text, &triple.parse().unwrap(), Linking::Object);
     let (isa, mut function) = (with_block_info(&*isa).unwrap(), program.functions.remove(0));
     let instructions: Vec<_> =
         function.layout.blocks().flat_map(|block| function.layout.block_insts(block)).collect();
@@ -327,7 +327,9 @@ fn metadata_follows_its_instruction() {
         assert!(pads.len() >= 3);
         // No branch changes size here, so an offset moves by the pads before it.
         let moved = |(kind, at, is_end): (&'static str, u32, bool)| {
-            let passes = |at: u32, offset| at > offset || (at == offset && !is_end);
+            let touches_next = kind == "source" && offsets(&before).contains(&(kind, at, false));
+            let passes =
+                |at: u32, offset| at > offset || (at == offset && (!is_end || touches_next));
             (
                 kind,
                 pads.iter()
@@ -338,7 +340,7 @@ fn metadata_follows_its_instruction() {
         let kinds: std::collections::BTreeSet<_> =
             offsets(&before).iter().map(|offset| offset.0).collect();
         assert_eq!(kinds.len(), 11, "{kinds:?}");
-        // A source range is split around a pad.
+        // A source range takes in a pad between it and the next, and is split around one within it.
         let expected: Vec<_> = offsets(&before).into_iter().map(moved).collect();
         let is_split = |own @ &(kind, at, _): &_| {
             kind == "source"
@@ -423,7 +425,7 @@ fn the_jit_keeps_exception_tables() {
 fn a_function_that_cannot_be_lifted_keeps_its_bytes() {
     // Without block starts, an x86-64 jump table has no certain end.
     let (program, isa) =
-        load(&program("features.clif"), &TRIPLES[0].parse().unwrap(), Placement::Object);
+        load(&program("features.clif"), &TRIPLES[0].parse().unwrap(), Linking::Object);
     let mut context = Context::for_function(program.functions[2].clone());
     let stock = context.compile(&*isa, &mut Default::default()).unwrap().clone();
     let mut code = stock.clone();
@@ -468,7 +470,7 @@ fn the_hosts_own_alignment_is_never_lowered() {
 
 fn a_hosts_weights_reach_the_planner() {
     let (program, isa) =
-        load(&program("loops.clif"), &TRIPLES[0].parse().unwrap(), Placement::Object);
+        load(&program("loops.clif"), &TRIPLES[0].parse().unwrap(), Linking::Object);
     let stock = Context::for_function(program.functions[0].clone())
         .compile(&*isa, &mut Default::default())
         .unwrap()

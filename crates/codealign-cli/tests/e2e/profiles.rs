@@ -12,7 +12,7 @@ use std::fmt::Write;
 
 pub fn add(suite: &mut Suite) {
     let both = [X86_64, Aarch64];
-    crate::tests!(suite, [], a_hot_two_way_dispatch_keeps_its_order);
+
     suite.on(&both, "profiles::counts_equal_a_models", &[], counts_equal_a_models);
     suite.on(&both, "profiles::a_profile_is_only_advice", &[], a_profile_is_only_advice);
     suite.on(&both, "profiles::a_run_that_traps_is_counted", &[], a_run_that_traps_is_counted);
@@ -35,14 +35,14 @@ pub fn add(suite: &mut Suite) {
     );
 }
 
-fn load(folder: &Folder, name: &str) -> Profile {
+pub fn load(folder: &Folder, name: &str) -> Profile {
     Profile::load(&folder.path(name)).unwrap()
 }
 
-fn counts_of(profile: &Profile, name: &str) -> Vec<u64> {
+pub fn counts_of(profile: &Profile, name: &str) -> Vec<u64> {
     profile
         .functions()
-        .find(|(key, _)| key.name == name)
+        .find(|(key, _)| key.name.as_deref() == Some(name))
         .unwrap_or_else(|| panic!("no {name}"))
         .1
         .to_vec()
@@ -100,6 +100,22 @@ fn counts_equal_a_models(arch: Arch) {
     for (seed, expected) in expected.into_iter().enumerate() {
         assert_eq!(sorted(counts_of(&profile, &format!("f{seed}"))), sorted(expected), "{seed}");
     }
+    // The same numbers on the wrong edges would not flow: each block must be left as often as it is entered.
+    for seed in 0..3 {
+        folder.run(&format!("codealign cfg walks.clif --function f{seed} --target {arch} -fprofile-use=p -fno-reorder-blocks -o g.dot"));
+        let graph = String::from_utf8(folder.read("g.dot")).unwrap();
+        let mut surplus = BTreeMap::<&str, i64>::new();
+        for (from, rest) in graph.lines().filter_map(|line| line.trim().split_once(" -> ")) {
+            let count = rest
+                .split_once("label=\"")
+                .map_or(0, |(_, it)| it.split('"').next().unwrap().parse().unwrap());
+            *surplus.entry(from).or_default() -= count;
+            *surplus.entry(rest.split([' ', ';']).next().unwrap()).or_default() += count;
+        }
+        let mut unbalanced: Vec<_> = surplus.into_values().filter(|&it| it != 0).collect();
+        unbalanced.sort_unstable();
+        assert_eq!(unbalanced, [-1, 1], "{graph}");
+    }
 }
 
 fn a_profile_is_only_advice(arch: Arch) {
@@ -114,7 +130,7 @@ fn a_profile_is_only_advice(arch: Arch) {
         let mut profile = Profile::default();
         counted
             .functions()
-            .for_each(|(key, counts)| profile.add(key, counts.iter().map(|_| count())));
+            .for_each(|(key, _)| profile.add(&key, (0..key.counters).map(|_| count())).unwrap());
         folder.write(name, profile.to_bytes());
     }
     for name in
@@ -161,13 +177,12 @@ fn linked_objects_add_to_one_file(arch: Arch) {
         counts
     };
     count_to("p");
-    let size = folder.read("p").len();
+
     count_to("p");
     assert_eq!(
         (sorted("sum"), sorted("other_sum"), sorted("dot")),
-        (vec![2, 2, 16], vec![2, 2, 6], vec![0; 3])
+        (vec![2, 2, 16], vec![2, 2, 6], vec![])
     );
-    assert_eq!(folder.read("p").len(), size);
     folder.run(&format!(
         "codealign compile loops.clif --target {arch} -fprofile-use=p --strict --report r.json"
     ));
@@ -186,7 +201,7 @@ fn linked_objects_add_to_one_file(arch: Arch) {
 fn format_1_still_loads_and_matches() {
     let folder = Folder::new();
     assert_eq!(counts_of(&load(&folder, "loops-1.profile"), "sum"), [1, 1, 8]);
-    assert_eq!(load(&folder, "loops-1.profile").to_bytes(), folder.read("loops-1.profile"));
+
     folder.run("codealign compile loops.clif --target x86_64 -fprofile-use=loops-1.profile --report r.json");
     assert_eq!(folder.json("r.json")["profiled_functions"], 3);
 }
@@ -209,11 +224,11 @@ fn bad_profiles_are_refused_and_nothing_is_lost() {
     let good = folder.read("loops-1.profile");
     folder.write("short", &good[..good.len() - 8]);
     folder.write("changed", [&good[..good.len() - 1], &[9]].concat());
-    folder.write("later", [&good[..8], &[2], &good[9..]].concat());
+    folder.write("later", [&good[..8], &[3], &good[9..]].concat());
     for (file, cause) in [
         ("short", "cut short"),
         ("changed", "checksum"),
-        ("later", "format is 2"),
+        ("later", "format is 3"),
         ("loops.c", "not a codealign profile"),
     ] {
         let before = folder.read(file);
@@ -246,7 +261,9 @@ fn bad_profiles_are_refused_and_nothing_is_lost() {
     assert_eq!(folder.read("loops-1.profile"), good);
 }
 
-fn counting_module(ending: &str) -> String {
+pub const PRINT_AND_SPIN: &str = "(drop (call $write (i32.const 1) (i32.const 0) (i32.const 1) (i32.const 16))) (loop $ever (br $ever))";
+
+pub fn counting_module(ending: &str) -> String {
     format!(
         r#"(module (import "wasi_snapshot_preview1" "proc_exit" (func $exit (param i32)))
           (import "wasi_snapshot_preview1" "fd_write" (func $write (param i32 i32 i32 i32) (result i32)))
@@ -271,7 +288,7 @@ fn wasm_is_counted_however_it_ends() {
             "{ending}"
         );
     }
-    folder.write("m.wat", counting_module("(drop (call $write (i32.const 1) (i32.const 0) (i32.const 1) (i32.const 16))) (loop $ever (br $ever))"));
+    folder.write("m.wat", counting_module(PRINT_AND_SPIN));
     let mut child = folder
         .command("codealign run m.wat -fprofile-generate=stopped")
         .stdout(std::process::Stdio::piped())
@@ -364,25 +381,4 @@ fn functions_that_never_ran_go_last_unpadded() {
             "{flags}"
         );
     }
-}
-
-fn a_hot_two_way_dispatch_keeps_its_order() {
-    let folder = Folder::new();
-    let moved = [1, 3].map(|mask| {
-        let case = |number: u32| format!("block{number}:\n v{number}0 = iadd v2, v5\n v{number}1 = imul v{number}0, v2\n jump block7(v{number}1)\n");
-        folder.write(
-            "switch.clif",
-            format!(
-                "function %f(i32) -> i32 {{\nblock0(v0: i32):\n jump block1(v0, v0)\n\
-                 block1(v1: i32, v2: i32):\n v3 = iconst.i32 {mask}\n v5 = band v1, v3\n\
-                 br_table v5, block6, [block2, block3, block4, block5]\n{}\
-                 block7(v6: i32):\n v7 = iconst.i32 1\n v8 = isub v1, v7\n brif v8, block1(v8, v6), block8\n\
-                 block8:\n return v6\n}}\n; print: %f(1000)\n",
-                (2..=6).map(case).collect::<String>()
-            ),
-        );
-        folder.run(&format!("codealign run switch.clif -fprofile-generate={mask}.profile"));
-        folder.run(&format!("codealign compile switch.clif -fprofile-use={mask}.profile -S")).contains("moved here")
-    });
-    assert_eq!(moved, [false, true]);
 }

@@ -1,8 +1,10 @@
 //! Splits an outline into blocks and joins them by edges.
 
 use super::{Block, Cfg, Edge, EdgeKind, Fixup, Joint, Outline, Site, Terminator};
+use crate::code::DataKind;
+use crate::error::Error;
+use crate::ids::{BlockId, SourceOffset};
 use crate::target::{Flow, Role, Test};
-use crate::{BlockId, Error, SourceOffset, SpanKind};
 use std::iter::Peekable;
 use std::ops::Range;
 use std::slice::Iter;
@@ -11,7 +13,7 @@ impl Outline {
     /// Makes the blocks of `cfg`, whose source this outlines. Fails if a target is no instruction.
     pub fn cut(&mut self, cfg: &mut Cfg) -> Result<(), Error> {
         let _phase = tracing::debug_span!("lift").entered();
-        std::mem::swap(&mut cfg.spans, &mut self.spans);
+        std::mem::swap(&mut cfg.data, &mut self.data);
         self.mark_starts(cfg)?;
         cfg.starts.index();
         cfg.glued.reset(cfg.source.size());
@@ -25,13 +27,14 @@ impl Outline {
         self.edges.sort_unstable();
         self.edges.dedup();
         self.make_blocks(cfg);
+        std::mem::swap(&mut cfg.instructions, &mut self.instructions);
         tracing::debug!(bytes = cfg.source.size(), blocks = cfg.blocks.len(), "lifted");
         Ok(())
     }
 
     fn mark_starts(
         &mut self,
-        Cfg { source: code, starts, spans, .. }: &mut Cfg,
+        Cfg { source: code, starts, data, .. }: &mut Cfg,
     ) -> Result<(), Error> {
         starts.reset(code.size());
         for site in &self.sites {
@@ -59,16 +62,16 @@ impl Outline {
                 starts.insert(label);
             }
         }
-        for span in spans.iter() {
-            starts.insert(span.range.end);
-            // Spans are in order, so this also undoes the cut at the end of the one before.
-            if span.kind == SpanKind::Padding {
-                starts.remove(span.range.start);
+        for data in data.iter() {
+            starts.insert(data.range.end);
+            // Data is in order, so this also undoes the cut at the end of the one before.
+            if data.kind == DataKind::Padding {
+                starts.remove(data.range.start);
             } else {
-                starts.insert(span.range.start);
+                starts.insert(data.range.start);
             }
         }
-        if spans.first().is_some_and(|span| span.range.start == 0) {
+        if data.first().is_some_and(|data| data.range.start == 0) {
             return Err(Error::Misplaced(0));
         }
         starts.insert(0);
@@ -80,8 +83,8 @@ impl Outline {
         cfg.blocks.clear();
         cfg.edges.clear();
         cfg.fixups.clear();
-        let spans = std::mem::take(&mut cfg.spans);
-        let (mut later_spans, mut sites) = (spans.iter().peekable(), self.sites.iter().peekable());
+        let data = std::mem::take(&mut cfg.data);
+        let (mut later_spans, mut sites) = (data.iter().peekable(), self.sites.iter().peekable());
         let mut edges = self.edges.iter().peekable();
         let mut sequences = Sequences { later: self.whole.iter().peekable(), furthest: 0..0 };
         let mut start = 0;
@@ -97,14 +100,14 @@ impl Outline {
                 is_target: self.targets.contains(start),
                 first_edge: cfg.edges.len() as u32,
             };
-            while let Some(span) = later_spans.next_if(|span| span.range.start < next) {
-                if span.kind == SpanKind::Padding {
-                    block.end = block.end.min(SourceOffset(span.range.start));
+            while let Some(data) = later_spans.next_if(|data| data.range.start < next) {
+                if data.kind == DataKind::Padding {
+                    block.end = block.end.min(SourceOffset(data.range.start));
                     block.body_end = block.end;
                 } else {
-                    (block.data, block.terminator) = (Some(span.kind), Terminator::Ends);
+                    (block.data, block.terminator) = (Some(data.kind), Terminator::Ends);
                     block.joint =
-                        if span.kind == SpanKind::Constants { Joint::Inner } else { Joint::Glued };
+                        if data.kind == DataKind::Constants { Joint::Inner } else { Joint::Glued };
                 }
             }
             let mut direct = None;
@@ -115,7 +118,7 @@ impl Outline {
                 cfg.blocks
                     .last()
                     .is_some_and(|it| matches!(it.terminator, Terminator::Branches { .. }))
-                    && cfg.source.arch.target().customs.is_cranelifts
+                    && cfg.source.labels.binary_search(&start).is_err()
             };
             if cfg.glued.contains(start) {
                 block.joint = Joint::Glued;
@@ -134,7 +137,7 @@ impl Outline {
             cfg.blocks.push(block);
             start = next;
         }
-        cfg.spans = spans;
+        cfg.data = data;
     }
 }
 

@@ -6,8 +6,11 @@
 mod cut;
 mod outline;
 
-use crate::target::{Decoder, Field, Flow, Test};
-use crate::{BlockId, Code, Error, Marks, SourceOffset, Span, SpanKind};
+use crate::code::{Code, Data, DataKind};
+use crate::error::Error;
+use crate::ids::{BlockId, SourceOffset};
+use crate::marks::Marks;
+use crate::target::{CaseTest, Decoder, Field, Flow, Test};
 pub use outline::{Outline, Site};
 
 /// How a block is joined to the one before it in the host's order.
@@ -46,7 +49,23 @@ pub enum Terminator {
     Traps,
 }
 
-/// A span of source bytes that moves as one.
+impl Terminator {
+    /// The same, with each block given its entry in `ids`.
+    pub(crate) fn renumbered(self, ids: &[BlockId]) -> Self {
+        match self {
+            Self::Falls(to) => Self::Falls(ids[to.index()]),
+            Self::Jumps(to) => Self::Jumps(ids[to.index()]),
+            Self::Branches { test, taken, otherwise } => Self::Branches {
+                test,
+                taken: ids[taken.index()],
+                otherwise: ids[otherwise.index()],
+            },
+            other => other,
+        }
+    }
+}
+
+/// A run of source bytes that moves as one.
 #[derive(Clone, Copy, Debug)]
 pub struct Block {
     /// Its first byte.
@@ -56,7 +75,7 @@ pub struct Block {
     /// Its end.
     pub end: SourceOffset,
     /// What it holds; `None` for code.
-    pub data: Option<SpanKind>,
+    pub data: Option<DataKind>,
     /// How control leaves it.
     pub terminator: Terminator,
     pub(crate) joint: Joint,
@@ -128,9 +147,14 @@ pub struct Cfg {
     pub(crate) edges: Vec<Edge>,
     pub(crate) fixups: Vec<Fixup>,
     /// Everything that is not code.
-    pub(crate) spans: Vec<Span>,
+    pub(crate) data: Vec<Data>,
     /// Where blocks start, so that a block's id is its start's rank.
-    starts: Marks,
+    pub(crate) starts: Marks,
+    /// Where instructions start.
+    instructions: Marks,
+    /// The blocks that were added to test a table's hot cases: their offset, id, test and size. They
+    /// have no source bytes.
+    pub(crate) case_tests: Vec<(SourceOffset, BlockId, CaseTest, u32)>,
     /// The places strictly inside a sequence that must stay whole.
     pub(crate) glued: Marks,
 }
@@ -142,7 +166,7 @@ impl Cfg {
         let code = &cfg.source;
         outline.begin(code)?;
         let mut decoder = Decoder::new(code.arch, &code.bytes);
-        outline.sweep(code, &code.spans, |outline, run| {
+        outline.sweep(code, &code.data, |outline, run| {
             let (end, last) = outline.decode(code, &mut decoder, run)?;
             let is_unexplained = |site: &Site| {
                 site.flow == Flow::IndirectJump && code.exits.binary_search(&end).is_err()
@@ -161,7 +185,73 @@ impl Cfg {
     /// The block that holds a source offset, or the last before it.
     #[inline]
     pub(crate) fn block_at(&self, offset: SourceOffset) -> BlockId {
-        BlockId(self.starts.rank(offset.0) as u32)
+        let added = self.case_tests.partition_point(|&(at, ..)| at <= offset);
+        BlockId((self.starts.rank(offset.0) + added) as u32)
+    }
+
+    /// The test that a block is, and its size, if it is one that was added.
+    #[inline]
+    pub(crate) fn case_test(&self, block: BlockId) -> Option<(CaseTest, u32)> {
+        let found = self.case_tests.binary_search_by_key(&block, |&(_, id, ..)| id).ok()?;
+        Some((self.case_tests[found].2, self.case_tests[found].3))
+    }
+
+    /// Adds a block after the last, with its successors.
+    pub(crate) fn push(
+        &mut self,
+        block: Block,
+        successors: impl IntoIterator<Item = (BlockId, EdgeKind)>,
+    ) {
+        let from = BlockId(self.blocks.len() as u32);
+        self.blocks.push(Block { first_edge: self.edges.len() as u32, ..block });
+        self.edges.extend(successors.into_iter().map(|(to, kind)| Edge { from, to, kind }));
+    }
+
+    /// The bytes of each instruction of a block, but for its last branch or jump.
+    #[inline]
+    pub(crate) fn instructions_of(&self, block: BlockId) -> impl Iterator<Item = &[u8]> {
+        let Block { start: SourceOffset(mut at), body_end: SourceOffset(end), data, .. } =
+            self.blocks[block];
+        std::iter::from_fn(move || {
+            let start = Some(at).filter(|&at| at < end && data.is_none())?;
+            at = self.instructions.next_from(start + 1).map_or(end, |next| next.min(end));
+            Some(self.source.slice(start..at))
+        })
+    }
+
+    /// Where control goes from `block`, past a few that only jump.
+    #[inline]
+    pub(crate) fn past_jumps(&self, block: BlockId) -> BlockId {
+        let hops =
+            std::iter::successors(Some(block), |to| self.blocks.get(to.index())?.only_jumps());
+        hops.take(4).last().unwrap_or(block)
+    }
+
+    /// The blocks that the host has marked as seldom run.
+    pub(crate) fn marked_cold(&self) -> impl Iterator<Item = BlockId> {
+        let first_from = |at: u32| self.blocks.partition_point(|block| block.start.0 < at) as u32;
+        self.source
+            .cold
+            .iter()
+            .flat_map(move |range| {
+                first_from(range.start + 1).saturating_sub(1)..first_from(range.end)
+            })
+            .map(BlockId)
+    }
+
+    /// The index of an edge, if there is such a one.
+    pub(crate) fn edge(&self, from: BlockId, to: BlockId, kind: EdgeKind) -> Option<usize> {
+        let all = self.edges_of(from);
+        let own = &self.edges[all.clone()];
+        // Cases are sorted, and come after any other edge.
+        let first = if kind == EdgeKind::Case {
+            own.partition_point(|it| it.kind != kind || it.to < to)
+        } else {
+            0
+        };
+        let found =
+            own[first..].iter().take(2).position(|edge| (edge.to, edge.kind) == (to, kind))?;
+        Some(all.start + first + found)
     }
 
     /// The indices of a block's edges.
@@ -207,7 +297,7 @@ impl Cfg {
     /// The targets of the table that follows a block, entry by entry.
     pub(crate) fn cases_of(&self, block: BlockId) -> impl Iterator<Item = BlockId> {
         let table =
-            self.blocks.get(block.next().index()).filter(|it| it.data == Some(SpanKind::Table));
+            self.blocks.get(block.next().index()).filter(|it| it.data == Some(DataKind::Table));
         table.into_iter().flat_map(move |&Block { start, end, .. }| {
             let entries = (start.0..end.0)
                 .step_by(4)

@@ -1,7 +1,10 @@
 //! What a front end has found in a function so far. All offsets are source offsets.
 
+use crate::boundary::Boundary;
+use crate::code::{Code, Data, DataKind};
+use crate::error::Error;
+use crate::marks::Marks;
 use crate::target::{Decoder, EXCLUSIVE_REACH, Field, Flow, Inst, Role};
-use crate::{Boundary, Code, Error, Marks, Span, SpanKind};
 use std::ops::Range;
 
 /// An instruction that ends a block or names a place in the function.
@@ -29,7 +32,7 @@ pub struct Outline {
     /// The sites, in order.
     pub sites: Vec<Site>,
     /// Everything that is not code, in order.
-    pub spans: Vec<Span>,
+    pub data: Vec<Data>,
     /// Sequences that must stay whole, in any order.
     pub whole: Vec<Range<u32>>,
     /// Edges that no site shows, as in [`Code::edges`], in any order.
@@ -55,7 +58,7 @@ impl Outline {
     pub fn begin(&mut self, code: &Code) -> Result<(), Error> {
         code.validate()?;
         self.sites.clear();
-        self.spans.clear();
+        self.data.clear();
         self.nop_runs.clear();
         self.whole.clone_from(&code.whole);
         self.edges.clone_from(&code.edges);
@@ -76,23 +79,23 @@ impl Outline {
     pub fn sweep(
         &mut self,
         code: &Code,
-        known: &[Span],
+        known: &[Data],
         mut step: impl FnMut(&mut Self, Range<u32>) -> Result<u32, Error>,
     ) -> Result<(), Error> {
         let mut at = 0;
         for next in known.iter().map(Some).chain([None]) {
-            let end = next.map_or(code.size(), |span| span.range.start);
+            let end = next.map_or(code.size(), |data| data.range.start);
             while at < end {
                 at = step(self, at..end)?;
             }
-            if let Some(span) = next {
-                at = span.range.end;
-                self.add_span(code, span.clone())?;
+            if let Some(data) = next {
+                at = data.range.end;
+                self.add_data(code, data.clone())?;
             }
         }
         let in_data = |at| {
-            let span = self.spans.get(self.spans.partition_point(|span| span.range.end <= at));
-            span.is_some_and(|span| span.range.start <= at)
+            let data = self.data.get(self.data.partition_point(|data| data.range.end <= at));
+            data.is_some_and(|data| data.range.start <= at)
         };
         let is_astray = |&&hint: &&u32| {
             hint < code.size() && !self.instructions.contains(hint) && !in_data(hint)
@@ -197,11 +200,11 @@ impl Outline {
         Ok(site)
     }
 
-    /// Adds a span after the last. Fails if it is a table with a word that can be no entry.
-    pub fn add_span(&mut self, code: &Code, mut span: Span) -> Result<(), Error> {
-        let Range { start, end } = span.range;
-        match span.kind {
-            SpanKind::Table => {
+    /// Adds data after the last. Fails if it is a table with a word that can be no entry.
+    pub fn add_data(&mut self, code: &Code, mut data: Data) -> Result<(), Error> {
+        let Range { start, end } = data.range;
+        match data.kind {
+            DataKind::Table => {
                 for at in (start..end).step_by(4) {
                     let target = code.table_entry(start, at).filter(|_| at + 4 <= end && start > 0);
                     let target = target.ok_or(Error::Misplaced(at))?;
@@ -210,20 +213,20 @@ impl Outline {
                 }
             }
             // The zeros that align a pool are made afresh, or they would pile up.
-            SpanKind::Constants => {
+            DataKind::Constants => {
                 let reach = end.min(start + code.constant_boundary().bytes());
                 if let Some(first) = (start..reach).find(|&at| self.referenced.contains(at))
                     && first > start
                     && first - start < Boundary::of_address(first.into()).bytes()
                     && code.slice(start..first).iter().all(|&byte| byte == 0)
                 {
-                    self.spans.push(Span { range: start..first, kind: SpanKind::Padding });
-                    span.range.start = first;
+                    self.data.push(Data { range: start..first, kind: DataKind::Padding });
+                    data.range.start = first;
                 }
             }
             _ => {}
         }
-        self.spans.push(span);
+        self.data.push(data);
         Ok(())
     }
 }

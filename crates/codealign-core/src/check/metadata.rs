@@ -1,7 +1,10 @@
 //! Judges a host's metadata, once that has been moved, against the function last checked.
 
 use super::{CheckError, Checker};
-use crate::{Aligned, Code, Fate, OutputOffset, Segment, Side, SourceOffset};
+use crate::code::Code;
+use crate::emit::Aligned;
+use crate::ids::{OutputOffset, SourceOffset};
+use crate::offsets::{Fate, Segment, Side};
 use std::ops::Range;
 
 /// One offset in a function's metadata, before and after the pass.

@@ -10,7 +10,8 @@
 //! 1. the segments cover the source once, do not overlap in the output, and split no instruction;
 //! 2. what was copied is the same but for its distances, and what was dropped is a jump or fill;
 //! 3. from each node, under each outcome of the same test, control reaches the image of the same
-//!    next node, and meets nothing on the way but NOPs, jumps and probes;
+//!    next node, and meets nothing on the way but NOPs, jumps and probes. Ahead of a jump through a
+//!    table it may also meet tests of the index, each of which leads where the table would;
 //! 4. each table entry and operand names the image of its old target;
 //! 5. constants stay whole and aligned, and nothing lies inside a sequence that must stay whole.
 //!
@@ -18,50 +19,24 @@
 //! [`requests`] shows that the boundaries asked for are met, [`probes`] that counting was asked for
 //! and is relocated, and [`metadata`] judges moved offsets.
 
+mod loops;
 mod metadata;
 mod probes;
 mod proof;
 mod requests;
 mod survey;
 
-use crate::{
-    Aligned, Code, Fate, Marks, Mobility, OutputOffset, Rules, Segment, SourceOffset, Start,
-};
+use crate::code::{Code, Mobility};
+use crate::emit::Aligned;
+use crate::error::CheckError;
+use crate::ids::{OutputOffset, SourceOffset};
+use crate::marks::Marks;
+use crate::offsets::{Fate, Segment};
+use crate::policy::Rules;
+use crate::relax::Start;
 pub use metadata::{Anchor, Tagged};
+use std::time::{Duration, Instant};
 use survey::Survey;
-
-/// Why the checker refused some output. Offsets are into the source.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-pub enum CheckError {
-    /// An instruction or datum changed, went missing or was added.
-    #[error("the code at offset {0:#x} changed")]
-    Changed(u32),
-    /// Control or a distance leads to something other than its old target.
-    #[error("the code at offset {0:#x} lost its target")]
-    WrongTarget(u32),
-    /// Control can reach data, or fill that is not NOPs.
-    #[error("control can reach bytes at offset {0:#x} that are not code")]
-    RunsIntoData(u32),
-    /// Where an indirect jump may go is not known.
-    #[error("the indirect jump at offset {0:#x} may go anywhere")]
-    UnknownJump(u32),
-    /// Something lies inside a sequence that must stay whole.
-    #[error("the sequence at offset {0:#x} is split")]
-    SplitSequence(u32),
-    /// Blocks changed places where they may not, or where the offset map does not say so.
-    #[error("the block at offset {0:#x} is out of its order")]
-    Reordered(u32),
-    /// A probe was not asked for, could do harm, or would not be pointed at a counter.
-    #[error("its probes are not as they must be")]
-    Probes,
-    /// A boundary was not met.
-    #[error("the boundary asked for at offset {0:#x} is not met")]
-    MissedBoundary(u32),
-    /// A piece of metadata is no longer on its instruction, or never was on one.
-    #[error("the metadata at offset {0:#x} is not on its instruction")]
-    MovedMetadata(u32),
-}
 
 /// Judges the pass's output. Reuse one to reuse its memory.
 #[derive(Debug, Default)]
@@ -70,6 +45,7 @@ pub struct Checker {
     images: Images,
     proof: proof::Proof,
     requests: requests::Requests,
+    time: Duration,
 }
 
 impl Checker {
@@ -81,6 +57,37 @@ impl Checker {
         aligned: &Aligned,
         start: Start,
     ) -> Result<(), CheckError> {
+        self.check_spaced(code, rules, aligned, start, 0)
+    }
+
+    /// The same where the host has asked for a `spacer` of so many bytes somewhere.
+    pub(crate) fn check_spaced(
+        &mut self,
+        code: &Code,
+        rules: &Rules,
+        aligned: &Aligned,
+        start: Start,
+        spacer: u32,
+    ) -> Result<(), CheckError> {
+        let began = Instant::now();
+        let verdict = self.prove(code, rules, aligned, start, spacer);
+        self.time += began.elapsed();
+        verdict
+    }
+
+    /// The time that it has taken since the last call.
+    pub fn take_time(&mut self) -> Duration {
+        std::mem::take(&mut self.time)
+    }
+
+    fn prove(
+        &mut self,
+        code: &Code,
+        rules: &Rules,
+        aligned: &Aligned,
+        start: Start,
+        spacer: u32,
+    ) -> Result<(), CheckError> {
         let entry = match start {
             Start::At(offset) => offset + aligned.gap.len() as u64,
             Start::Hidden => 0,
@@ -91,8 +98,14 @@ impl Checker {
         self.images.follow_dropped(code, &self.survey)?;
         let case = Case { code, aligned, entry, survey: &self.survey, images: &self.images };
         probes::check(case, rules)?;
-        self.proof.make(case, rules.aligns_blocks_by_kind() || !rules.guards().is_empty())?;
-        self.requests.check(case, rules, &self.proof)?;
+        let has_max_skip = code.requests.iter().any(|(at, request)| {
+            *at > 0 && (request.max_skip.is_some() || request.extent.end().is_some())
+        });
+        self.proof.make(
+            case,
+            rules.aligns_blocks_by_kind() || !rules.guards().is_empty() || has_max_skip,
+        )?;
+        self.requests.check(case, rules, &self.proof, spacer)?;
         tracing::debug!(segments = aligned.segments.len(), "accepted");
         Ok(())
     }
@@ -168,7 +181,8 @@ impl Images {
         hole.map_or(Ok(()), |segment| Err(CheckError::Changed(segment.source.start.0)))
     }
 
-    /// A host skips the moving and sorting of its metadata on the offset map's word.
+    /// Hosts leave their metadata alone when the offset map says that nothing moved, and unsorted when it
+    /// says that the order stands. So check both claims.
     fn judge_claims(
         &self,
         code: &Code,

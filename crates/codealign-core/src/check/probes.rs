@@ -2,7 +2,7 @@
 //! other bytes.
 
 use super::{Case, CheckError};
-use crate::Rules;
+use crate::policy::Rules;
 use crate::target::CounterAt;
 
 pub(super) fn check(

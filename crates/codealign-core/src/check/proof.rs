@@ -2,8 +2,11 @@
 
 use super::survey::Naming;
 use super::{Case, CheckError};
-use crate::target::{Decoder, Flow, Inst, Role, word_at};
-use crate::{Fate, Marks, OutputOffset, Segment, SourceOffset};
+use crate::code::Mobility;
+use crate::ids::{OutputOffset, SourceOffset};
+use crate::marks::Marks;
+use crate::offsets::{Fate, Segment};
+use crate::target::{Decoder, Flow, Inst, MOST_CASE_TESTS, Role, word_at};
 use std::ops::Range;
 
 /// The longest way between two nodes is a long branch's jump, a probe, and another jump.
@@ -28,6 +31,10 @@ pub(super) struct Proof {
     /// between nodes, by source offset.
     pub transfers: Vec<Transfer>,
     pub fallen_into: Marks,
+    /// Also only if asked for: where each added jump or branch ends, and where each test of a case
+    /// starts, with the source instruction before it.
+    pub added_ends: Marks,
+    pub case_tests: Vec<(OutputOffset, SourceOffset)>,
     pub edges: Vec<(SourceOffset, SourceOffset)>,
     /// The source offsets strictly inside a sequence that must stay whole.
     pub glued: Marks,
@@ -39,6 +46,8 @@ struct Prover<'a> {
     case: Case<'a>,
     proof: &'a mut Proof,
     decoder: Decoder<'a>,
+    /// Whether it is following the way from a test to its case, on which no other test may lie.
+    is_after_hit: bool,
 }
 
 impl Proof {
@@ -46,13 +55,19 @@ impl Proof {
         let Case { code, aligned, survey, .. } = case;
         self.covered.reset(aligned.bytes.len() as u32);
         self.fallen_into.reset(if records { aligned.bytes.len() as u32 } else { 0 });
+        self.added_ends.reset(if records { aligned.bytes.len() as u32 } else { 0 });
+        self.case_tests.clear();
         self.restored.clone_from(&aligned.bytes);
         self.transfers.clear();
         self.edges.clear();
         self.records = records;
         self.check_whole(case)?;
-        let mut prover =
-            Prover { case, proof: self, decoder: Decoder::new(code.arch, &aligned.bytes) };
+        let mut prover = Prover {
+            case,
+            proof: self,
+            decoder: Decoder::without_short_cuts(code.arch, &aligned.bytes),
+            is_after_hit: false,
+        };
         prover.cover()?;
         prover.enters()?;
         survey.namings.iter().try_for_each(|naming| prover.naming(naming))?;
@@ -93,7 +108,8 @@ impl Proof {
 
 impl Prover<'_> {
     fn cover(&mut self) -> Result<(), CheckError> {
-        let Case { survey, images, .. } = self.case;
+        let Case { code, survey, images, .. } = self.case;
+        let mut decoder = Decoder::without_short_cuts(code.arch, &code.bytes);
         for Segment { source, output, fate } in &images.segments {
             let changed = CheckError::Changed(source.start.0);
             let is_reached = survey.reached.contains(source.start.0);
@@ -105,13 +121,10 @@ impl Prover<'_> {
                 Fate::Dropped => {}
                 // Its first byte is enough to stop any way that strays into it.
                 Fate::Rewritten => {
-                    let source_bytes = SourceOffset::slice(&self.case.code.bytes, source.clone());
-                    let is_one_branch = Decoder::new(self.case.code.arch, source_bytes)
-                        .decode(0)
-                        .is_some_and(|it| {
-                            matches!(it.flow, Flow::Branch | Flow::Jump)
-                                && it.len as usize == source_bytes.len()
-                        });
+                    let is_one_branch = decoder.decode(source.start.0).is_some_and(|it| {
+                        matches!(it.flow, Flow::Branch | Flow::Jump)
+                            && source.start + it.len == source.end
+                    });
                     let bytes = source.start.0..source.end.0;
                     let hides_something = survey.starts.contains_any(bytes.start + 1..bytes.end)
                         || survey.data.contains_any(bytes.clone());
@@ -143,9 +156,8 @@ impl Prover<'_> {
         if new == images.of(goal) || images.segment(goal).fate == Fate::Dropped {
             return true;
         }
-        let mut is_landing = |at: OutputOffset| {
-            self.decoder.decode_afresh(at.0).is_some_and(|it| it.role == Role::Landing)
-        };
+        let mut is_landing =
+            |at: OutputOffset| self.decoder.decode(at.0).is_some_and(|it| it.role == Role::Landing);
         super::metadata::is_probe(code, aligned, new)
             && (is_landing(new) || !is_landing(images.of(goal)))
     }
@@ -221,7 +233,7 @@ impl Prover<'_> {
         at: OutputOffset,
         image: OutputOffset,
     ) -> bool {
-        let jump = self.decoder.decode_afresh(at.0).filter(|it| it.flow == Flow::Jump);
+        let jump = self.decoder.decode(at.0).filter(|it| it.flow == Flow::Jump);
         self.case.images.segment(origin).output.contains(&at)
             && jump.is_some_and(|it| Self::target(origin, at, it) == Ok(image))
     }
@@ -234,21 +246,28 @@ impl Prover<'_> {
     ) -> Result<bool, CheckError> {
         let Case { code, aligned, images, .. } = self.case;
         let image = images.of(goal);
-        let (mut hops, mut has_jumped) = (0, false);
+        let (mut hops, mut tests, mut has_jumped) = (0, 0, false);
         while at != image {
             if self.proof.covered.contains(at.0) || hops > MOST_HOPS {
                 return Err(CheckError::WrongTarget(origin.0));
             }
             let strays = CheckError::RunsIntoData(origin.0 + 1);
             let probe = super::metadata::probe_len(code, aligned, at);
-            let (len, next) = match (probe, self.decoder.decode_afresh(at.0)) {
+            let (len, next) = match (probe, self.decoder.decode(at.0)) {
                 // No unwind rule describes a probe's push until the frame is complete.
                 (Some(_), _) if Some(goal.0) < code.probes_from => return Err(CheckError::Probes),
                 (Some(len), _) => (len, at + len),
                 (_, Some(Inst { role: Role::Nop, len, .. })) => (len, at + len),
                 (_, Some(jump @ Inst { flow: Flow::Jump, len, .. })) => {
                     (hops, has_jumped) = (hops + 1, true);
+                    self.record_added_end(at + len);
                     (len, self.record_direct(origin, at, jump)?)
+                }
+                _ if tests < MOST_CASE_TESTS => {
+                    let (len, on_miss, is_taken) =
+                        self.case_test(origin, at, goal)?.ok_or(strays)?;
+                    (hops, tests, has_jumped) = (0, tests + 1, is_taken);
+                    (len, on_miss)
                 }
                 _ => return Err(strays),
             };
@@ -258,6 +277,75 @@ impl Prover<'_> {
             at = next;
         }
         Ok(has_jumped)
+    }
+
+    /// Judges a test at `at` of the index that the jump through a table at `goal` is about to use.
+    /// Returns its size, where control goes if it misses, and whether that takes its branch.
+    ///
+    /// The test writes only the flags and a register that the jump's first instruction overwrites, so
+    /// after a miss the jump does what it did. After a hit, control must reach what the table holds for
+    /// that index. It then differs only in the flags and the jump's own two registers, and the host has
+    /// said that nothing reads those.
+    fn case_test(
+        &mut self,
+        origin: SourceOffset,
+        at: OutputOffset,
+        goal: SourceOffset,
+    ) -> Result<Option<(u32, OutputOffset, bool)>, CheckError> {
+        let Case { code, aligned, survey, .. } = self.case;
+        let is_allowed =
+            code.allows_case_tests && code.mobility != Mobility::Fixed && !self.is_after_hit;
+        let mut recognise = || {
+            let found = survey
+                .dispatches
+                .binary_search_by_key(&goal, |&(at, ..)| at)
+                .ok()
+                .filter(|_| is_allowed)?;
+            let (_, dispatch, table) = survey.dispatches[found];
+            let recognise = code.arch.target().dispatching.as_ref()?.recognise_test;
+            let (len, entries, is_taken_on_hit) =
+                recognise(aligned.bytes.get(at.0 as usize..)?, dispatch)?;
+            let branch = self.decoder.decode(at.0 + len).filter(|it| it.flow == Flow::Branch)?;
+            Some((&survey.tables[table], at + len, branch, entries, is_taken_on_hit))
+        };
+        let Some((table, branch_at, branch, entries, is_taken_on_hit)) = recognise() else {
+            return Ok(None);
+        };
+        let target_of = |entry: u32| {
+            Some(entry)
+                .filter(|&it| it < table.len() as u32 / 4)
+                .and_then(|it| code.table_entry(table.start, table.start + 4 * it))
+        };
+        let case = target_of(*entries.end())
+            .filter(|&last| entries.clone().all(|it| target_of(it) == Some(last)));
+        let case = SourceOffset(case.ok_or(CheckError::WrongTarget(goal.0))?);
+        let (after, taken) = (branch_at + branch.len, Self::target(origin, branch_at, branch)?);
+        // A long form steps over its own jump, which is no jump to a block.
+        let is_long = self
+            .decoder
+            .decode(after.0)
+            .is_some_and(|it| it.flow == Flow::Jump && after + it.len == taken);
+        if !is_long {
+            self.record_direct(origin, branch_at, branch)?;
+        }
+        self.record_added_end(after);
+        self.proof.case_tests.extend(self.proof.records.then_some((at, origin)));
+        let (on_hit, on_miss) = if is_taken_on_hit { (taken, after) } else { (after, taken) };
+        let jump = SourceOffset(table.start - 1);
+        self.is_after_hit = true;
+        let verdict = if is_taken_on_hit && !is_long {
+            self.arrives(jump, on_hit, case).map(drop)
+        } else {
+            self.falls(jump, on_hit, case)
+        };
+        self.is_after_hit = false;
+        verdict.map(|()| Some((after - at, on_miss, !is_taken_on_hit && !is_long)))
+    }
+
+    fn record_added_end(&mut self, end: OutputOffset) {
+        if self.proof.records {
+            self.proof.added_ends.insert(end.0);
+        }
     }
 
     /// The place that `inst`, at `at` in the output, names.
@@ -319,7 +407,7 @@ impl Prover<'_> {
         let image = segment.output.start + (at - segment.source.start);
         let new = self
             .decoder
-            .decode_afresh(image.0)
+            .decode(image.0)
             .filter(|new| new.flow == old.flow)
             .ok_or(changed.clone())?;
         if segment.fate == Fate::Rewritten {
@@ -386,11 +474,11 @@ impl Prover<'_> {
         let Case { code, survey, images, entry, .. } = self.case;
         let segment = images.segment(old);
         // How much is read is not known, so all that follows must come along: the rest of the
-        // host's span, or with none, up to the next code.
-        let span = code.spans.get(code.spans.partition_point(|span| span.range.end <= old.0));
+        // host's data, or with none, up to the next code.
+        let data = code.data.get(code.data.partition_point(|data| data.range.end <= old.0));
         let end = segment.source.end.0;
-        let is_whole = match span.filter(|span| span.range.start <= old.0) {
-            Some(span) => span.range.end <= end,
+        let is_whole = match data.filter(|data| data.range.start <= old.0) {
+            Some(data) => data.range.end <= end,
             None => end == code.size() || survey.reached.contains(end) || self.is_table(old),
         };
         if segment.fate != Fate::Copied || !is_whole || new != images.of(old) {

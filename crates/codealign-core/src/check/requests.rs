@@ -4,16 +4,14 @@
 //! of taste, the checker asks for less than the plan gives, and never for more.
 
 use super::proof::{Proof, Transfer};
-use super::{Case, CheckError};
-use crate::cfg::{Edge, EdgeKind};
-use crate::ids::refill;
-use crate::loops::Loops;
-use crate::policy::Guarded;
-use crate::target::{Decoder, Flow};
-use crate::{
-    BlockId, Boundary, Extent, Fate, Marks, OutputOffset, Request, Rules, Segment, Setting,
-    SourceOffset,
-};
+use super::{Case, CheckError, loops};
+use crate::boundary::Boundary;
+use crate::ids::{OutputOffset, SourceOffset};
+use crate::marks::Marks;
+use crate::offsets::{Fate, Segment};
+use crate::policy::Rules;
+use crate::request::{Extent, Request, Setting};
+use crate::target::{Decoder, Flow, Guarded, Role};
 
 #[derive(Debug, Default)]
 pub(super) struct Requests {
@@ -22,14 +20,20 @@ pub(super) struct Requests {
     tops: Marks,
     /// The targets that the block before them may jump to.
     near_targets: Marks,
-    edges: Vec<Edge>,
-    loops: Loops,
-    lowest: Vec<OutputOffset>,
 }
 
 impl Requests {
-    pub fn check(&mut self, case: Case, rules: &Rules, proof: &Proof) -> Result<(), CheckError> {
+    pub fn check(
+        &mut self,
+        case: Case,
+        rules: &Rules,
+        proof: &Proof,
+        spacer: u32,
+    ) -> Result<(), CheckError> {
         let Case { code, aligned, entry, images, .. } = case;
+        // A spacer and the bytes that fit a loop come first, and a max skip counts from after them.
+        let lead = spacer + rules.fitting().map_or(0, |fitting| fitting.line().bytes() - 1);
+        let meets = |case, request, start, end| meets(case, proof, lead, request, start, end);
         if code.bytes.is_empty() {
             return Ok(());
         } else if aligned.alignment < code.alignment || !code.alignment.holds(entry) {
@@ -120,13 +124,13 @@ impl Requests {
         let node = |at: SourceOffset| {
             // The loops are those of the source, where a jump that was dropped may be a second entry.
             if images.segment(at).fate == Fate::Dropped && !code.liberties.holds_padding {
-                return BlockId((images.kept.len() + images.starts.rank(at.0)) as u32);
+                return (images.kept.len() + images.starts.rank(at.0)) as u32;
             }
             let image = images.of(at);
             let after = images
                 .kept
                 .partition_point(|&it| images.segments[it as usize].output.start <= image);
-            BlockId(after.saturating_sub(1) as u32)
+            after.saturating_sub(1) as u32
         };
         let is_retry = |from: SourceOffset, to: SourceOffset| {
             to <= from && (to.0 + 1..=from.0 + 1).all(|at| proof.glued.contains(at))
@@ -134,24 +138,18 @@ impl Requests {
         let ways = proof.edges.iter().filter(|&&(from, to)| {
             to.0 < images.segments[images.segments.len() - 1].source.end.0 && !is_retry(from, to)
         });
-        self.edges.clear();
-        self.edges.extend(ways.map(|&(from, to)| Edge {
-            from: node(from),
-            to: node(to),
-            kind: EdgeKind::Taken,
-        }));
-        self.edges.sort_by_key(|edge| edge.from);
-        self.loops.find(images.kept.len() + images.segments.len(), &self.edges);
-        refill(&mut self.lowest, self.loops.all.len() + 1, OutputOffset(u32::MAX));
-        for (node, &index) in BlockId::all(images.kept.len()).zip(&images.kept).rev() {
-            self.lowest[self.loops.region(node)] = images.segments[index as usize].output.start;
+        let edges: Vec<_> = ways.map(|&(from, to)| (node(from), node(to))).collect();
+        let mut places: Vec<_> =
+            images.kept.iter().map(|&it| images.segments[it as usize].output.start.0).collect();
+        places.resize(images.kept.len() + images.segments.len(), u32::MAX);
+        for &(at, origin) in &proof.case_tests {
+            let place = &mut places[node(origin) as usize];
+            *place = at.0.min(*place);
         }
-        for (region, found) in self.loops.all.iter().enumerate() {
-            if self.lowest[region].0 != u32::MAX {
-                self.tops.insert(self.lowest[region].0);
-            }
-            self.lowest[found.parent] = self.lowest[found.parent].min(self.lowest[region]);
-        }
+        loops::lowest_places(places, &edges)
+            .into_iter()
+            .filter(|&it| it != u32::MAX)
+            .for_each(|top| self.tops.insert(top));
         // A loop through the entry has its top there, even if the entry was a jump and is gone.
         if images.segments[0].fate == Fate::Dropped {
             self.tops.remove(images.of(SourceOffset(0)).0);
@@ -166,7 +164,9 @@ fn end_image(Case { images, .. }: Case, end: u32) -> OutputOffset {
 
 /// `Some` if the code from `start` to `end`, or to the function's end, meets `request` or is excused.
 fn meets(
-    Case { aligned, entry, .. }: Case,
+    case @ Case { aligned, entry, .. }: Case,
+    proof: &Proof,
+    lead: u32,
     request: Request,
     start: OutputOffset,
     end: Option<OutputOffset>,
@@ -182,27 +182,41 @@ fn meets(
         }
         Extent::Clear(_) => (request.boundary, Some(request.max_skip.unwrap_or(size).min(size))),
     };
-    let gap = |address: u64| boundary.gap((address as u32).wrapping_sub(request.residue));
-    // Pads that serve no request come first, and a max skip counts from after them.
-    let padding = || match aligned
-        .pads
-        .partition_point(|pad| pad.offset < start.0)
-        .checked_sub(1)
-        .map(|last| aligned.pads[last])
-    {
-        _ if start.0 == 0 => (aligned.gap.len() as u32).saturating_sub(aligned.gap_lead),
-        Some(pad)
-            if pad.offset + pad.len == start.0
-                && !matches!(pad.setting, Setting::Fit | Setting::Spacer) =>
-        {
-            pad.len
-        }
-        _ => 0,
-    };
+    let gap = |address: u64| boundary.padding_at((address as u32).wrapping_sub(request.residue));
     let address = entry + u64::from(start.0);
-    let is_excused = |most| gap(address.wrapping_sub(padding().into())) > most;
+    let is_excused = |most| {
+        let is_too_far = |padding: u32| {
+            let needed = gap(address.wrapping_sub(padding.into()));
+            needed > most || needed < lead.min(padding)
+        };
+        match start.0 {
+            0 => is_too_far(aligned.gap.len() as u32),
+            _ => ends_of_code_before(case, proof, start).any(|end| is_too_far(start.0 - end)),
+        }
+    };
     (aligned.alignment >= boundary && (gap(address) == 0 || max_skip.is_some_and(is_excused)))
         .then_some(())
+}
+
+/// The places where the padding before `start` may begin: after the last segment, or after a jump or
+/// a test that was added since.
+fn ends_of_code_before(
+    Case { code, aligned, images, .. }: Case,
+    proof: &Proof,
+    start: OutputOffset,
+) -> impl Iterator<Item = u32> {
+    let output = |&index: &u32| &images.segments[index as usize].output;
+    let earlier = &images.kept[..images.kept.partition_point(|it| output(it).start < start)];
+    let end = earlier.last().map_or(0, |last| output(last).end.0.min(start.0));
+    // The proof does not follow a jump that only dead code leads to.
+    let (mut decoder, mut at) =
+        (Decoder::without_short_cuts(code.arch, &aligned.bytes[..start.0 as usize]), end);
+    while let Some(nop) = decoder.decode(at).filter(|inst| inst.role == Role::Nop) {
+        at += nop.len;
+    }
+    let after_jump =
+        decoder.decode(at).filter(|inst| inst.flow == Flow::Jump).map(|jump| at + jump.len);
+    (end..=start.0).filter(move |&at| at == end || proof.added_ends.contains(at)).chain(after_jump)
 }
 
 /// No guarded branch crosses or ends on 32 bytes.
@@ -212,21 +226,22 @@ fn check_guards(
     proof: &Proof,
 ) -> Result<(), CheckError> {
     let guards = rules.guards();
-    if guards.is_empty() {
+    let Some(erratum) = code.arch.target().jcc_erratum.as_ref().filter(|_| !guards.is_empty())
+    else {
         return Ok(());
-    }
+    };
     let crosses = |at: OutputOffset, len: u32| {
         aligned.alignment.bytes() < 32 || (entry + u64::from(at.0)) % 32 + u64::from(len) >= 32
     };
-    let mut decoder = Decoder::new(code.arch, &aligned.bytes);
+    let mut decoder = Decoder::without_short_cuts(code.arch, &aligned.bytes);
     // A fused partner that is inside a whole sequence takes the branch in with it.
     let is_open = |at: u32| !proof.glued.contains_any(at.saturating_sub(1)..at + 1);
     let sources =
         std::iter::successors(survey.starts.next_from(0), |&at| survey.starts.next_from(at + 1));
     for at in sources.filter(|&at| is_open(at)).map(SourceOffset) {
         let (fate, image) = (images.segment(at).fate, images.of(at));
-        let is_astray = decoder.decode_afresh(image.0).is_some_and(|inst| {
-            let is_guarded = Guarded::of(inst, &aligned.bytes[image.0 as usize..])
+        let is_astray = decoder.decode(image.0).is_some_and(|inst| {
+            let is_guarded = (erratum.kind)(inst, &aligned.bytes[image.0 as usize..])
                 .is_some_and(|kind| guards.has(kind));
             is_guarded
                 && (inst.flow != Flow::Branch || fate == Fate::Rewritten)
@@ -242,8 +257,11 @@ fn check_guards(
             .binary_search_by_key(&at, |&it| images.segments[it as usize].output.start)
             .is_err()
     };
-    let mut added =
-        proof.transfers.iter().filter(|it| guards.has(Guarded::Jmp) && is_added(it.from));
+    let mut is_guarded = |at: OutputOffset| {
+        let is_jump = decoder.decode(at.0).is_some_and(|inst| inst.flow == Flow::Jump);
+        guards.has(if is_jump { Guarded::Jmp } else { Guarded::Jcc })
+    };
+    let mut added = proof.transfers.iter().filter(|it| is_added(it.from) && is_guarded(it.from));
     if added.any(|it| it.len.is_some_and(|len| crosses(it.from, len))) {
         Err(CheckError::MissedBoundary(0))
     } else {

@@ -1,8 +1,10 @@
 //! What the checker finds in the source by itself, by following control.
 
-use super::CheckError;
-use crate::target::{Decoder, EXCLUSIVE_REACH, Flow, Inst, Role};
-use crate::{Code, Marks, SourceOffset, SpanKind};
+use crate::code::{Code, DataKind};
+use crate::error::CheckError;
+use crate::ids::SourceOffset;
+use crate::marks::Marks;
+use crate::target::{Decoder, Dispatch, EXCLUSIVE_REACH, Flow, Inst, Role};
 use std::ops::Range;
 
 /// A reached instruction that names a place in the function, with no relocation.
@@ -30,6 +32,8 @@ pub(super) struct Survey {
     pub namings: Vec<Naming>,
     pub tables: Vec<Range<u32>>,
     pub table_starts: Marks,
+    /// Where each jump through a table starts, its registers, and the index of its table. Sorted.
+    pub dispatches: Vec<(SourceOffset, Dispatch, usize)>,
     /// The host's sequences that must stay whole, and the exclusive accesses.
     pub whole: Vec<Range<u32>>,
     /// Whether an exclusive load has no store close after it.
@@ -43,7 +47,7 @@ pub(super) struct Survey {
 impl Survey {
     pub fn make(&mut self, code: &Code) -> Result<(), CheckError> {
         self.begin(code)?;
-        let mut decoder = Decoder::new(code.arch, &code.bytes);
+        let mut decoder = Decoder::without_short_cuts(code.arch, &code.bytes);
         loop {
             if let Some(at) = self.pending.pop() {
                 self.follow(code, &mut decoder, at)?;
@@ -55,6 +59,7 @@ impl Survey {
         }
         self.table_starts.reset(code.size());
         self.tables.iter().for_each(|table| self.table_starts.insert(table.start));
+        self.dispatches.sort_unstable_by_key(|&(at, ..)| at);
         self.find_exclusive_accesses();
         // A load of code would see its distances change.
         let loads_code = |it: &&Naming| !it.runs && self.reached.contains(it.target.0);
@@ -74,17 +79,18 @@ impl Survey {
         code.relocations.iter().copied().filter(is_inside).for_each(|at| self.relocated.insert(at));
         self.namings.clear();
         self.tables.clear();
+        self.dispatches.clear();
         self.pending.clear();
         self.open_tables.clear();
         self.exclusives.clear();
         self.whole.clone_from(&code.whole);
-        for span in &code.spans {
-            self.data.insert_all(span.range.clone());
-            if span.kind == SpanKind::Table {
-                self.tables.push(span.range.clone());
-                for at in span.range.clone().step_by(4) {
+        for data in &code.data {
+            self.data.insert_all(data.range.clone());
+            if data.kind == DataKind::Table {
+                self.tables.push(data.range.clone());
+                for at in data.range.clone().step_by(4) {
                     let entry =
-                        code.table_entry(span.range.start, at).filter(|_| at + 4 <= span.range.end);
+                        code.table_entry(data.range.start, at).filter(|_| at + 4 <= data.range.end);
                     self.pending.push(entry.ok_or(CheckError::WrongTarget(at))?);
                 }
             }
@@ -103,7 +109,7 @@ impl Survey {
     fn follow(&mut self, code: &Code, decoder: &mut Decoder, start: u32) -> Result<(), CheckError> {
         let (mut at, mut address) = (start, None);
         while at < code.size() && !self.starts.contains(at) {
-            let mut inst = decoder.decode_afresh(at).ok_or(CheckError::RunsIntoData(at))?;
+            let mut inst = decoder.decode(at).ok_or(CheckError::RunsIntoData(at))?;
             self.starts.insert(at);
             let here = at;
             at += inst.len;
@@ -179,11 +185,15 @@ impl Survey {
         jump: Range<u32>,
         address: &mut Option<(usize, u32)>,
     ) -> Result<(), CheckError> {
-        let is_dispatch = |&mut (naming, label): &mut (usize, u32)| {
-            label == jump.end
-                && code.arch.is_dispatch(code.slice(self.namings[naming].at.0..jump.end))
+        let read = |(naming, _): (usize, u32)| {
+            let sequence = code.slice(self.namings[naming].at.0..jump.end);
+            Some((naming, (code.arch.target().dispatching.as_ref()?.read)(sequence)?))
         };
-        if let Some((naming, _)) = address.take_if(is_dispatch) {
+        if let Some((naming, dispatch)) =
+            address.filter(|&(_, label)| label == jump.end).and_then(read)
+        {
+            *address = None;
+            self.dispatches.push((self.namings[naming].at, dispatch, self.tables.len()));
             self.namings[naming].runs = false;
             self.open_tables.push(self.tables.len());
             self.tables.push(jump.end..jump.end);
@@ -253,7 +263,7 @@ impl Survey {
             return Err(changed);
         }
 
-        let mut decoder = Decoder::new(code.arch, &code.bytes[..end as usize]);
+        let mut decoder = Decoder::without_short_cuts(code.arch, &code.bytes[..end as usize]);
         if let Some(jump) = decoder.decode(start).filter(|it| {
             it.flow == Flow::Jump
                 && start + it.len == end
@@ -265,7 +275,7 @@ impl Survey {
         while at < end {
             let len = match self.reached.contains(at) {
                 true => decoder
-                    .decode_afresh(at)
+                    .decode(at)
                     .filter(|it| it.role == Role::Nop && code.liberties.holds_padding)
                     .map(|it| it.len),
                 false => decoder.fill_at(at),

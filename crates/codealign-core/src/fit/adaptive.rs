@@ -2,11 +2,12 @@
 //! needs, the less padding it may have.
 
 use super::stage::Stage;
+use crate::boundary::Boundary;
+use crate::code::Code;
 use crate::policy::Fitting;
 use crate::relax::Layout;
 use crate::sequence::Piece;
-use crate::target::{Decoder, Flow};
-use crate::{Arch, Boundary, Code};
+use crate::target::{Arch, Decoder, Flow};
 
 const BOUNDARY: Boundary = Fitting::Adaptive.line();
 const MAX_SIZE: u32 = Fitting::Adaptive.max_size();
@@ -18,9 +19,9 @@ pub(super) fn choose(arch: Arch, layout: &Layout, stage: &Stage, address: u32) -
     let chunks = size.div_ceil(BOUNDARY.bytes());
     let limit = BOUNDARY.bytes().unbounded_shr(chunks);
     let settles_for_half =
-        arch.target().customs.ryujit_settles == Some(true) && BOUNDARY.gap(address) >= limit;
+        arch.target().customs.ryujit_settles == Some(true) && BOUNDARY.padding_at(address) >= limit;
     let boundary = if settles_for_half { Boundary::covering(16) } else { BOUNDARY };
-    let (pad, slack) = (boundary.gap(address), chunks * BOUNDARY.bytes() - size);
+    let (pad, slack) = (boundary.padding_at(address), chunks * BOUNDARY.bytes() - size);
     if size <= MAX_SIZE && pad <= limit && address % boundary.bytes() > slack { pad } else { 0 }
 }
 

@@ -4,8 +4,9 @@
 //! `rfcs/0002-fit.md` has the experiments behind these values.
 
 use super::stage::Stage;
+use crate::boundary::Boundary;
+use crate::target::Arch;
 use crate::weigh::Weights;
-use crate::{Arch, Boundary};
 
 /// A byte that never runs.
 pub(super) const BYTE: f32 = 4.0;
@@ -19,10 +20,9 @@ pub(super) const FORBIDDEN: f32 = 4_500_000.0;
 
 /// The cost of a crossing in each iteration of a function's only loop is this over the bytes that
 /// an iteration runs, since a short loop feels one more fetch most. For 100 bytes it is the cost of
-/// 100 bytes of text.
-pub(super) const CROSSING_BY_LENGTH: f32 = 10_000.0 * BYTE;
-/// A function's own body counts as this much of a loop, as it may be called from one.
-pub(super) const BODY_SHARE: f32 = 0.5;
+/// 50 bytes of text.
+pub(super) const CROSSING_BY_LENGTH: f32 = 5000.0 * BYTE;
+
 /// A crossing that is made one unit of counted weight often.
 pub(super) const COUNTED_CROSSING: f32 = 3.0 * BYTE;
 /// A run whose crossings cost less is not worth a stage.

@@ -13,6 +13,7 @@ use crate::loops::Loops;
 use crate::plan::Subject;
 use crate::relax::Layout;
 use crate::sequence::Piece;
+use crate::weigh::Trust;
 use std::ops::Range;
 
 #[derive(Debug, Default)]
@@ -23,15 +24,16 @@ pub(super) struct Crossings {
 
 impl Crossings {
     pub fn estimate(&mut self, Subject { sequence, weights, .. }: Subject, loops: &Loops) {
+        let warm_loops = loops.all.iter().filter(|found| !weights.is_cold[found.header]).count();
+        if weights.is_dormant || (warm_loops == 0 && weights.trust != Trust::WithinProgram) {
+            return;
+        }
         // Of many loops in one function, each is less likely to be the hot one.
-        let crossing = cost::CROSSING_BY_LENGTH / (loops.all.len() as f32).sqrt();
+        let crossing = cost::CROSSING_BY_LENGTH / (warm_loops as f32).sqrt();
         let guessed = |piece: &Piece| {
-            let region = loops.region(piece.block);
-            let share = if region == loops.all.len() { cost::BODY_SHARE } else { 1.0 };
             // A jump that was added runs only some of the times that its block does.
             let part = (piece.traffic.runs / weights.blocks[piece.block]) as f32;
-            weights.guess.chances[piece.block] * part * crossing
-                / (weights.guess.regions[region].length / share)
+            weights.shares_of_iteration[piece.block] * part * crossing
         };
         self.costs.extend(sequence.pieces.iter().map(|piece| match weights.is_counted() {
             true => cost::weight_of_count(piece.traffic.runs, weights) * cost::COUNTED_CROSSING,

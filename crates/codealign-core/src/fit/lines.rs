@@ -8,7 +8,7 @@
 use super::cost;
 use super::crossings::Crossings;
 use super::stage::Stage;
-use crate::Boundary;
+use crate::boundary::Boundary;
 use crate::ids::refill;
 use crate::plan::Subject;
 use crate::relax::Layout;

@@ -13,14 +13,17 @@ mod crossings;
 mod lines;
 mod stage;
 
+use crate::boundary::Boundary;
 use crate::cfg::Joint;
+use crate::error::Error;
+use crate::ids::BlockId;
 use crate::loops::Loops;
 use crate::plan::{Plan, Subject};
 use crate::policy::Fitting;
 use crate::relax::Layout;
+use crate::report::{LoopDecision, Reason};
 use crate::sequence::{LoopSpan, LoopSpans};
-use crate::weigh::Basis;
-use crate::{BlockId, Boundary, Error, LoopDecision, Reason};
+use crate::weigh::Trust;
 use crossings::Crossings;
 use lines::Problem;
 use stage::Stage;
@@ -52,10 +55,35 @@ impl Fitter {
         plan: &Plan,
         layout: &mut Layout,
     ) -> Result<(), Error> {
+        self.place_loops(subject, loops, plan, layout)?;
+        self.judge(subject, layout)
+    }
+
+    /// Logs what became of each loop, and under `--strict` refuses one that `-ffit-loops` left.
+    fn judge(&self, Subject { spans, rules, .. }: Subject, layout: &Layout) -> Result<(), Error> {
+        let insists = rules.is_strict() && matches!(rules.fitting(), Some(Fitting::Lines(_)));
+        if insists || tracing::enabled!(tracing::Level::DEBUG) {
+            for decision in self.decisions(spans, layout) {
+                tracing::debug!(offset = decision.offset, bytes = decision.span, reason = %decision.reason, "loop");
+                if insists && decision.reason == Reason::NoRoom {
+                    return Err(Error::NoRoom(decision.offset));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn place_loops(
+        &mut self,
+        subject: Subject,
+        loops: &Loops,
+        plan: &Plan,
+        layout: &mut Layout,
+    ) -> Result<(), Error> {
         self.fitting = subject.rules.fitting();
         self.excuses.clear();
         let has_hot_paths =
-            self.fitting == Some(Fitting::Flow) && subject.weights.basis == Basis::Profile;
+            self.fitting == Some(Fitting::Flow) && subject.weights.trust == Trust::WithinProgram;
         let Some(fitting) = self.fitting.filter(|_| has_hot_paths || !subject.spans.is_empty())
         else {
             return Ok(());
@@ -172,12 +200,14 @@ fn excuse(
 ) -> Option<Reason> {
     let Subject { cfg, sequence, weights, .. } = subject;
     // A flag reaches every loop that the host has not given a weight of 0.
-    let may_pass_over =
-        weights.basis == Basis::Host || !subject.rules.is_explicit(crate::Setting::Fit);
+    let may_pass_over = weights.trust == Trust::WithinFunction
+        || !subject.rules.is_explicit(crate::request::Setting::Fit);
     let shape = match span {
         _ if sequence.pieces[span.top].joint == Joint::Glued => return Some(Reason::Whole),
-        _ if may_pass_over && weights.is_cold[header] => return Some(Reason::Cold),
-        _ if weights.basis == Basis::Profile && fitting == Fitting::Flow => Reason::Weighed,
+        _ if may_pass_over && (weights.is_cold[header] || weights.is_dormant) => {
+            return Some(Reason::Cold);
+        }
+        _ if weights.trust == Trust::WithinProgram && fitting == Fitting::Flow => Reason::Weighed,
         LoopSpan { is_innermost: false, .. } => Reason::Outer,
         LoopSpan { is_contiguous: false, .. } if fitting == Fitting::Adaptive => Reason::Scattered,
         _ if layout.size_within(span.pieces(), fitting.max_size()).is_none() => Reason::TooLarge,

@@ -6,11 +6,8 @@ use crate::cfg::Joint;
 use crate::plan::Subject;
 use crate::policy::Fitting;
 use crate::relax::Layout;
-use crate::target::Test;
+use crate::target::{LONG_BRANCH_GROWTH as GROWTH, Test};
 use std::ops::Range;
-
-/// What a `jmp` and a `jcc` grow by in their long forms, where branches have short ones.
-const GROWTH: [u32; 2] = [3, 4];
 
 /// The pieces from `first` up to `end`, and then the requests on `end`.
 #[derive(Clone, Debug, Default)]
@@ -25,7 +22,7 @@ pub(super) struct Stage {
     pub site: Option<PadSite>,
     /// How many short `jmp`s and `jcc`s could be left long.
     spare: [u32; 2],
-    /// The layout's placements on `end`.
+    /// The layout's placed_requests on `end`.
     requests: Range<usize>,
     /// The pieces of the loop that starts at `end`, if it must fit.
     pub candidate: Option<Range<usize>>,
@@ -76,7 +73,10 @@ pub(super) fn divide(
             }
         }
         let first_request = next_request;
-        while layout.placements.get(next_request).is_some_and(|it| it.position as usize == position)
+        while layout
+            .placed_requests
+            .get(next_request)
+            .is_some_and(|it| it.position as usize == position)
         {
             next_request += 1;
         }
@@ -181,7 +181,7 @@ impl Stage {
     /// The start of piece `end`, when the first free byte before it is at `address`.
     #[inline]
     pub fn align(&self, layout: &Layout, address: u32) -> u32 {
-        address + Layout::gap(&layout.placements[self.requests.clone()], address)
+        address + Layout::padding_at(&layout.placed_requests[self.requests.clone()], address)
     }
 }
 

@@ -1,4 +1,4 @@
-//! Orders the groups that ran by their counts.
+//! Orders the warm groups by their weights.
 //!
 //! Groups are first chained along their heaviest ways (Pettis and Hansen, "Profile guided code
 //! positioning", 1990). That is greedy, so the order is then mended: wherever a heavy way still
@@ -29,11 +29,11 @@ pub(super) struct Chains {
 }
 
 impl Chains {
-    /// Appends the warm groups to `order`.
-    pub fn order(&mut self, graph: &Graph, order: &mut Vec<usize>) {
+    /// Appends the warm groups to `order`. Estimates are too rough for mending to gain anything.
+    pub fn order(&mut self, graph: &Graph, is_counted: bool, order: &mut Vec<usize>) {
         self.chain(graph);
-        self.concatenate(graph);
-        for _ in 0..ROUNDS {
+        self.concatenate(graph, if is_counted { RARE } else { 0.0 });
+        for _ in (0..ROUNDS).filter(|_| is_counted) {
             let mended =
                 (0..self.ways.len()).filter(|&way| self.mend(graph, self.ways[way])).count();
             if mended == 0 {
@@ -74,13 +74,13 @@ impl Chains {
     }
 
     /// Joins the chains: the entry's, then the hot ones in the host's order, then the rare ones.
-    fn concatenate(&mut self, Graph { groups, .. }: &Graph) {
+    fn concatenate(&mut self, Graph { groups, .. }: &Graph, rare: f64) {
         let hottest = groups.iter().map(|group| group.weight).fold(0.0, f64::max);
         self.heads.clear();
         for head in (1..groups.len())
             .filter(|&it| groups[it].rank == Rank::Warm && self.previous[it] == NONE)
         {
-            let is_rare = walk(&self.next, head).all(|group| groups[group].weight < hottest * RARE);
+            let is_rare = walk(&self.next, head).all(|group| groups[group].weight < hottest * rare);
             self.heads.push(((is_rare, head), head));
         }
         self.heads.sort_unstable();
@@ -143,4 +143,59 @@ impl Chains {
 
 fn walk(links: &[usize], first: usize) -> impl Iterator<Item = usize> {
     std::iter::successors(Some(first), |&group| Some(links[group]).filter(|&it| it != NONE))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::graph::{Group, Way};
+    use super::*;
+    use crate::ids::BlockId;
+    use rand::{Rng, SeedableRng};
+
+    fn saving(graph: &Graph, order: &[usize]) -> f64 {
+        order.windows(2).map(|pair| graph.groups[pair[0]].gain_before(pair[1])).sum()
+    }
+
+    /// The greatest saving of any order that starts with the first `fixed` of `order`.
+    fn best(graph: &Graph, order: &mut [usize], fixed: usize) -> f64 {
+        let mut most = saving(graph, order);
+        for next in fixed..order.len() {
+            order.swap(fixed, next);
+            most = most.max(best(graph, order, fixed + 1));
+            order.swap(fixed, next);
+        }
+        most
+    }
+
+    #[test]
+    fn orders_are_close_to_the_best() {
+        let (mut rng, mut shares) = (rand_chacha::ChaCha8Rng::seed_from_u64(1), Vec::new());
+        for _ in 0..300 {
+            let len = rng.random_range(3..=7);
+            let mut way = || {
+                let weight = f64::from(rng.random_range(1..100u32)).powi(2);
+                Some(Way { to: rng.random_range(1..len), weight, gain: weight })
+            };
+            let (first, last) = (BlockId::ENTRY, BlockId::ENTRY);
+            let group = |_| Group {
+                first,
+                last,
+                rank: Rank::Warm,
+                size: 1,
+                weight: 1.0,
+                ways: [way(), way()],
+            };
+            let (graph, mut order) =
+                (Graph { groups: (0..len).map(group).collect(), ..Graph::default() }, Vec::new());
+            Chains::default().order(&graph, true, &mut order);
+            assert_eq!(
+                (order[0], order.len(), order.iter().sum::<usize>()),
+                (0, len, (0..len).sum())
+            );
+            shares.push(saving(&graph, &order) / best(&graph, &mut order, 1));
+        }
+        let (mean, worst) =
+            (shares.iter().sum::<f64>() / 300.0, shares.iter().copied().fold(1.0, f64::min));
+        assert!(mean > 0.99 && worst > 0.75, "{mean} of the best on average, and {worst} at worst");
+    }
 }

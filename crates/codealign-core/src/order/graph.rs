@@ -1,12 +1,15 @@
 //! The groups of blocks that are ordered, and what each gains by being followed by another.
 
 use super::Rank;
-use crate::ids::refill;
+use crate::cfg::{Cfg, Terminator};
+use crate::code::DataKind;
+use crate::ids::{BlockId, refill};
 use crate::weigh::Weights;
-use crate::{BlockId, Cfg, SpanKind, Terminator};
 
 /// What a `jmp` costs beyond being taken: it is an instruction that could have gone.
 const JUMP: f64 = 0.25;
+/// What its bytes are worth, in taken branches for each call.
+const JUMP_BYTES: f64 = 0.25;
 /// Ties and near ties keep the host's order.
 const HOSTS_CHOICE: f64 = 1.1;
 
@@ -50,6 +53,8 @@ impl Group {
 
 impl Graph {
     pub fn make(&mut self, cfg: &Cfg, destinations: &[BlockId], weights: &Weights) {
+        // Most functions are never hot, and an estimate cannot say which are.
+        let jump_bytes = if weights.is_counted() { 0.0 } else { JUMP_BYTES };
         self.groups.clear();
         refill(&mut self.group_of, cfg.blocks.len(), 0);
         for (id, block) in BlockId::all(cfg.blocks.len())
@@ -62,7 +67,7 @@ impl Graph {
             } else {
                 let rank = match block.data {
                     _ if id == BlockId::ENTRY => Rank::Warm,
-                    Some(SpanKind::Constants) => Rank::Data,
+                    Some(DataKind::Constants) => Rank::Data,
                     _ if !weights.is_cold[id] => Rank::Warm,
                     _ if cfg.is_trap_stub(id) => Rank::Stub,
                     _ => Rank::Cold,
@@ -85,11 +90,13 @@ impl Graph {
         for own in 0..self.groups.len() {
             let last = self.groups[own].last;
             let (taken, falls) = weights.outcomes(cfg, last);
+            let is_branch = matches!(cfg.blocks[last].terminator, Terminator::Branches { .. });
+            let bytes = if is_branch { 0.0 } else { jump_bytes };
             let way =
                 |to: BlockId, weight: f64, jumps: f64| {
                     let group = self.group_of[to];
                     let favour = if group == own + 1 { HOSTS_CHOICE } else { 1.0 };
-                    let gain = (weight + JUMP * jumps) * favour;
+                    let gain = (weight + JUMP * jumps) * favour + bytes;
                     (group > 0 && self.groups[group].first == destinations[to.index()])
                         .then_some(Way { to: group, weight, gain })
                 };

@@ -1,21 +1,25 @@
 //! Chooses the order of the blocks.
 //!
 //! Blocks that only jump are first skipped, so that a `jcc` and the `jmp` after it are one two-way
-//! branch. What is left is joined into *groups*: runs of blocks that are glued together. A method
-//! orders the groups. [`nest`] follows the loops, for guessed weights; [`chains`] follows counts.
+//! branch. What is left is joined into *groups*: runs of blocks that are glued together. [`chains`] orders
+//! the groups by their weights.
 //! The entry stays first, and cold code and constants go last.
 
+mod cases;
 mod chains;
 mod graph;
-mod nest;
+
 mod stubs;
 mod windows;
 
-use crate::ids::refill;
-use crate::loops::Loops;
-use crate::policy::Ordering;
+use crate::cfg::Cfg;
+use crate::code::Mobility;
+use crate::ids::{BlockId, refill};
+use crate::policy::{Ordering, Rules};
+use crate::request::{Request, Setting};
 use crate::weigh::Weights;
-use crate::{BlockId, Cfg, Terminator};
+
+pub(crate) use cases::HotCases;
 use graph::Graph;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
@@ -29,7 +33,7 @@ pub(crate) struct Order {
     pub is_hosts: bool,
     graph: Graph,
     groups: Vec<usize>,
-    nest: nest::Nest,
+
     chains: chains::Chains,
     stubs: stubs::Stubs,
 }
@@ -42,7 +46,8 @@ impl Order {
         self.destinations.clone_from(&self.blocks);
     }
 
-    pub fn choose(&mut self, cfg: &Cfg, loops: &Loops, weights: &Weights, ordering: Ordering) {
+    pub fn choose(&mut self, cfg: &Cfg, weights: &Weights, ordering: Option<Ordering>) {
+        let Some(ordering) = ordering else { return self.keep(cfg) };
         self.is_hosts = false;
         self.skip_jumps(cfg);
         let Self { graph, groups, .. } = self;
@@ -59,11 +64,7 @@ impl Order {
                 });
             }
             _ => {
-                if weights.is_counted() {
-                    self.chains.order(graph, groups);
-                } else {
-                    self.nest.order(graph, loops, groups);
-                }
+                self.chains.order(graph, weights.is_counted(), groups);
                 for rank in [Rank::Cold, Rank::Stub, Rank::Data] {
                     groups.extend(
                         (0..graph.groups.len()).filter(|&group| graph.groups[group].rank == rank),
@@ -113,24 +114,22 @@ impl Order {
     }
 }
 
-/// Whether a profile shows an indirect jump, hot for the whole program, that divides its runs
-/// between just two cases. Its function is safer in the host's order.
-///
-/// A core tells the cases apart by a hash of the branches that were last taken. Ordering leaves so
-/// few of those that on Zen 3 the two paths often hash alike, and then every such jump mispredicts.
-pub(crate) fn has_hot_two_way_dispatch(cfg: &Cfg, weights: &Weights) -> bool {
-    /// In units of weight: a hundredth of all the profile's counts.
-    const HOT: f64 = 1000.0;
-    let is_two_way = |id: BlockId| {
-        let (mut first, mut second) = (0.0, 0.0);
-        for &count in &weights.edges[cfg.edges_of(id)] {
-            (first, second) = (count.max(first), count.min(first).max(second));
-        }
-        second >= 0.25 * weights.blocks[id] && first + second >= 0.9 * weights.blocks[id]
+/// How `rules` order this function's blocks, if they may change places at all.
+pub(crate) fn ordering_for(cfg: &Cfg, rules: &Rules) -> Option<Ordering> {
+    let is_allowed = match cfg.source.mobility {
+        Mobility::Fixed => false,
+        Mobility::OnRequest => rules.is_explicit(Setting::Order),
+        Mobility::Free => true,
     };
-    let dispatches = BlockId::all(cfg.blocks.len())
-        .filter(|&id| cfg.blocks[id].terminator == Terminator::Dispatches);
-    dispatches.filter(|&id| weights.blocks[id] >= HOT * weights.unit).any(is_two_way)
+    let measures_a_part = |&(at, request): &(u32, Request)| {
+        request.extent.end().is_some_and(|end| at > 0 || end < cfg.source.size())
+    };
+    rules.ordering().filter(|_| {
+        is_allowed
+            && cfg.blocks.len() > 1
+            && !cfg.runs_off()
+            && !cfg.source.requests.iter().any(measures_a_part)
+    })
 }
 
 /// The part of the function that a group goes in.

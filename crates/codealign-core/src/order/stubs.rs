@@ -2,13 +2,13 @@
 
 use super::Rank;
 use super::graph::Graph;
+use crate::cfg::{Cfg, Terminator};
 use crate::ids::refill;
-use crate::{Cfg, Terminator};
 
 #[derive(Debug, Default)]
 pub(super) struct Stubs {
     /// Each place that nothing falls through: its offset, and the position before it.
-    gaps: Vec<(u32, usize)>,
+    breaks: Vec<(u32, usize)>,
     /// Each branch to a stub: its offset, and the stub's group.
     users: Vec<(u32, usize)>,
     /// For each group, the position that it is or follows.
@@ -16,11 +16,11 @@ pub(super) struct Stubs {
 }
 
 impl Stubs {
-    /// Puts each stub that cold code branches to in the nearest gap in the cold code.
+    /// Puts each stub that cold code branches to in the nearest break in the cold code.
     pub fn gather(&mut self, cfg: &Cfg, graph: &Graph, order: &mut [usize]) {
-        let Self { gaps, users, places } = self;
+        let Self { breaks, users, places } = self;
         let (groups, mut end) = (&graph.groups, 0);
-        gaps.clear();
+        breaks.clear();
         users.clear();
         for (position, &index) in order.iter().enumerate() {
             let group = &groups[index];
@@ -30,11 +30,11 @@ impl Stubs {
             end += group.size;
             let stubs = group.ways().filter(|way| groups[way.to].rank == Rank::Stub);
             users.extend(stubs.map(|way| (end, way.to)));
-            let is_gap = match cfg.blocks[group.last].terminator {
+            let is_break = match cfg.blocks[group.last].terminator {
                 Terminator::Falls(_) | Terminator::Branches { .. } => false,
                 _ => group.ways().all(|way| order.get(position + 1) != Some(&way.to)),
             };
-            gaps.extend(is_gap.then_some((end, position)));
+            breaks.extend(is_break.then_some((end, position)));
         }
         if users.is_empty() {
             return;
@@ -42,8 +42,8 @@ impl Stubs {
         refill(places, groups.len(), 0);
         order.iter().enumerate().for_each(|(position, &group)| places[group] = position);
         for &(offset, stub) in &*users {
-            let next = gaps.partition_point(|&(at, _)| at < offset);
-            let around = gaps[next.saturating_sub(1)..].iter().take(2);
+            let next = breaks.partition_point(|&(at, _)| at < offset);
+            let around = breaks[next.saturating_sub(1)..].iter().take(2);
             if let Some(&(_, position)) = around.min_by_key(|(at, _)| at.abs_diff(offset)) {
                 places[stub] = position;
             }

@@ -6,7 +6,7 @@
 
 use super::Rank;
 use super::graph::Graph;
-use crate::Cfg;
+use crate::cfg::Cfg;
 
 /// The windows in one reach.
 const WINDOWS: u32 = 16;

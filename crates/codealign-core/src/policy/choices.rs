@@ -1,15 +1,13 @@
 //! The choices that rules make besides alignments: order, fitting and the JCC rule.
 
-use crate::target::{Flow, Inst};
-use crate::{Boundary, CACHE_LINE, LoopReport};
+use crate::boundary::{Boundary, CACHE_LINE, LARGEST_COUNTED_LOOP};
+use crate::target::Guarded;
 use std::{fmt, str::FromStr};
 
-/// Which functions get a new order, and how.
+/// How blocks get a new order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Ordering {
-    Everywhere,
-    /// Only functions that have a loop.
-    AroundLoops,
+    ByWeight,
     /// At random from a seed, to test that nothing depends on order.
     Shuffled(u64),
 }
@@ -37,7 +35,7 @@ impl Fitting {
     /// The size of the largest loop that is fitted as a whole.
     pub const fn max_size(self) -> u32 {
         match self {
-            Self::Lines(_) => LoopReport::MAX_SIZE,
+            Self::Lines(_) => LARGEST_COUNTED_LOOP,
             Self::Flow => CACHE_LINE,
             Self::Adaptive => 128,
         }
@@ -62,45 +60,14 @@ pub(crate) enum Peer {
     Llvm,
 }
 
-/// A kind of instruction that the JCC rule can keep off a boundary.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Guarded {
-    /// The instruction that a guarded conditional branch fuses with. As in gas, it is nothing alone.
-    Fused,
-    Jcc,
-    Jmp,
-    Call,
-    Ret,
-    /// A jump or call through a register or memory.
-    Indirect,
-}
-
-impl Guarded {
-    const NAMES: [(&str, Self); 6] = [
-        ("fused", Self::Fused),
-        ("jcc", Self::Jcc),
-        ("jmp", Self::Jmp),
-        ("call", Self::Call),
-        ("ret", Self::Ret),
-        ("indirect", Self::Indirect),
-    ];
-
-    /// The kind of the x86-64 instruction `inst`, whose bytes start `bytes`.
-    pub fn of(inst: Inst, bytes: &[u8]) -> Option<Self> {
-        match inst.flow {
-            Flow::Branch => Some(Self::Jcc),
-            Flow::Jump => Some(Self::Jmp),
-            Flow::Call => match bytes.iter().find(|byte| matches!(byte, 0xe8 | 0xff | 0x0f)) {
-                Some(0xe8) => Some(Self::Call),
-                Some(0xff) => Some(Self::Indirect),
-                _ => None,
-            },
-            Flow::Return => Some(Self::Ret),
-            Flow::IndirectJump => Some(Self::Indirect),
-            Flow::Next | Flow::Trap => None,
-        }
-    }
-}
+const GUARDED_NAMES: [(&str, Guarded); 6] = [
+    ("fused", Guarded::Fused),
+    ("jcc", Guarded::Jcc),
+    ("jmp", Guarded::Jmp),
+    ("call", Guarded::Call),
+    ("ret", Guarded::Ret),
+    ("indirect", Guarded::Indirect),
+];
 
 /// A set of [`Guarded`] kinds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -129,7 +96,7 @@ impl FromStr for Guards {
 
     fn from_str(text: &str) -> Result<Self, String> {
         text.split(['+', ',']).try_fold(Self::NONE, |guards, word| {
-            let kind = Guarded::NAMES.iter().find(|(name, _)| name.eq_ignore_ascii_case(word));
+            let kind = GUARDED_NAMES.iter().find(|(name, _)| name.eq_ignore_ascii_case(word));
             kind.map(|&(_, kind)| guards.and(kind))
                 .ok_or_else(|| format!("needs some of {}, joined by + or ,", Self(u8::MAX)))
         })
@@ -138,7 +105,7 @@ impl FromStr for Guards {
 
 impl fmt::Display for Guards {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let names = Guarded::NAMES.iter().filter(|&&(_, kind)| self.has(kind));
+        let names = GUARDED_NAMES.iter().filter(|&&(_, kind)| self.has(kind));
         f.write_str(&names.map(|&(name, _)| name).collect::<Vec<_>>().join(", "))
     }
 }

@@ -1,6 +1,8 @@
 //! GCC's `n:m:n2:m2` values, read as GCC 12 reads them.
 
-use crate::{Arch, Boundary, Request, Setting};
+use crate::boundary::Boundary;
+use crate::request::{Request, Setting};
+use crate::target::Arch;
 use std::str::FromStr;
 
 /// The fields `n:m:n2:m2`, in bytes. Zero is a field left out; an `n` of 1 is "off".

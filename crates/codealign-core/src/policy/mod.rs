@@ -11,13 +11,14 @@ mod profiles;
 mod resolve;
 mod rules;
 
-use crate::{Boundary, Fill};
+use crate::boundary::Boundary;
+use crate::request::Fill;
 pub(crate) use aim::Glob;
 pub use arguments::HostFlags;
-pub(crate) use choices::{BranchSizes, Fitting, Guarded, Guards, Ordering, Peer};
+pub(crate) use choices::{BranchSizes, Fitting, Guards, Ordering, Peer};
 use gcc::GccAlignment;
 use preset::Preset;
-pub use rules::{Explanation, Host, Note, Rules, Setting};
+pub use rules::{Explanation, Host, Note, Rules};
 use std::path::PathBuf;
 
 /// How hard the compiler optimises, which decides whether a preset's alignments apply.
@@ -114,7 +115,9 @@ pub struct Policy {
     fill: Option<Flagged<Fill>>,
     opt_level: Option<Flagged<OptLevel>>,
     ecoff: Option<Flagged<bool>>,
-    // These four belong to the whole policy, wherever their flags stand.
+    // These belong to the whole policy, wherever their flags stand.
+    judging_profiles: Vec<Flagged<profiles::Source>>,
+    keeps_branches: bool,
     aims: Vec<aim::Aim>,
     profiles: Vec<Flagged<profiles::Source>>,
     strict: bool,

@@ -5,7 +5,7 @@ use super::profiles::Source;
 use super::{
     Flagged, GccAlignment, Guards, OptLevel, Ordering, Policy, PolicyError, Preset, Spelling,
 };
-use crate::{Boundary, CACHE_LINE};
+use crate::boundary::{Boundary, CACHE_LINE};
 use clap_lex::OsStrExt;
 use std::ffi::OsStr;
 use std::path::PathBuf;
@@ -28,6 +28,8 @@ macro_rules! set {
     };
 }
 
+/// What `-fprofile-generate` and `-fprofile-use` name when they have no value.
+const DEFAULT_PROFILE: &str = "default.profile";
 const OFF: Spelling = Spelling::Gcc(GccAlignment::OFF);
 
 const FLAGS: &[(&str, Setter)] = &[
@@ -55,7 +57,7 @@ const FLAGS: &[(&str, Setter)] = &[
     ("-mbranches-within-32B-boundaries", set!(guard_branches = bare(true))),
     ("-mno-branches-within-32B-boundaries", set!(guard_branches = bare(false))),
     ("-malign-branch", set!(guarded_kinds = kinds())),
-    ("-freorder-blocks", set!(ordering = bare(Some(Ordering::Everywhere)))),
+    ("-freorder-blocks", set!(ordering = bare(Some(Ordering::ByWeight)))),
     ("-fno-reorder-blocks", set!(ordering = bare(None))),
     ("-fshuffle-blocks", set!(ordering = shuffle())),
     ("-fprofile-generate", set!(profile_generate = output())),
@@ -143,7 +145,8 @@ impl Use<'_> {
     }
 
     fn file(&self) -> Result<PathBuf, String> {
-        let name = self.raw_value.filter(|name| !name.is_empty());
+        let name = Some(self.raw_value.unwrap_or(DEFAULT_PROFILE.as_ref()))
+            .filter(|name| !name.is_empty());
         name.map(PathBuf::from).ok_or_else(|| "needs a file, such as =app.profile".into())
     }
 
@@ -159,7 +162,7 @@ impl Use<'_> {
         glob::Pattern::new(text).map(Glob).map_err(|error| format!("is no glob: {}", error.msg))
     }
 
-    fn fill(&self) -> Parsed<crate::Fill> {
+    fn fill(&self) -> Parsed<crate::request::Fill> {
         self.with(self.value.unwrap_or_default().parse()?)
     }
 

@@ -1,7 +1,7 @@
 //! Named sets of defaults.
 
 use super::{Fitting, GccAlignment, Ordering, Peer};
-use crate::Arch;
+use crate::target::Arch;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Preset {
@@ -44,8 +44,8 @@ impl Preset {
         let plain = |bytes: [u32; 3]| bytes.map(GccAlignment::plain);
         let customs = &arch.target().customs;
         let [functions, jumps, loops] = match self {
-            Self::Stock if customs.is_cranelifts => plain([1, 1, 1]),
-            Self::Stock | Self::Gcc295 => plain([32, 16, 16]),
+            Self::Stock => plain(customs.stock),
+            Self::Gcc295 => plain([32, 16, 16]),
             Self::Gcc => customs.gcc.map(GccAlignment),
             Self::Llvm => plain(customs.llvm?),
             Self::Ryujit => customs.ryujit_settles.map(|_| plain([1, 1, 1]))?,
@@ -56,7 +56,7 @@ impl Preset {
             Self::Llvm => Some(Peer::Llvm),
             _ => None,
         };
-        let ordering = (self == Self::Fit).then_some(Ordering::AroundLoops);
+        let ordering = (self == Self::Fit).then_some(Ordering::ByWeight);
         let fitting = match self {
             Self::Ryujit => Some(Fitting::Adaptive),
             Self::Fit => Some(Fitting::Flow),

@@ -1,7 +1,7 @@
 //! The flags and calls that give a policy a profile, or make it count.
 
 use super::{Flagged, Policy, PolicyError};
-use crate::Profile;
+use crate::profile::Profile;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -10,6 +10,8 @@ use std::sync::Arc;
 pub(super) enum Source {
     File(PathBuf),
     Memory(Arc<Profile>),
+    /// A file, with the counts of it and of all the others, which were read ahead of time.
+    Read(PathBuf, Option<Arc<Profile>>),
 }
 
 impl Policy {
@@ -28,12 +30,43 @@ impl Policy {
         Self { profile_use: Some(Flagged { value: (), flag }), ..self }
     }
 
-    /// The files that `-fprofile-use` reads.
+    /// The same policy, with its layout judged by the profile at `path`, like `--weigh-by`. That changes
+    /// the counts in a report, and no code.
+    pub fn weighed_by(mut self, path: &Path) -> Self {
+        let flag = format!("--weigh-by={}", path.display());
+        self.judging_profiles.push(Flagged { value: Source::File(path.into()), flag });
+        self
+    }
+
+    /// The same policy, with each report listing the branches that the model would judge and their
+    /// counts by [`weighed_by`](Self::weighed_by). A model is fitted on those.
+    pub fn keeping_branches(self) -> Self {
+        Self { keeps_branches: true, ..self }
+    }
+
+    /// The files and folders that its profiles are read from.
     pub fn profile_inputs(&self) -> impl Iterator<Item = &Path> {
-        self.profiles.iter().filter_map(|source| match &source.value {
-            Source::File(path) => Some(path.as_path()),
-            Source::Memory(_) => None,
+        self.profiles.iter().chain(&self.judging_profiles).filter_map(|source| {
+            match &source.value {
+                Source::File(path) | Source::Read(path, _) => Some(path.as_path()),
+                Source::Memory(_) => None,
+            }
         })
+    }
+
+    /// Reads its profiles now. Otherwise they are read each time that it is resolved.
+    pub fn read_profiles(&mut self) -> Result<(), PolicyError> {
+        for sources in [&mut self.profiles, &mut self.judging_profiles] {
+            if sources.iter().all(|source| matches!(source.value, Source::File(_))) {
+                let mut sum = sum_of(sources)?.map(|(sum, _)| sum);
+                for source in sources {
+                    if let Source::File(path) = &source.value {
+                        source.value = Source::Read(path.clone(), sum.take());
+                    }
+                }
+            }
+        }
+        Ok(())
     }
 
     /// The file that `-fprofile-generate` adds to.
@@ -42,21 +75,31 @@ impl Policy {
         scopes.filter_map(|scope| scope.profile_generate.as_ref()?.value.as_deref()).next_back()
     }
 
-    /// The sum of its profiles, if it has any.
-    pub(super) fn load_profiles(&self) -> Result<Option<Arc<Profile>>, PolicyError> {
-        let mut sum: Option<Arc<Profile>> = None;
-        for source in &self.profiles {
-            let profile = match &source.value {
-                Source::Memory(profile) => profile.clone(),
-                Source::File(path) => Profile::load(path)
-                    .map_err(|error| source.invalid(format!("cannot be used: {error}")))?
-                    .into(),
-            };
-            match &mut sum {
-                Some(sum) => Arc::make_mut(sum).merge(&profile),
-                None => sum = Some(profile),
-            }
-        }
-        Ok(sum)
+    /// The sum of the profiles that guide it, and that of those which judge it.
+    pub(super) fn load_profiles(&self) -> Result<Profiles, PolicyError> {
+        Ok([sum_of(&self.profiles)?, sum_of(&self.judging_profiles)?])
     }
+}
+
+/// For guiding and for judging: the counts, and the flags that gave them.
+pub(super) type Profiles = [Option<(Arc<Profile>, String)>; 2];
+
+fn sum_of(sources: &[Flagged<Source>]) -> Result<Option<(Arc<Profile>, String)>, PolicyError> {
+    let mut sum: Option<Arc<Profile>> = None;
+    for source in sources {
+        let added = match (&source.value, &mut sum) {
+            (Source::Read(_, None), _) => Ok(()),
+            (Source::File(path), sum) => Arc::make_mut(sum.get_or_insert_default()).add_path(path),
+            (Source::Memory(more) | Source::Read(_, Some(more)), Some(sum)) => {
+                Arc::make_mut(sum).merge_weighted(more, 1.0)
+            }
+            (Source::Memory(first) | Source::Read(_, Some(first)), None) => {
+                sum = Some(first.clone());
+                Ok(())
+            }
+        };
+        added.map_err(|error| source.invalid(format!("cannot be used: {error}")))?;
+    }
+    let flags: Vec<_> = sources.iter().map(|source| &*source.flag).collect();
+    Ok(sum.map(|sum| (sum, flags.join(" "))))
 }

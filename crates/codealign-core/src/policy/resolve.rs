@@ -1,12 +1,14 @@
 //! Resolves a [`Policy`] for a target: presets, the exceptions, ranges and precedence.
 
 use super::preset::Defaults;
+use super::profiles::Profiles;
 use super::{
     BranchSizes, Explanation, Fitting, Flagged, GccAlignment, Guards, Host, OptLevel, Ordering,
-    Policy, PolicyError, Preset, Rules, Setting, Spelling,
+    Policy, PolicyError, Preset, Rules, Spelling,
 };
-use crate::{Arch, Boundary, CACHE_LINE, Extent, Profile, Request};
-use std::sync::Arc;
+use crate::boundary::{Boundary, CACHE_LINE};
+use crate::request::{Extent, Request, Setting};
+use crate::target::Arch;
 
 /// What a policy is resolved for.
 #[derive(Clone, Debug)]
@@ -16,7 +18,7 @@ pub(super) struct Context {
     is_binary: bool,
     /// Whether an assembler made the binary, and so shortened its branches.
     was_assembled: bool,
-    pub profile: Option<Arc<Profile>>,
+    pub profiles: Profiles,
 }
 
 /// A policy part of the way to being rules.
@@ -41,7 +43,7 @@ impl Policy {
             host_level,
             is_binary: false,
             was_assembled: false,
-            profile: self.load_profiles()?,
+            profiles: self.load_profiles()?,
         })
     }
 
@@ -57,8 +59,8 @@ impl Policy {
     }
 
     fn context_of_binary(&self, arch: Arch, was_assembled: bool) -> Result<Context, PolicyError> {
-        let profile = self.load_profiles()?;
-        Ok(Context { arch, host_level: OptLevel::Speed, is_binary: true, was_assembled, profile })
+        let profiles = self.load_profiles()?;
+        Ok(Context { arch, host_level: OptLevel::Speed, is_binary: true, was_assembled, profiles })
     }
 
     pub(super) fn resolve_in(&self, context: &Context) -> Result<Rules, PolicyError> {
@@ -94,6 +96,7 @@ impl<'a> Resolver<'a> {
             uses_profile: policy.profile_use.is_some(),
             counts: policy.profile_generate.is_some(),
             profile_output: policy.profile_generate.as_ref().and_then(|flag| flag.value.clone()),
+            keeps_branches: policy.keeps_branches,
             host: None,
             explicit: Vec::new(),
             limits_functions: false,
@@ -229,21 +232,19 @@ impl<'a> Resolver<'a> {
     }
 
     fn profiles(&mut self) -> Result<(), PolicyError> {
-        let Policy { profile_use, profile_generate, profiles, .. } = self.policy;
+        let Policy { profile_use, profile_generate, profiles, judging_profiles, .. } = self.policy;
         let arch = self.rules.arch();
-        let problem = match arch.target().probing {
-            None => Some(format!(
-                "is not for {arch}, which has no counting probe: a profile is of one target's code"
-            )),
-            _ => self
-                .rules
-                .context
-                .is_binary
-                .then(|| "is for code that is being compiled, not for a finished binary".into()),
-        };
+        let problem =
+            match arch.target().probing {
+                None => Some(format!("is not for {arch}, which has no counting probe")),
+                _ => self.rules.context.is_binary.then(|| {
+                    "is for code that is being compiled, not for a finished binary".into()
+                }),
+            };
         if let Some(problem) = problem {
             profile_use.as_ref().map_or(Ok(()), |flag| Err(flag.invalid(&problem)))?;
             profile_generate.as_ref().map_or(Ok(()), |flag| Err(flag.invalid(&problem)))?;
+            judging_profiles.first().map_or(Ok(()), |flag| Err(flag.invalid(&problem)))?;
         }
         if let Some(flag) = profile_generate {
             self.explain(
@@ -255,10 +256,7 @@ impl<'a> Resolver<'a> {
             );
         }
         if let Some(profile) = self.rules.profile() {
-            let ran = profile
-                .functions()
-                .filter(|(_, counts)| counts.iter().any(|&count| count > 0))
-                .count();
+            let ran = profile.functions().filter(|(_, counts)| !counts.is_empty()).count();
             let value = format!("{} functions, of which {ran} ran", profile.len());
             let flags: Vec<_> = profiles.iter().map(|source| &*source.flag).collect();
             self.explain("profile", value, &flags.join(" "), None, true);
@@ -269,7 +267,7 @@ impl<'a> Resolver<'a> {
     fn order(&mut self) -> Result<(), PolicyError> {
         let (policy, preset) = (self.policy, self.preset.clone());
         let by_profile =
-            policy.profile_use.as_ref().map(|it| (Some(Ordering::Everywhere), it.flag.clone()));
+            policy.profile_use.as_ref().map(|it| (Some(Ordering::ByWeight), it.flag.clone()));
         let flagged = policy.ordering.as_ref().map(|it| (it.value, it.flag.clone())).or(by_profile);
         let explicit = flagged.is_some();
         let Some((mut ordering, mut source)) =
@@ -299,8 +297,7 @@ impl<'a> Resolver<'a> {
             Some(_) if self.rules.uses_profile => {
                 "by the profile, or where that has no match by estimate"
             }
-            Some(Ordering::Everywhere) => "by estimate",
-            Some(Ordering::AroundLoops) => "by estimate, in functions that have a loop",
+            Some(Ordering::ByWeight) => "by estimate",
         };
         self.rules.ordering = ordering;
         self.explain("block order", value.into(), &source, Some(Setting::Order), explicit);
@@ -314,7 +311,7 @@ impl<'a> Resolver<'a> {
             (Some(rule), None) => (Guards::USUAL, &rule.flag),
         };
         let arch = self.rules.arch();
-        if arch.target().fuses.is_none() {
+        if arch.target().jcc_erratum.is_none() {
             return self
                 .rules
                 .note(false, format!("{flag} has no effect on {arch}, which has no JCC erratum"));

@@ -3,54 +3,14 @@
 use super::aim::Aims;
 use super::resolve::Context;
 use super::{BranchSizes, Fitting, Guards, Ordering, Peer, PolicyError};
-use crate::{Arch, Boundary, Extent, Fill, OptLevel, Profile, Request};
+use crate::boundary::Boundary;
+use crate::policy::OptLevel;
+use crate::profile::Profile;
+use crate::request::{Extent, Fill, Request, Setting};
+use crate::target::Arch;
 use serde::Serialize;
 use std::path::{Path, PathBuf};
-
-/// Who asked for an alignment.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum Setting {
-    /// `-malign-functions`, `-falign-functions`, `-align-all-functions`, or the preset's.
-    Functions,
-    /// `-fmin-function-alignment`.
-    MinFunctions,
-    /// `-prefalign`.
-    Prefalign,
-    /// `-malign-jumps`, `-falign-jumps`, or the preset's.
-    Jumps,
-    /// `-malign-loops`, `-falign-loops`, or the preset's.
-    Loops,
-    /// `-falign-labels`.
-    Labels,
-    /// `-align-all-blocks`.
-    AllBlocks,
-    /// `-align-all-nofallthru-blocks`.
-    NoFallthroughBlocks,
-    /// `-ffit-loops`, or the preset's way of placing loops.
-    Fit,
-    /// `-mbranches-within-32B-boundaries`.
-    Branches,
-    /// `-freorder-blocks`, a profile, or the preset's order. It asks for no pad.
-    Order,
-    /// A [`Spacer`](crate::Spacer), such as a benchmark's stand-in for an unrelated edit.
-    #[serde(rename = "shift")]
-    Spacer,
-    /// Correctness or the host: constants, instruction width, Wasmtime's floor.
-    Required,
-    /// Whoever made an existing binary.
-    Found,
-    /// The compiler, through [`Builder::align`](crate::Builder::align).
-    Host,
-}
-
-impl Setting {
-    /// Whether it aligns function entries.
-    pub fn is_for_functions(self) -> bool {
-        matches!(self, Self::Functions | Self::MinFunctions | Self::Prefalign)
-    }
-}
+use std::sync::Arc;
 
 /// One resolved value, and where it came from.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -115,6 +75,7 @@ pub struct Rules {
 
     /// The file that `-fprofile-generate` names.
     pub(super) profile_output: Option<PathBuf>,
+    pub(super) keeps_branches: bool,
     pub(super) host: Option<Host>,
     /// The settings that a flag of their own gave, and not a preset.
     pub(super) explicit: Vec<Setting>,
@@ -202,6 +163,7 @@ impl Rules {
                 && rules.ordering.is_none()
                 && !rules.counts
                 && !rules.uses_profile
+                && rules.judging_profile().is_none()
         })
     }
 
@@ -222,7 +184,34 @@ impl Rules {
 
     /// The sum of the policy's profiles, whichever functions they are aimed at.
     pub fn any_profile(&self) -> Option<&Profile> {
-        self.context.profile.as_deref()
+        self.context.profiles[0].as_ref().map(|(profile, _)| &**profile)
+    }
+
+    /// Whether any function is looked up in a profile, or counts.
+    pub fn needs_identities(&self) -> bool {
+        self.counts_any() || self.context.profiles.iter().any(Option::is_some)
+    }
+
+    /// The profile of `--weigh-by`.
+    pub(crate) fn judging_profile(&self) -> Option<&Profile> {
+        self.context.profiles[1].as_ref().map(|(profile, _)| &**profile)
+    }
+
+    /// The guiding profile and the judging one, each with the flags that gave it.
+    pub(crate) fn profiles_and_flags(&self) -> [Option<(&Arc<Profile>, &str)>; 2] {
+        self.context
+            .profiles
+            .each_ref()
+            .map(|given| given.as_ref().map(|(profile, flags)| (profile, &**flags)))
+    }
+
+    pub(crate) fn keeps_branches(&self) -> bool {
+        self.keeps_branches
+    }
+
+    /// Whether laying out a function with so many `requests` of its own needs its loops.
+    pub(crate) fn needs_loops(&self, requests: usize) -> bool {
+        self.aligns_blocks() || requests > 0 || self.context.profiles.iter().any(Option::is_some)
     }
 
     /// Each resolved value and its source.
@@ -342,12 +331,6 @@ impl Rules {
     /// The compiler whose preset gave `setting`.
     pub(crate) fn peer_of(&self, setting: Setting) -> Option<Peer> {
         self.peer.filter(|_| !self.is_explicit(setting))
-    }
-
-    pub(crate) fn profile_flags(&self) -> &str {
-        let line =
-            self.all().flat_map(|rules| &rules.explanations).find(|line| line.name == "profile");
-        line.map_or("", |line| &line.source)
     }
 
     pub(crate) fn ordering(&self) -> Option<Ordering> {

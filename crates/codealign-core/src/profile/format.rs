@@ -1,36 +1,17 @@
-//! The stored form of a profile. Every later release must read format 1 whole.
+//! The stored form of a profile, format 2. `docs/profiles.md` specifies it.
 //!
-//! A file is little-endian 64-bit words, so that a linked program can add to it with no library.
-//! A header of four words (magic, version, the number of words after it, and their checksum) is
-//! followed by a record for each function: the number of words in its key, the number of its
-//! counters, its shape, the length of its name, the name filled out with zeros, and the counts.
-//! Records with one key add up.
+//! A file is a series of *batches*, whose counts add up. A process saves by appending one batch in
+//! one write, so it needs no lock and no temporary file. A write that was cut short leaves a *torn*
+//! batch, which readers step over.
 
-use super::shape::stir;
-use super::{FunctionKey, Profile};
-use std::io::Read;
-use std::path::Path;
+use super::{FunctionKey, Profile, format_1, stir};
+use std::collections::TryReserveError;
 
-/// A module of 1 GiB has far fewer counters than this holds.
-const MAX_BYTES: u64 = 4 << 30;
-const KEY_HEAD: usize = 4;
-
-/// The constants that a writer of the format needs.
-#[derive(Debug)]
-pub struct ProfileHeader;
-
-impl ProfileHeader {
-    /// The first word.
-    pub const MAGIC: u64 = u64::from_le_bytes(*b"\x89caprof\n");
-    /// The second.
-    pub const VERSION: u64 = 1;
-    /// The words in the header.
-    pub const WORDS: usize = 4;
-    /// From zero, each word turns the checksum into `(checksum.rotate_left(ROTATION) ^ word) * FACTOR`.
-    pub const ROTATION: u32 = super::STIR_ROTATION;
-    /// See [`ROTATION`](Self::ROTATION).
-    pub const FACTOR: u64 = super::STIR_FACTOR;
-}
+pub(super) const MAGIC: [u8; 8] = *b"\x89caprof\n";
+const VERSION: u64 = 2;
+/// The magic number, the version, the words of keys, the words of counts, the checksum of those
+/// four, and the checksum of the keys and counts.
+const HEADER_WORDS: usize = 6;
 
 /// Why a profile cannot be read.
 #[derive(Debug, thiserror::Error)]
@@ -40,99 +21,201 @@ pub enum ProfileError {
     #[error("not a codealign profile")]
     Foreign,
     /// A later release wrote it.
-    #[error("its format is {0}, and this release reads only {v}", v = ProfileHeader::VERSION)]
+    #[error("its format is {0}, and this release reads only 1 and {VERSION}")]
     Version(u64),
-    /// It was cut short or changed.
+    /// It was changed.
     #[error("a damaged profile: {0}")]
     Damaged(&'static str),
+    /// It has nothing but torn batches.
+    #[error("a damaged profile: it is cut short")]
+    Torn,
+    /// It is over the limit of 4 GiB, or there is no memory for it.
+    #[error("too large: it is over the limit of 4 GiB, or there is not enough memory for it")]
+    TooLarge,
+    /// A folder holds no profile.
+    #[error("the folder holds no profile")]
+    EmptyFolder,
+    /// A profile in a folder cannot be read.
+    #[error("{}: {}", .0.display(), .1)]
+    InFolder(std::path::PathBuf, Box<ProfileError>),
     /// The file cannot be read.
     #[error(transparent)]
     Io(#[from] std::io::Error),
 }
 
-impl FunctionKey {
-    /// The words that its record starts with.
-    pub fn to_words(&self) -> Vec<u64> {
-        let name = self
-            .name
-            .as_bytes()
-            .chunks(8)
-            .map(|part| part.iter().rfold(0, |word, &byte| word << 8 | u64::from(byte)));
-        let head = [
-            (KEY_HEAD + name.len()) as u64,
-            self.counters as u64,
-            self.shape,
-            self.name.len() as u64,
-        ];
-        head.into_iter().chain(name).collect()
+impl From<TryReserveError> for ProfileError {
+    fn from(_: TryReserveError) -> Self {
+        Self::TooLarge
     }
+}
+
+/// A batch whose counts are still zero, for a program that fills them in itself.
+#[derive(Debug)]
+pub struct Batch {
+    /// Its bytes. The counts come last.
+    pub bytes: Vec<u8>,
+    /// The checksum up to the counts. Each is then [stirred](stir) in.
+    pub checksum: u64,
+}
+
+impl Batch {
+    /// Where the checksum goes.
+    pub const CHECKSUM_OFFSET: usize = 8 * (HEADER_WORDS - 1);
+
+    /// The batch of these functions, each with whether it has counts.
+    pub fn new<'a>(functions: impl Iterator<Item = (FunctionKey<'a>, bool)>) -> Self {
+        let (mut bytes, mut counts) = (vec![0; 8 * HEADER_WORDS], 0);
+        for (key, has_counts) in functions {
+            counts += if has_counts { key.counters as usize } else { 0 };
+            bytes.push(1 + u8::from(has_counts));
+            bytes = postcard::to_extend(&key, bytes).expect("a vector has room");
+        }
+        bytes.resize(bytes.len().next_multiple_of(8), 0);
+        let header = [
+            u64::from_le_bytes(MAGIC),
+            VERSION,
+            (bytes.len() / 8 - HEADER_WORDS) as u64,
+            counts as u64,
+        ];
+        for (place, word) in
+            bytes.chunks_mut(8).zip(header.into_iter().chain([header.into_iter().fold(0, stir)]))
+        {
+            place.copy_from_slice(&word.to_le_bytes());
+        }
+        let checksum = words(&bytes[8 * HEADER_WORDS..]).fold(0, stir);
+        bytes.resize(bytes.len() + 8 * counts, 0);
+        Self { bytes, checksum }
+    }
+}
+
+pub(super) fn words(bytes: &[u8]) -> impl Iterator<Item = u64> + Clone {
+    bytes.as_chunks().0.iter().copied().map(u64::from_le_bytes)
 }
 
 impl Profile {
-    /// The profile as a file.
+    /// The profile as a file of one batch. Its bytes depend only on the counts.
     pub fn to_bytes(&self) -> Vec<u8> {
-        let records = self
-            .functions()
-            .flat_map(|(key, counts)| key.to_words().into_iter().chain(counts.iter().copied()));
-        let body: Vec<_> = records.collect();
-        let header = [
-            ProfileHeader::MAGIC,
-            ProfileHeader::VERSION,
-            body.len() as u64,
-            body.iter().copied().fold(0, stir),
-        ];
-        header.iter().chain(&body).flat_map(|word| word.to_le_bytes()).collect()
+        let mut order: Vec<_> = (0..self.len()).collect();
+        order.sort_unstable_by(|&a, &b| self.key(a).cmp(&self.key(b)));
+        let Batch { mut bytes, mut checksum } =
+            Batch::new(order.iter().map(|&it| (self.key(it), !self.counts(it).is_empty())));
+        let counts = order.iter().flat_map(|&record| self.counts(record));
+        bytes.truncate(bytes.len() - 8 * counts.clone().count());
+        for &count in counts {
+            bytes.extend(count.to_le_bytes());
+            checksum = stir(checksum, count);
+        }
+        bytes[Batch::CHECKSUM_OFFSET..][..8].copy_from_slice(&checksum.to_le_bytes());
+        bytes
     }
 
-    /// Reads what [`to_bytes`](Self::to_bytes) or a counting program wrote.
+    /// Reads a file of format 1 or 2.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self, ProfileError> {
-        use ProfileError::Damaged;
-        if !bytes.starts_with(&ProfileHeader::MAGIC.to_le_bytes()) {
-            return Err(ProfileError::Foreign);
-        }
-        let (words, ragged) = bytes.as_chunks::<8>();
-        let (header, mut body) = words
-            .split_first_chunk::<{ ProfileHeader::WORDS }>()
-            .ok_or(Damaged("it is cut short"))?;
-        let [_, version, len, checksum] = header.map(u64::from_le_bytes);
-        if version != ProfileHeader::VERSION {
-            return Err(ProfileError::Version(version));
-        } else if len != body.len() as u64 || !ragged.is_empty() {
-            return Err(Damaged("it is cut short, or has something after its end"));
-        } else if checksum != body.iter().copied().map(u64::from_le_bytes).fold(0, stir) {
-            return Err(Damaged("its checksum is wrong"));
-        }
         let mut profile = Self::default();
-        while !body.is_empty() {
-            let (key, counts) =
-                take_record(&mut body).ok_or(Damaged("a function's record is malformed"))?;
-            profile.add(&key, counts.iter().copied().map(u64::from_le_bytes));
-        }
+        profile.add_file(bytes, "the profile")?;
         Ok(profile)
     }
 
-    /// Reads the file at `path`.
-    pub fn load(path: &Path) -> Result<Self, ProfileError> {
-        let (mut file, mut bytes) = (std::fs::File::open(path)?, Vec::new());
-        // Some other large file is refused at its first word.
-        (&mut file).take(8).read_to_end(&mut bytes)?;
-        if bytes == ProfileHeader::MAGIC.to_le_bytes() {
-            file.take(MAX_BYTES).read_to_end(&mut bytes)?;
+    /// Adds the counts of a file, which warnings call `name`.
+    pub(super) fn add_file(&mut self, mut bytes: &[u8], name: &str) -> Result<(), ProfileError> {
+        if !could_start_batch(bytes) {
+            return Err(ProfileError::Foreign);
         }
-        Self::from_bytes(&bytes)
+        let (mut whole, mut torn) = (0, 0);
+        while !bytes.is_empty() {
+            let len = match self.add_batch(bytes)? {
+                Some(len) => {
+                    whole += 1;
+                    len
+                }
+                None => {
+                    torn += 1;
+                    next_batch(bytes).unwrap_or(bytes.len())
+                }
+            };
+            bytes = &bytes[len..];
+        }
+        if whole == 0 {
+            return Err(if torn == 0 { ProfileError::Foreign } else { ProfileError::Torn });
+        } else if torn > 0 {
+            self.warnings.push(format!(
+                "{name}: skipped {torn} of {} saves, which did not finish writing",
+                whole + torn
+            ));
+        }
+        Ok(())
+    }
+
+    /// Adds the batch that `bytes` start with, and returns its size; `None` if it is torn.
+    fn add_batch(&mut self, bytes: &[u8]) -> Result<Option<usize>, ProfileError> {
+        use ProfileError::Damaged;
+        if !could_start_batch(bytes) {
+            return Err(Damaged("it has something after its end"));
+        }
+        let ends_before = |len: usize| {
+            bytes.len() < len
+                || next_batch(&bytes[..bytes.len().min(len + 15)]).is_some_and(|at| at < len)
+        };
+        let header: Vec<_> = words(bytes).take(HEADER_WORDS).collect();
+        match header.get(1) {
+            _ if ends_before(16) => return Ok(None),
+            Some(1) => return format_1::add(self, bytes).map(Some),
+            Some(&later) if later != VERSION => return Err(ProfileError::Version(later)),
+            _ if ends_before(8 * HEADER_WORDS) => return Ok(None),
+            _ if header[..4].iter().copied().fold(0, stir) != header[4] => {
+                return Err(Damaged("a header's checksum is wrong"));
+            }
+            _ => {}
+        }
+        let size = |words: u64| {
+            u32::try_from(words).map(|it| 8 * it as usize).map_err(|_| ProfileError::TooLarge)
+        };
+        let (keys_len, len) =
+            (size(header[2])?, 8 * HEADER_WORDS + size(header[2])? + size(header[3])?);
+        // A name may hold the magic number, so the checksum has the last word on a batch that holds it.
+        let body =
+            bytes.get(8 * HEADER_WORDS..len).filter(|body| words(body).fold(0, stir) == header[5]);
+        match body {
+            Some(body) => {
+                self.add_records(&body[..keys_len], &body[keys_len..]).map(|()| Some(len))
+            }
+            None if ends_before(len) => Ok(None),
+            None => Err(Damaged("its checksum is wrong")),
+        }
+    }
+
+    fn add_records(&mut self, mut keys: &[u8], mut counts: &[u8]) -> Result<(), ProfileError> {
+        const MALFORMED: ProfileError = ProfileError::Damaged("a function's record is malformed");
+        while let [tag @ 1..=2, rest @ ..] = keys {
+            let (key, rest) =
+                postcard::take_from_bytes::<FunctionKey>(rest).map_err(|_| MALFORMED)?;
+            let own = counts.split_off(..if *tag == 2 { 8 * key.counters as usize } else { 0 });
+            let is_sound = key.counters > 0 && key.name.as_deref() != Some("");
+            self.add(&key, words(own.filter(|_| is_sound).ok_or(MALFORMED)?))?;
+            keys = rest;
+        }
+        (counts.is_empty() && keys.iter().all(|&byte| byte == 0)).then_some(()).ok_or(MALFORMED)
     }
 }
 
-fn take_record<'a>(words: &mut &'a [[u8; 8]]) -> Option<(FunctionKey, &'a [[u8; 8]])> {
-    let (head, rest) = words.split_first_chunk::<KEY_HEAD>()?;
-    let [key_words, counters, shape, name_len] = head.map(u64::from_le_bytes);
-    let (name, rest) =
-        rest.split_at_checked(usize::try_from(key_words).ok()?.checked_sub(KEY_HEAD)?)?;
-    let (counts, rest) =
-        rest.split_at_checked(usize::try_from(counters).ok().filter(|&it| it > 0)?)?;
-    let name = str::from_utf8(name.as_flattened().get(..usize::try_from(name_len).ok()?)?)
-        .ok()?
-        .to_owned();
-    *words = rest;
-    Some((FunctionKey { shape, name, counters: counts.len() }, counts))
+/// Fails unless a batch may be appended to a file whose first 16 bytes, or all if it is shorter, are `start`.
+pub fn ensure_appendable(start: &[u8]) -> Result<(), ProfileError> {
+    match words(start).nth(1) {
+        _ if !could_start_batch(start) => Err(ProfileError::Foreign),
+        Some(later) if later > VERSION && !start[1..].contains(&MAGIC[0]) => {
+            Err(ProfileError::Version(later))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Whether `bytes` start with the magic number, or with as much of it as a torn write left.
+pub(super) fn could_start_batch(bytes: &[u8]) -> bool {
+    let agreed = bytes.iter().zip(MAGIC).take_while(|&(&byte, magic)| byte == magic).count();
+    agreed == bytes.len().min(MAGIC.len()) || (agreed > 0 && bytes[agreed] == MAGIC[0])
+}
+
+/// Where the batch after the one that `bytes` start with begins.
+fn next_batch(bytes: &[u8]) -> Option<usize> {
+    memchr::memmem::find(bytes.get(1..)?, &MAGIC).map(|at| at + 1)
 }

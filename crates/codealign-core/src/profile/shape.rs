@@ -8,10 +8,10 @@
 //! Every outcome has a counter of its own. Fewer would do if all that entered a block left it, but
 //! a call may exit or throw, and a host may read the counters at any time.
 
-use crate::cfg::EdgeKind;
-use crate::ids::refill;
-use crate::weigh::{Basis, Weights};
-use crate::{BlockId, Cfg, Terminator};
+use super::stir;
+use crate::cfg::{Cfg, EdgeKind, Terminator};
+use crate::ids::{BlockId, refill};
+use std::ops::Range;
 
 /// What a counter counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,7 +21,7 @@ pub(crate) enum Counter {
     Arrivals(BlockId),
     /// One outcome of a block's branch: taken, or not.
     Outcome(BlockId, bool),
-    /// A dispatch to a target. Of several entries for one target, the first gets all the counts.
+    /// A dispatch to a target. There is one for each entry of the table.
     Case(BlockId, BlockId),
 }
 
@@ -43,16 +43,15 @@ pub(crate) struct Shape {
     pub arrivals: Vec<Option<u32>>,
     /// For each block that decides, its first counter.
     pub outcomes: Vec<Option<u32>>,
+    /// For each counter, the index of the decision that its way leads to.
+    pub leads_to: Vec<Option<u32>>,
     leads: Vec<Lead>,
-    decisions: Vec<BlockId>,
+    pub decisions: Vec<BlockId>,
+    /// For each decision, its counters.
+    ways: Vec<Range<usize>>,
     handlers: Vec<BlockId>,
     /// The blocks that pass control on and where to, each after the one that it passes to.
-    passes: Vec<(BlockId, BlockId)>,
-}
-
-/// Stirs `word` into `hash`. Stored profiles depend on this.
-pub(crate) const fn stir(hash: u64, word: u64) -> u64 {
-    (hash.rotate_left(super::STIR_ROTATION) ^ word).wrapping_mul(super::STIR_FACTOR)
+    pub passes: Vec<(BlockId, BlockId)>,
 }
 
 impl Shape {
@@ -61,6 +60,8 @@ impl Shape {
         refill(&mut self.arrivals, cfg.blocks.len(), None);
         refill(&mut self.outcomes, cfg.blocks.len(), None);
         self.decisions.clear();
+        self.ways.clear();
+        self.leads_to.clear();
         self.handlers.clear();
         self.passes.clear();
         refill(&mut self.counters, 1, Counter::Calls);
@@ -103,6 +104,7 @@ impl Shape {
         } else {
             self.counters.extend(cfg.cases_of(block).map(|target| Counter::Case(block, target)));
         }
+        self.ways.push(first..self.counters.len());
         self.hash = stir(self.hash, (self.counters.len() - first) as u64);
         for counter in first..self.counters.len() {
             self.follow(cfg, self.counters[counter].target(cfg));
@@ -140,70 +142,35 @@ impl Shape {
         };
         self.passes[first..].reverse();
         self.passes[first..].iter().for_each(|&(block, _)| self.leads[block] = lead);
-        self.hash = stir(
-            self.hash,
-            if let Lead::Decision(number) = lead { 1 + u64::from(number) } else { 0 },
-        );
+        let decision = if let Lead::Decision(number) = lead { Some(number) } else { None };
+        self.leads_to.push(decision);
+        self.hash = stir(self.hash, decision.map_or(0, |number| 1 + u64::from(number)));
     }
 
-    /// Turns one count for each counter into the weights of all blocks and edges.
-    pub fn weigh(&self, cfg: &Cfg, counts: &[u64], weights: &mut Weights) {
-        weights.begin(cfg, Basis::Profile);
-        let send = |weights: &mut Weights,
-                    from: BlockId,
-                    to: BlockId,
-                    kind: Option<EdgeKind>,
-                    count: f64| {
-            let edges = cfg.edges_of(from);
-            let own = &cfg.edges[edges.clone()];
-            // Cases are sorted, and come after any other edge.
-            let cases = own.partition_point(|edge| edge.kind != EdgeKind::Case || edge.to < to);
-            let mut near = own
-                .iter()
-                .enumerate()
-                .skip(if kind == Some(EdgeKind::Case) { cases } else { 0 })
-                .take(2);
-            if let Some((index, _)) =
-                near.find(|(_, edge)| edge.to == to && kind.is_none_or(|it| it == edge.kind))
-            {
-                weights.edges[edges.start + index] += count;
-                weights.blocks[to] += if self.arrivals[to].is_none() { count } else { 0.0 };
-            }
-        };
-        for (counter, count) in self.counters.iter().zip(counts.iter().map(|&count| count as f64)) {
-            match *counter {
-                Counter::Calls => {
-                    weights.calls = count;
-                    weights.blocks[BlockId::ENTRY] +=
-                        if self.arrivals[BlockId::ENTRY].is_none() { count } else { 0.0 };
-                }
-                Counter::Arrivals(block) => {
-                    weights.blocks[block] = count;
-                    if let Step::Passes(next) = step(cfg, block) {
-                        send(weights, block, next, None, count);
-                    }
-                }
-                Counter::Outcome(block, is_taken) => {
-                    let kind = if is_taken { EdgeKind::Taken } else { EdgeKind::Falls };
-                    send(weights, block, counter.target(cfg), Some(kind), count);
-                }
-                Counter::Case(block, target) => {
-                    send(weights, block, target, Some(EdgeKind::Case), count)
-                }
-            }
-        }
-        for &(block, next) in
-            self.passes.iter().rev().filter(|&&(block, _)| self.arrivals[block].is_none())
-        {
-            send(weights, block, next, None, weights.blocks[block]);
-        }
-        weights.finish_counts();
+    /// The counters of a decision, by its index.
+    pub fn counters_of(&self, decision: usize) -> Range<usize> {
+        self.ways[decision].clone()
+    }
+
+    /// Where `block` passes control on to, if it decides nothing.
+    pub fn passes_to(cfg: &Cfg, block: BlockId) -> Option<BlockId> {
+        if let Step::Passes(next) = step(cfg, block) { Some(next) } else { None }
     }
 }
 
 impl Counter {
+    /// The edge that it counts, if it counts one.
+    pub fn edge(self, cfg: &Cfg) -> Option<usize> {
+        match self {
+            Self::Calls | Self::Arrivals(_) => None,
+            Self::Outcome(block, true) => cfg.edge(block, self.target(cfg), EdgeKind::Taken),
+            Self::Outcome(block, false) => cfg.edge(block, self.target(cfg), EdgeKind::Falls),
+            Self::Case(block, target) => cfg.edge(block, target, EdgeKind::Case),
+        }
+    }
+
     /// The block that runs next.
-    fn target(self, cfg: &Cfg) -> BlockId {
+    pub fn target(self, cfg: &Cfg) -> BlockId {
         match self {
             Self::Calls => BlockId::ENTRY,
             Self::Arrivals(block) | Self::Case(_, block) => block,

@@ -1,15 +1,17 @@
 //! Cuts out the instructions that the JCC rule guards, so that each can have a pad of its own.
 
 use super::Piece;
-use crate::cfg::Joint;
-use crate::policy::{Guarded, Guards};
-use crate::target::{Decoder, Flow, Test};
-use crate::{Cfg, SourceOffset};
+use crate::cfg::{Cfg, Joint};
+use crate::ids::SourceOffset;
+use crate::policy::Guards;
+use crate::target::{Decoder, Flow, Guarded, JccErratum, Test};
 
 /// Appends `rest` to `pieces`, cut before and after each instruction or fused pair that is guarded.
 pub(super) fn cut(cfg: &Cfg, guards: Guards, mut rest: Piece, pieces: &mut Vec<Piece>) {
     let code = &cfg.source;
-    let fuses = code.arch.target().fuses.unwrap_or(|_| false);
+    let Some(JccErratum { kind, fuses }) = code.arch.target().jcc_erratum else {
+        return pieces.push(rest);
+    };
     // Where the guarded run starts, if the conditional branch at `start..end` is guarded.
     let conditional = |previous: Option<u32>, start: u32, end: u32| {
         let partner = previous
@@ -20,7 +22,7 @@ pub(super) fn cut(cfg: &Cfg, guards: Guards, mut rest: Piece, pieces: &mut Vec<P
         (Decoder::new(code.arch, &code.bytes), rest.start.0, None);
     while let Some(inst) = decoder.decode(at).filter(|_| at < rest.end.0) {
         let end = at + inst.len;
-        let start = match Guarded::of(inst, code.slice(at..end)) {
+        let start = match kind(inst, code.slice(at..end)) {
             Some(Guarded::Jcc)
                 if (code.arch.target().branching.read)(code.slice(at..end)).is_none() =>
             {

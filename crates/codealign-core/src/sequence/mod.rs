@@ -7,14 +7,14 @@ mod guards;
 mod probes;
 mod spans;
 
-use crate::cfg::{Edge, EdgeKind, Joint};
-use crate::ids::refill;
+use crate::cfg::{Block, Cfg, Edge, EdgeKind, Joint, Terminator};
+use crate::code::DataKind;
+use crate::ids::{BlockId, SourceOffset, refill};
 use crate::order::Order;
 use crate::policy::Guards;
 use crate::profile::Shape;
-use crate::target::{CounterAt, Form, Test};
-use crate::weigh::{Basis, Weights};
-use crate::{Arch, Block, BlockId, Cfg, SourceOffset, SpanKind, Terminator};
+use crate::target::{Arch, CaseTest, CounterAt, Form, Guarded, Test};
+use crate::weigh::{Trust, Weights};
 pub(crate) use spans::{LoopSpan, LoopSpans};
 
 /// A direct branch or jump that is written anew.
@@ -26,6 +26,8 @@ pub(crate) struct Branch {
     /// The size of the source's branch that it stands for; 0 if it was added.
     pub source_len: u8,
     pub is_inverted: bool,
+    /// Whether it goes where its block's own branch or jump went, and not where that fell.
+    pub is_for_taken_way: bool,
     pub forms: &'static [Form],
 }
 
@@ -37,11 +39,13 @@ pub(crate) struct Piece {
     pub end: SourceOffset,
     /// The counter that it adds to, in place of copying anything.
     pub probe: Option<u32>,
+    /// The comparison that it makes, in place of copying anything.
+    pub case_test: Option<CaseTest>,
     /// Its size without its branch.
     pub body_len: u32,
     pub branch: Option<Branch>,
     /// `None` for code.
-    pub data: Option<SpanKind>,
+    pub data: Option<DataKind>,
     pub joint: Joint,
     pub falls_through: bool,
     /// Whether anything branches to it or takes its address.
@@ -120,8 +124,8 @@ pub(crate) struct Sequence {
     pub block_count: usize,
     /// The start and end of each jump that was dropped, and the block that it went to.
     pub dropped: Vec<(SourceOffset, SourceOffset, BlockId)>,
-    /// The position of the probe for each dispatch and target, sorted.
-    pub cases: Vec<((BlockId, BlockId), u32)>,
+    /// The position of each probe of a table, after its dispatch and first entry. Sorted.
+    cases: Vec<((BlockId, u32), u32)>,
     pub is_in_hosts_order: bool,
     pub first_counter: Option<CounterAt>,
     probe_len: u32,
@@ -186,19 +190,21 @@ impl Sequence {
     #[inline]
     fn body(&self, Parts { cfg, weights, order, .. }: Parts, id: BlockId) -> Piece {
         let block: &Block = &cfg.blocks[id];
-        let traffic = match weights.basis {
-            Basis::None => Traffic::default(),
+        let traffic = match weights.trust {
+            Trust::None => Traffic::default(),
             _ => {
                 let (taken, falls) = weights.outcomes(cfg, id);
                 Traffic { runs: weights.blocks[id], taken, falls }
             }
         };
+        let (case_test, added_len) = cfg.case_test(id).unzip();
         Piece {
             block: id,
             start: block.start,
             end: block.body_end,
             probe: None,
-            body_len: block.body_end - block.start,
+            case_test,
+            body_len: added_len.unwrap_or(block.body_end - block.start),
             branch: None,
             data: block.data,
             joint: block.joint,
@@ -221,7 +227,14 @@ impl Sequence {
         let branching = &self.arch.target().branching;
         let test = if is_inverted { branching.invert(test) } else { test };
         let (target, source_len, forms) = (entry as u32, source_len as u8, (branching.forms)(test));
-        Some(Branch { test, target, source_len, is_inverted, forms })
+        Some(Branch {
+            test,
+            target,
+            source_len,
+            is_inverted,
+            is_for_taken_way: !is_inverted,
+            forms,
+        })
     }
 
     /// Adds a block's piece, with whatever branches take it to its successors when `next` follows.
@@ -233,7 +246,7 @@ impl Sequence {
         let is_next = |to: BlockId| Some(order.destinations[to]) == next;
         let is_free = !order.is_hosts && !cfg.is_pinned(id);
         let onward = match cfg.blocks[id].terminator {
-            Terminator::Falls(to) => Some(to),
+            Terminator::Falls(to) => Some((to, false)),
             Terminator::Jumps(to) if is_free && is_next(to) => {
                 self.dropped.push((piece.end, piece.end + len, to));
                 piece.falls_through = true;
@@ -253,21 +266,29 @@ impl Sequence {
                     piece.traffic = Traffic { taken: falls, falls: took, ..piece.traffic };
                 }
                 piece.branch = self.branch(test, target.index(), len, inverts);
-                Some(onward)
+                Some((onward, inverts))
             }
             Terminator::Dispatches | Terminator::Ends | Terminator::Traps => None,
         };
         self.push(parts, piece);
-        if let Some(to) = onward.filter(|&to| !order.is_hosts && !is_next(to)) {
-            self.push_jump(parts, &piece, to, None);
+        if let Some(way) = onward.filter(|&(to, _)| !order.is_hosts && !is_next(to)) {
+            self.push_jump(parts, &piece, way, None);
         }
     }
 
     /// Adds a jump that `after` falls into, with a probe before it if there is a `counter`.
-    fn push_jump(&mut self, parts: Parts, after: &Piece, to: BlockId, counter: Option<u32>) {
+    fn push_jump(
+        &mut self,
+        parts: Parts,
+        after: &Piece,
+        (to, is_for_taken_way): (BlockId, bool),
+        counter: Option<u32>,
+    ) {
         let runs = after.traffic.falls;
         let jump = Piece {
-            branch: self.branch(Test::ALWAYS, to.index(), 0, false),
+            branch: self
+                .branch(Test::ALWAYS, to.index(), 0, false)
+                .map(|it| Branch { is_for_taken_way, ..it }),
             falls_through: false,
             traffic: Traffic { runs, taken: runs, falls: 0.0 },
             ..self.added(after.block, after.source_end(), counter)
@@ -282,6 +303,7 @@ impl Sequence {
             start: at,
             end: at,
             probe,
+            case_test: None,
             body_len: if probe.is_some() { self.probe_len } else { 0 },
             branch: None,
             data: None,
@@ -297,6 +319,8 @@ impl Sequence {
     fn push(&mut self, Parts { cfg, guards, .. }: Parts, piece: Piece) {
         if guards.is_empty() || !piece.is_code() {
             self.pieces.push(piece);
+        } else if piece.case_test.is_some() {
+            self.pieces.push(Piece { is_guarded: guards.has(Guarded::Jcc), ..piece });
         } else {
             guards::cut(cfg, guards, piece, &mut self.pieces);
         }

@@ -1,10 +1,10 @@
 //! Puts a probe on each way that has a counter. Counting code keeps the host's order.
 
 use super::{Counting, Parts, Piece, Sequence};
-use crate::cfg::Joint;
+use crate::cfg::{Joint, Terminator};
+use crate::code::DataKind;
+use crate::ids::{BlockId, SourceOffset};
 use crate::profile::Counter;
-use crate::{BlockId, SourceOffset, SpanKind, Terminator};
-use std::collections::BTreeMap;
 
 impl Sequence {
     pub(super) fn begin_probes(&mut self, parts: Parts) {
@@ -20,6 +20,16 @@ impl Sequence {
                 self.push_call_probe(BlockId::ENTRY, SourceOffset(0), Joint::Leader);
             }
         }
+    }
+
+    /// The position of the probe that an entry of a table leads to, if it leads to one.
+    pub fn probe_of_case(&self, dispatch: BlockId, entry: u32) -> Option<usize> {
+        let earlier =
+            &self.cases[..self.cases.partition_point(|&(case, _)| case <= (dispatch, entry))];
+        earlier
+            .last()
+            .filter(|((own, _), _)| *own == dispatch)
+            .map(|&(_, position)| position as usize)
     }
 
     fn push_call_probe(&mut self, block: BlockId, at: SourceOffset, joint: Joint) {
@@ -71,26 +81,27 @@ impl Sequence {
                 piece.branch =
                     self.branch(test, self.entries.len(), cfg.blocks[id].end - piece.end, true);
                 self.push(parts, *piece);
-                self.push_jump(parts, piece, taken, Some(if_taken));
+                self.push_jump(parts, piece, (taken, true), Some(if_taken));
                 self.entries.push(self.pieces.len() as u32);
                 self.pieces.push(self.added(id, piece.source_end(), Some(if_not)));
             }
             // Each entry leads to a probe and a jump, which follow the table.
-            _ if piece.data == Some(SpanKind::Table) => {
+            _ if piece.data == Some(DataKind::Table) => {
                 let dispatch = BlockId(id.0 - 1);
                 let Some(first) = shape.outcomes[dispatch] else { return false };
-                let mut counters = BTreeMap::new();
-                (first..)
-                    .zip(cfg.cases_of(dispatch))
-                    .for_each(|(counter, target)| _ = counters.entry(target).or_insert(counter));
                 self.pieces.push(*piece);
-                for (target, counter) in counters {
-                    self.cases.push(((dispatch, target), self.pieces.len() as u32));
+                let mut previous = None;
+                // Neighbouring entries with one target share a probe, which counts for the first.
+                for (entry, target) in (0..)
+                    .zip(cfg.cases_of(dispatch))
+                    .filter(|&(_, it)| previous.replace(it) != Some(it))
+                {
+                    self.cases.push(((dispatch, entry), self.pieces.len() as u32));
                     self.push_jump(
                         parts,
                         &Piece { block: dispatch, ..*piece },
-                        target,
-                        Some(counter),
+                        (target, true),
+                        Some(first + entry),
                     );
                 }
             }

@@ -53,7 +53,9 @@ impl LoopSpans {
         for (position, piece) in sequence.pieces.iter().enumerate() {
             let mut region = loops.region(piece.block);
             // A jump that was added on the way out of a loop is no part of it.
-            if let Some(jump) = piece.branch.filter(|branch| branch.source_len == 0) {
+            if let Some(jump) =
+                piece.branch.filter(|branch| branch.source_len == 0 && piece.case_test.is_none())
+            {
                 let onward = loops.region(sequence.pieces[jump.target as usize].block);
                 if !loops.contains(region, onward) {
                     region = if loops.contains(onward, region) { onward } else { loops.all.len() };

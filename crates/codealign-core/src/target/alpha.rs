@@ -4,7 +4,7 @@ use super::inst::word;
 use super::{
     Branching, Customs, Decoding, Field, Flow, Form, Inst, Role, Target, Test, signed_bits, word_at,
 };
-use crate::Boundary;
+use crate::boundary::Boundary;
 
 const NOP: u32 = 0x47ff_041f;
 /// The NOP that a linker writes, and that gas writes second in each aligned pair.
@@ -21,7 +21,8 @@ pub(super) static TARGET: Target = Target {
         is_plain: |word| matches!(word >> 26, 0x08..=0x0a | 0x10 | 0x12..=0x17 | 0x20..=0x29 | 0x2c | 0x2d),
     },
     // Its tables are read-only data, outside the text.
-    is_dispatch: |_| false,
+    dispatching: None,
+    glancing: None,
     branching: Branching {
         read,
         forms: |_| const { &[Form::new(4, 4, 23)] },
@@ -40,7 +41,7 @@ pub(super) static TARGET: Target = Target {
     linkers_trap: &[],
     longest_nop: 4,
     write_nops: |out, address, len| super::repeat(out, &nop_pair(address).to_le_bytes(), len),
-    fuses: None,
+    jcc_erratum: None,
     probing: None,
     keeps_order: Some("its unwind rules follow each epilogue in address order"),
     customs: Customs {
@@ -50,7 +51,8 @@ pub(super) static TARGET: Target = Target {
         most_machine_log2: 6,
         llvm: None,
         ryujit_settles: None,
-        is_cranelifts: false,
+        // Cranelift has no Alpha, so this is what GCC 2.95 does.
+        stock: [32, 16, 16],
     },
 };
 

@@ -3,12 +3,17 @@
 
 mod aarch64;
 pub mod alpha;
+pub(crate) mod glance;
 mod inst;
 mod x86_64;
 
-use crate::{Boundary, Fill};
+use crate::boundary::Boundary;
+use crate::request::Fill;
+use glance::Glancing;
 pub use inst::{Field, Flow, Inst, Operand, Role, signed_bits, word_at};
 use std::fmt;
+use std::ops::RangeInclusive;
+pub(crate) use x86_64::LONG_BRANCH_GROWTH;
 
 /// The most bytes from an exclusive load to its store. Hardware gives up long before.
 pub(crate) const EXCLUSIVE_REACH: u32 = 128;
@@ -30,9 +35,9 @@ pub(crate) struct Target {
     pub name: &'static str,
     pub instruction_boundary: Boundary,
     pub decoding: Decoding,
-    /// Whether these bytes take the address just past their end, add to it a 32-bit entry of the
-    /// table there, and jump to the sum.
-    pub is_dispatch: fn(&[u8]) -> bool,
+    /// `None` if its jump tables lie outside the code.
+    pub dispatching: Option<Dispatching>,
+    pub glancing: Option<Glancing>,
     pub branching: Branching,
     /// The size of the shortest instruction that traps.
     pub trap_len: u32,
@@ -43,8 +48,7 @@ pub(crate) struct Target {
     pub longest_nop: u32,
     /// Appends NOPs, given their address and size.
     pub write_nops: fn(&mut Vec<u8>, u32, u32),
-    /// Whether an instruction and the branch after it fuse, on a target with the JCC erratum.
-    pub fuses: Option<fn(&[u8]) -> bool>,
+    pub jcc_erratum: Option<JccErratum>,
     pub probing: Option<Probing>,
     /// Why its blocks must keep their order, if they must.
     pub keeps_order: Option<&'static str>,
@@ -110,6 +114,62 @@ impl Branching {
     }
 }
 
+/// The most tests ahead of one jump table.
+pub(crate) const MOST_CASE_TESTS: usize = 4;
+
+/// The registers of a jump through a table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Dispatch {
+    /// It holds the number of the entry.
+    pub index: u8,
+    /// The jump's first instruction overwrites it.
+    pub scratch: u8,
+}
+
+/// A test of whether a jump through a table would take one of these entries.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct CaseTest {
+    pub dispatch: Dispatch,
+    pub first: u32,
+    pub last: u32,
+}
+
+/// The size of a test up to its branch, the entries that it is for, and whether those take the branch.
+pub(crate) type RecognisedTest = (u32, RangeInclusive<u32>, bool);
+
+/// Jumps through a table that follows them, and tests that may stand ahead of those.
+pub(crate) struct Dispatching {
+    /// Reads bytes that take the address just past their end, add to it a 32-bit entry of the table
+    /// there, and jump to the sum.
+    pub read: fn(&[u8]) -> Option<Dispatch>,
+    /// Appends a test's comparison, which writes only the flags and the scratch register. Returns
+    /// the test of the branch to the case.
+    pub write_test: fn(&mut Vec<u8>, CaseTest) -> Option<Test>,
+    /// For the checker, and so written apart: the test that these bytes start with.
+    pub recognise_test: fn(&[u8], Dispatch) -> Option<RecognisedTest>,
+}
+
+/// A kind of instruction that the JCC rule can keep off a boundary.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Guarded {
+    /// The instruction that a guarded conditional branch fuses with. As in gas, it is nothing alone.
+    Fused,
+    Jcc,
+    Jmp,
+    Call,
+    Ret,
+    /// A jump or call through a register or memory.
+    Indirect,
+}
+
+/// What the JCC rule needs, on a target with that erratum.
+pub(crate) struct JccErratum {
+    /// The kind of an instruction, given its bytes.
+    pub kind: fn(Inst, &[u8]) -> Option<Guarded>,
+    /// Whether an instruction and the branch after it fuse.
+    pub fuses: fn(&[u8]) -> bool,
+}
+
 /// Where a probe's counter is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CounterAt {
@@ -153,8 +213,8 @@ pub(crate) struct Customs {
     pub llvm: Option<[u32; 3]>,
     /// Whether RyuJIT settles for 16 bytes where 32 is too far; `None` if it lacks the target.
     pub ryujit_settles: Option<bool>,
-    /// Whether Cranelift has it. If not, `stock` is what GCC 2.95 does.
-    pub is_cranelifts: bool,
+    /// The boundaries of the `stock` preset.
+    pub stock: [u32; 3],
 }
 
 impl Arch {
@@ -186,7 +246,7 @@ impl Arch {
     /// Whether `sequence` takes the address just past its end, adds to it a 32-bit entry of the
     /// table there, and jumps to the sum.
     pub fn is_dispatch(self, sequence: &[u8]) -> bool {
-        (self.target().is_dispatch)(sequence)
+        self.target().dispatching.as_ref().is_some_and(|it| (it.read)(sequence).is_some())
     }
 
     /// Whether `fill` is made of whole instructions.
@@ -228,18 +288,26 @@ pub struct Decoder<'a> {
     bytes: &'a [u8],
     /// Made when first needed, which for many functions is never.
     iced: Option<x86_64::Decoder<'a>>,
+    has_short_cuts: bool,
 }
 
 impl<'a> Decoder<'a> {
     /// A decoder over `bytes`.
     pub fn new(arch: Arch, bytes: &'a [u8]) -> Self {
-        Self { target: arch.target(), bytes, iced: None }
+        Self { target: arch.target(), bytes, iced: None, has_short_cuts: true }
+    }
+
+    /// One that never uses our own table of common instructions, for the checker.
+    pub(crate) fn without_short_cuts(arch: Arch, bytes: &'a [u8]) -> Self {
+        Self { has_short_cuts: false, ..Self::new(arch, bytes) }
     }
 
     /// The instruction at `offset`, unless it is invalid or cut short.
     #[inline]
     pub fn decode(&mut self, offset: u32) -> Option<Inst> {
-        if let Decoding::X86 = self.target.decoding {
+        if self.has_short_cuts
+            && let Decoding::X86 = self.target.decoding
+        {
             let rest = self.bytes.get(offset as usize..)?;
             let window = rest.first_chunk().copied().unwrap_or_else(|| {
                 std::array::from_fn(|index| rest.get(index).copied().unwrap_or(0))
@@ -248,12 +316,7 @@ impl<'a> Decoder<'a> {
                 return (inst.len as usize <= rest.len()).then_some(inst);
             }
         }
-        self.decode_afresh(offset)
-    }
 
-    /// The same with no short cut, for the checker.
-    #[inline]
-    pub(crate) fn decode_afresh(&mut self, offset: u32) -> Option<Inst> {
         match self.target.decoding {
             Decoding::Words { decode, .. } => word_at(self.bytes, offset).map(decode),
             Decoding::X86 => {

@@ -1,45 +1,64 @@
-//! How often each block and edge runs: by a profile, by the host's counts, or by a guess.
+//! How often each block and edge runs, from the best source that knows.
+//!
+//! ```text
+//! a profile, exact or older ─┐
+//! the host's weights, marks ─┼─ odds ─ flow ─ weights
+//! a learnt model ────────────┘
+//! ```
 
-mod guess;
+mod flow;
 
-use crate::cfg::EdgeKind;
-use crate::ids::refill;
-use crate::loops::Loops;
-use crate::{BlockId, Cfg, Terminator};
-pub(crate) use guess::Guess;
+mod weigher;
 
-/// Where weights come from.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) enum Basis {
+use crate::cfg::{Cfg, EdgeKind};
+use crate::ids::{BlockId, refill};
+use std::ops::Range;
+pub(crate) use weigher::Weigher;
+
+/// How far weights can be trusted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Trust {
     /// Nothing needed any, so there are none.
     #[default]
     None,
-    Guess,
-    Host,
-    Profile,
+    /// They are a guess at one call. They compare the ways of a branch well, and loops badly.
+    Estimated,
+    /// They compare all the blocks of this function.
+    WithinFunction,
+    /// They also compare this function with the others.
+    WithinProgram,
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Weights {
-    pub basis: Basis,
+    pub trust: Trust,
     pub blocks: Vec<f64>,
     /// By the index of the CFG's edge.
     pub edges: Vec<f64>,
+    /// Each block that dispatches through a table with counts, and its part of `entries`. Sorted.
+    pub tables: Vec<(BlockId, Range<usize>)>,
+    pub entries: Vec<f64>,
     /// How often the function is entered.
     pub calls: f64,
     /// The weight of code that is worth a few bytes of padding and no more.
     pub unit: f64,
-    /// Blocks that go last: those that never ran, or with no counts, that must trap or are marked.
+    /// Blocks that go last and get no fitting.
     pub is_cold: Vec<bool>,
-    pub guess: Guess,
+    /// Whether the function is known never to run. Its weights are then estimated.
+    pub is_dormant: bool,
+    /// If estimated: each block's chance of running in an iteration of its loop, over the bytes that
+    /// an iteration runs. That is what the block means to its loop, should the loop be hot.
+    pub shares_of_iteration: Vec<f32>,
 }
 
 impl Weights {
     /// Sets every weight to zero, for whoever has the counts.
-    pub fn begin(&mut self, cfg: &Cfg, basis: Basis) {
-        (self.basis, self.calls, self.unit) = (basis, 1.0, 1.0);
+    pub fn begin(&mut self, cfg: &Cfg, trust: Trust) {
+        (self.trust, self.calls, self.unit, self.is_dormant) = (trust, 1.0, 1.0, false);
         refill(&mut self.blocks, cfg.blocks.len(), 0.0);
         refill(&mut self.edges, cfg.edges.len(), 0.0);
+        self.tables.clear();
+        self.entries.clear();
     }
 
     /// Takes the blocks that never ran for the cold ones.
@@ -48,32 +67,14 @@ impl Weights {
         self.is_cold.extend(self.blocks.iter().map(|&count| count == 0.0));
     }
 
-    /// Takes the host's counts, or with none, guesses.
-    pub fn estimate(&mut self, cfg: &Cfg, loops: &Loops) {
-        let counts = &cfg.source.weights;
-        self.begin(cfg, if counts.is_empty() { Basis::Guess } else { Basis::Host });
-        if counts.is_empty() {
-            find_cold(cfg, loops, &mut self.is_cold);
-            return self.guess.make(cfg, loops, &self.is_cold, &mut self.blocks, &mut self.edges);
-        }
-        self.calls =
-            counts.first().filter(|(at, _)| *at == 0).map_or(1, |&(_, calls)| calls).into();
-        self.unit = self.calls.max(1.0);
-        let (mut later, mut count) = (counts.iter().peekable(), self.calls);
-        for (weight, block) in self.blocks.iter_mut().zip(&cfg.blocks) {
-            while let Some(&(_, next)) = later.next_if(|&&(at, _)| at <= block.start.0) {
-                count = next.into();
-            }
-            *weight = count;
-        }
-        for (weight, edge) in self.edges.iter_mut().zip(&cfg.edges) {
-            *weight = self.blocks[edge.from].min(self.blocks[edge.to]);
-        }
-        self.finish_counts();
+    pub fn is_counted(&self) -> bool {
+        self.trust >= Trust::WithinFunction
     }
 
-    pub fn is_counted(&self) -> bool {
-        matches!(self.basis, Basis::Host | Basis::Profile)
+    /// The weights of the entries of the table that `block` dispatches through.
+    pub fn entries_of(&self, block: BlockId) -> &[f64] {
+        let found = self.tables.binary_search_by_key(&block, |(dispatch, _)| *dispatch);
+        found.map_or(&[], |index| &self.entries[self.tables[index].1.clone()])
     }
 
     /// The weights of a block's taken branch or jump, and of its falling through.
@@ -88,32 +89,5 @@ impl Weights {
             }
         }
         outcomes
-    }
-}
-
-/// Marks the blocks that the host calls cold, and those from which every way leads to a trap or is
-/// a detour.
-///
-/// A host that puts a block after the place where it rejoins, though that is no loop, has judged it
-/// cold. Wasmtime's slow paths show only so.
-fn find_cold(cfg: &Cfg, loops: &Loops, is_cold: &mut Vec<bool>) {
-    refill(is_cold, cfg.blocks.len(), false);
-    // Going backward finds what lies before its successors, which leaves loops out.
-    for id in BlockId::all(cfg.blocks.len()).rev() {
-        let is_rare = |to: BlockId| match to <= id {
-            true => !loops.is_header_around(to, id),
-            false => is_cold.get(to.index()) == Some(&true),
-        };
-        is_cold[id] = match cfg.blocks[id].terminator {
-            Terminator::Traps => true,
-            Terminator::Falls(to) | Terminator::Jumps(to) => is_rare(to),
-            Terminator::Branches { taken, otherwise, .. } => is_rare(taken) && is_rare(otherwise),
-            Terminator::Dispatches | Terminator::Ends => false,
-        };
-    }
-    let mut ranges = cfg.source.cold.iter().peekable();
-    for (is_cold, block) in is_cold.iter_mut().zip(&cfg.blocks) {
-        while ranges.next_if(|range| range.end <= block.start.0).is_some() {}
-        *is_cold |= ranges.peek().is_some_and(|range| range.start <= block.start.0);
     }
 }

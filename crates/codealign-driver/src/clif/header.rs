@@ -14,7 +14,7 @@ use target_lexicon::BinaryFormat;
 
 /// Where compiled code goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Placement {
+pub enum Linking {
     /// Into an object file, as position-independent code.
     Object,
     /// Into this process.
@@ -75,7 +75,7 @@ impl Settings {
         &self,
         target: &Target,
         policy: &Policy,
-        placement: Placement,
+        linking: Linking,
     ) -> Result<OwnedTargetIsa> {
         let mut shared = settings::builder();
         let tls_model = match target.triple.binary_format {
@@ -88,7 +88,7 @@ impl Settings {
             shared.set(name, value)?;
         }
         apply(&self.shared, &mut shared)?;
-        if placement == Placement::Jit {
+        if linking == Linking::Jit {
             shared.set("is_pic", "false")?;
         }
         match policy.opt_level() {

@@ -11,7 +11,7 @@ use cranelift_codegen::isa::CallConv;
 use cranelift_codegen::{CodegenError, Context};
 use cranelift_module::{FuncId, Module, ModuleError};
 use cranelift_reader::{ParseOptions, RunCommand, parse_run_command, parse_test};
-pub use header::{Placement, Settings};
+pub use header::{Linking, Settings};
 use std::collections::HashMap;
 pub use symbols::Symbols;
 

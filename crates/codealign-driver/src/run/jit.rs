@@ -2,7 +2,7 @@
 
 use super::{Call, Machine};
 use crate::Target;
-use crate::clif::{Placement, Program, Settings};
+use crate::clif::{Linking, Program, Settings};
 use anyhow::{Result, anyhow, bail, ensure};
 use codealign::{AlignedModule, Counters, Policy, Report};
 use cranelift_codegen::isa::{OwnedTargetIsa, TargetIsa};
@@ -30,7 +30,7 @@ impl Jit {
         target: &Target,
         policy: &Policy,
     ) -> Result<(Self, Counters)> {
-        let builder = builder(program, settings.isa(target, policy, Placement::Jit)?)?;
+        let builder = builder(program, settings.isa(target, policy, Linking::Jit)?)?;
         let mut module = AlignedModule::new(JITModule::new(builder), policy.clone())?;
         module.counters().allocate_with(crate::saving::shared_counters);
         program.define(&mut module)?;
@@ -86,8 +86,8 @@ pub fn die_plainly() {
         // Rust's own handlers would take a wild access for a stack overflow of ours.
         libc::signal(libc::SIGSEGV, libc::SIG_DFL);
         libc::signal(libc::SIGBUS, libc::SIG_DFL);
-        crate::saving::ENDING_SIGNALS
-            .into_iter()
+        crate::saving::ending_signals()
+            .chain([libc::SIGALRM])
             .for_each(|signal| _ = libc::signal(signal, libc::SIG_DFL));
         libc::setrlimit(libc::RLIMIT_CORE, &libc::rlimit { rlim_cur: 0, rlim_max: 0 });
     }

@@ -10,7 +10,7 @@ mod qemu;
 mod relink;
 
 use crate::Target;
-use crate::clif::{Placement, Program, Settings};
+use crate::clif::{Linking, Program, Settings};
 use crate::saving::Saver;
 use anyhow::{Result, ensure};
 pub use child::tied_to_parent;
@@ -104,9 +104,7 @@ pub fn supported_settings<'a>(
 ) -> Result<Vec<&'a Settings>> {
     let mut supported = Vec::new();
     for settings in &program.settings {
-        if !target.is_host()
-            || jit::host_supports(&*settings.isa(target, policy, Placement::Jit)?)?
-        {
+        if !target.is_host() || jit::host_supports(&*settings.isa(target, policy, Linking::Jit)?)? {
             supported.push(settings);
         }
     }

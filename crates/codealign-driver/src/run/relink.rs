@@ -3,7 +3,7 @@
 
 use super::{Jit, jit};
 use crate::Target;
-use crate::clif::{Placement, Program, Settings, explain};
+use crate::clif::{Linking, Program, Settings, explain};
 use anyhow::Result;
 use codealign::{BlockMarks, Pass, Policy, Report, Spacing};
 use codealign_core::CACHE_LINE;
@@ -45,7 +45,7 @@ impl<'a> Relinker<'a> {
         target: &Target,
         policy: &Policy,
     ) -> Result<Self> {
-        let isa = codealign::with_block_info(&*settings.isa(target, policy, Placement::Jit)?)?;
+        let isa = codealign::with_block_info(&*settings.isa(target, policy, Linking::Jit)?)?;
         let compile = |(index, function): (usize, &Function)| {
             let mut context = Context::for_function(function.clone());
             let marks = BlockMarks::place(&mut context.func, &[]);

@@ -1,14 +1,15 @@
 //! The counters of code that runs in this process.
 
-mod file;
+pub(crate) mod file;
+mod process;
 
 use crate::{Error, Profile};
-use codealign_core::FunctionKey;
+use codealign_core::profile::FunctionKey;
 pub use file::check_profile_output;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 
 /// The counters of the functions that were compiled under a counting policy. A clone shares them.
 ///
@@ -27,11 +28,11 @@ struct State {
 
 #[derive(Debug)]
 struct Function {
-    key: FunctionKey,
+    key: FunctionKey<'static>,
     slots: Slots,
     /// The file of its `-fprofile-generate`.
     file: Option<PathBuf>,
-    /// The counts that a file has been given; empty if none has.
+    /// The counts that are no longer news; empty if none are.
     saved: Vec<u64>,
 }
 
@@ -43,11 +44,27 @@ impl Function {
     }
 }
 
+/// A profile of one build, which is these functions.
+fn profile_of<'a, C: IntoIterator<Item = u64>>(
+    functions: impl Iterator<Item = &'a Function> + Clone,
+    counts: impl Iterator<Item = C>,
+) -> Profile {
+    let (build, mut profile) =
+        (FunctionKey::build_of(functions.clone().map(|it| &it.key)), Profile::default());
+    for (function, counts) in functions.zip(counts) {
+        profile
+            .add(&FunctionKey { build, ..function.key.clone() }, counts)
+            .expect("there is memory for a copy of the counts");
+    }
+    profile
+}
+
 fn save_functions(functions: Vec<&mut Function>, path: &Path) -> Result<(), Error> {
     let news: Vec<Vec<_>> = functions.iter().map(|function| function.news().collect()).collect();
-    let mut profile = Profile::default();
-    functions.iter().zip(&news).for_each(|(it, news)| profile.add(&it.key, news.iter().copied()));
-    file::add(path, profile)?;
+    file::append(
+        path,
+        &profile_of(functions.iter().map(|it| &**it), news.iter().map(|it| it.iter().copied())),
+    )?;
     for (function, news) in functions.into_iter().zip(news) {
         function.saved.resize(news.len(), 0);
         function.saved.iter_mut().zip(news).for_each(|(saved, new)| *saved += new);
@@ -83,53 +100,42 @@ impl Drop for State {
     }
 }
 
-/// The counters that have a file, each with the process that must write it.
-static UNSAVED: Mutex<Vec<(u32, Counters)>> = Mutex::new(Vec::new());
-
-extern "C" fn save_at_exit() {
-    // A forked child may have inherited the lock as taken, and has nothing of its own to write.
-    let Ok(unsaved) = UNSAVED.try_lock() else { return };
-    for (_, counters) in unsaved.iter().filter(|(process, _)| *process == std::process::id()) {
-        if let Err(error) = counters.save_news() {
-            eprintln!("codealign: {error}");
-        }
-    }
-}
-
 impl Counters {
     /// The counts so far. The code may be running meanwhile.
     pub fn profile(&self) -> Profile {
-        let mut profile = Profile::default();
-        self.state()
-            .functions
-            .iter()
-            .for_each(|function| profile.add(&function.key, function.slots.counts()));
-        profile
+        self.with_state(|State { functions, .. }| {
+            profile_of(functions.iter(), functions.iter().map(|it| it.slots.counts()))
+        })
     }
 
-    /// Adds what has been counted since the last save to the profile in `path`, or starts one
-    /// there. `%p` in the name is the process id. A file that is no profile is left alone.
+    /// Adds what has been counted since the last save, or since this process was forked, to the profile
+    /// in `path`. `%p` in the name is the process id. A file that is no profile is left alone.
     pub fn save(&self, path: &Path) -> Result<(), Error> {
-        save_functions(self.state().functions.iter_mut().collect(), path)
+        self.with_state(|state| save_functions(state.functions.iter_mut().collect(), path))
     }
 
     /// Saves each function to the file that its policy names, where anything has run since the last save.
     pub fn save_news(&self) -> Result<(), Error> {
-        let mut state = self.state();
-        let mut by_file = BTreeMap::<_, Vec<_>>::new();
-        for function in &mut state.functions {
-            if let Some(file) = function.file.clone() {
-                by_file.entry(file).or_default().push(function);
+        self.with_state(|state| {
+            let mut by_file = BTreeMap::<_, Vec<_>>::new();
+            for function in &mut state.functions {
+                if let Some(file) = function.file.clone() {
+                    by_file.entry(file).or_default().push(function);
+                }
             }
-        }
-        by_file.retain(|_, functions| functions.iter().any(|it| it.news().any(|count| count > 0)));
-        by_file.into_iter().try_for_each(|(file, functions)| save_functions(functions, &file))
+            by_file
+                .retain(|_, functions| functions.iter().any(|it| it.news().any(|count| count > 0)));
+            let saves =
+                by_file.into_iter().map(|(file, functions)| save_functions(functions, &file));
+            saves.collect::<Vec<_>>().into_iter().collect()
+        })
     }
 
     /// Takes the counters of functions compiled from now on from `allocator`, which returns at
     /// least that many zeros. Memory that is shared lets a host count in a process that it forks.
+    /// Only the parent saves such counters.
     pub fn allocate_with(&self, allocator: fn(usize) -> &'static [AtomicU64]) {
-        self.state().allocator = Some(allocator);
+        self.with_state(|state| state.allocator = Some(allocator));
     }
 
     /// Lets their memory go with the last handle.
@@ -138,36 +144,45 @@ impl Counters {
     ///
     /// No code that was compiled with these counters may run, now or later.
     pub unsafe fn release(&self) {
-        self.state().is_released = true;
+        self.with_state(|state| state.is_released = true);
     }
 
     pub(crate) fn allocate(&self, len: usize) -> Slots {
-        match self.state().allocator {
+        match self.with_state(|state| state.allocator) {
             Some(allocator) => Slots::Lent(&allocator(len)[..len]),
             None => Slots::Own(std::iter::repeat_with(AtomicU64::default).take(len).collect()),
         }
     }
 
     /// Takes in a function that now counts in `slots`, and is saved to `file` at exit.
-    pub(crate) fn add(&self, key: FunctionKey, slots: Slots, file: Option<&Path>) {
-        let mut state = self.state();
+    pub(crate) fn add(&self, key: FunctionKey<'static>, slots: Slots, file: Option<&Path>) {
         let file = file.map(|file| std::path::absolute(file).unwrap_or_else(|_| file.to_owned()));
-        let is_first_for_file =
-            file.is_some() && !std::mem::replace(&mut state.is_saved_at_exit, true);
-        state.functions.push(Function { key, slots, file, saved: Vec::new() });
-        drop(state);
-        if is_first_for_file {
-            static HOOK: Once = Once::new();
-            // SAFETY: the function takes nothing, returns nothing, and cannot unwind into C.
-            HOOK.call_once(|| _ = unsafe { libc::atexit(save_at_exit) });
-            UNSAVED
-                .lock()
-                .unwrap_or_else(PoisonError::into_inner)
-                .push((std::process::id(), self.clone()));
+        let is_first = self.with_state(|state| {
+            if file.is_some() && !std::mem::replace(&mut state.is_saved_at_exit, true) {
+                std::mem::forget(self.clone());
+            }
+            state.functions.push(Function { key, slots, file, saved: Vec::new() });
+            state.functions.len() == 1
+        });
+        if is_first {
+            process::register(self);
         }
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    /// In a forked child: what was counted before is the parent's to save.
+    fn leave_to_parent(&self) {
+        self.with_state(|state| {
+            for function in &mut state.functions {
+                match function.slots {
+                    Slots::Own(_) => function.saved = function.slots.counts().collect(),
+                    Slots::Lent(_) => function.file = None,
+                }
+            }
+        });
+    }
+
+    fn with_state<T>(&self, work: impl FnOnce(&mut State) -> T) -> T {
+        let _no_fork = process::lock();
+        work(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner))
     }
 }

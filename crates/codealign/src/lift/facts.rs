@@ -1,7 +1,8 @@
 //! Reads from Cranelift's metadata the facts that the lifter needs.
 
 use crate::mirror::Mirror;
-use codealign_core::{Arch, Boundary, Code, Mobility, Span, SpanKind};
+use codealign_core::front_end::{Data, DataKind, Mobility};
+use codealign_core::{Arch, Boundary, Code};
 use cranelift_codegen::FinalizedMachExceptionHandler as Handler;
 use cranelift_codegen::binemit::Reloc;
 use std::ops::Range;
@@ -12,6 +13,8 @@ pub(crate) fn describe(mirror: &Mirror, code: &mut Code) {
     // A debug tag may stand between two instructions, and does not say which block it belongs to.
     code.mobility = if mirror.debug_tags.is_empty() { Mobility::Free } else { Mobility::Fixed };
 
+    // `br_table` declares both of its registers as scratch, and no flag outlives a block.
+    code.allows_case_tests = true;
     code.bytes.extend_from_slice(mirror.data);
     code.alignment = Boundary::covering(mirror.alignment);
     code.relocations.extend(mirror.relocs.iter().map(|reloc| reloc.offset));
@@ -22,11 +25,10 @@ pub(crate) fn describe(mirror: &Mirror, code: &mut Code) {
     code.block_hints.extend(mirror.block_starts.iter().filter(|&&start| start < code_end));
     // On aarch64, veneers may follow; there the lifter follows control flow instead.
     if code.arch == Arch::X86_64 && code_end < len {
-        code.spans.push(Span { range: code_end..len, kind: SpanKind::Constants });
+        code.data.push(Data { range: code_end..len, kind: DataKind::Constants });
     }
 
     for call in &mirror.call_sites {
-        code.exits.push(call.return_address);
         for handler in &mirror.handlers[call.handlers.start as usize..call.handlers.end as usize] {
             if let Handler::Tag(_, offset) | Handler::Default(offset) = *handler {
                 code.edges.push((call.return_address, offset));

@@ -4,8 +4,9 @@
 //! instruction, and keeps no record of it. Any word decodes as something, so what marks
 //! a constant is only that control never reaches it.
 
+use codealign_core::front_end::{Data, DataKind, Marks, Outline};
 use codealign_core::target::{Decoder, Flow, Role, word_at};
-use codealign_core::{Code, Error, Marks, Outline, Span, SpanKind};
+use codealign_core::{Code, Error};
 
 /// `adr`, `ldrsw`, `add` and `br`.
 const DISPATCH_LEN: u32 = 16;
@@ -16,17 +17,17 @@ pub(super) struct Islands {
     explained: Marks,
     loaded: Marks,
     pending: Vec<u32>,
-    /// The spans of the tables that may have more entries.
+    /// The places of the tables that may have more entries.
     open_tables: Vec<usize>,
-    spans: Vec<Span>,
+    data: Vec<Data>,
 }
 
 impl Islands {
-    /// The spans that control does not reach, in order.
-    pub fn find(&mut self, code: &Code, outline: &mut Outline) -> Result<&[Span], Error> {
+    /// The parts that control does not reach, in order.
+    pub fn find(&mut self, code: &Code, outline: &mut Outline) -> Result<&[Data], Error> {
         self.explained.reset(code.size());
         self.loaded.reset(code.size());
-        self.spans.clear();
+        self.data.clear();
         self.open_tables.clear();
         self.pending.clear();
         self.pending.extend(
@@ -48,12 +49,12 @@ impl Islands {
             }
         }
         let is_doubtful =
-            |table: &&Span| table.range.is_empty() || self.loaded.contains_any(table.range.clone());
-        if let Some(table) = self.spans.iter().find(is_doubtful) {
+            |table: &&Data| table.range.is_empty() || self.loaded.contains_any(table.range.clone());
+        if let Some(table) = self.data.iter().find(is_doubtful) {
             return Err(Error::UnboundedTable(table.range.start));
         }
         self.collect_unreached(code, outline);
-        Ok(&self.spans)
+        Ok(&self.data)
     }
 
     /// Marks the straight run of instructions from `at`, and queues where it leads.
@@ -71,8 +72,8 @@ impl Islands {
                         target.filter(|&target| target < code.size()).ok_or(Error::Escapes(at))?;
                     if target == at + DISPATCH_LEN && code.arch.is_dispatch(code.slice(at..target))
                     {
-                        self.open_tables.push(self.spans.len());
-                        self.spans.push(Span { range: target..target, kind: SpanKind::Table });
+                        self.open_tables.push(self.data.len());
+                        self.data.push(Data { range: target..target, kind: DataKind::Table });
                     } else if inst.flow == Flow::Next && inst.role != Role::Address {
                         self.loaded.insert(target);
                     } else {
@@ -91,7 +92,7 @@ impl Islands {
     /// The code that bounds an index differs between Cranelift's patch releases, so it is not read.
     /// A table ends at the first word that is code or a constant, or that can be no entry.
     fn read_entry(&mut self, code: &Code, table: usize) {
-        let range = &mut self.spans[table].range;
+        let range = &mut self.data[table].range;
         let is_free = !self.explained.contains(range.end) && !self.loaded.contains(range.end);
         if let Some(target) = code.table_entry(range.start, range.end).filter(|_| is_free) {
             self.explained.insert(range.end);
@@ -112,9 +113,9 @@ impl Islands {
             let start = at;
             at = self.explained.next_from(start).unwrap_or(code.size());
             let kind = if self.loaded.contains_any(start..at) {
-                SpanKind::Constants
+                DataKind::Constants
             } else {
-                SpanKind::Opaque
+                DataKind::Opaque
             };
             // A far symbol is `ldr +8; b +12; .quad`, which must stay in one piece.
             const BRANCH_OVER_LITERAL: u32 = 0x1400_0003;
@@ -128,8 +129,8 @@ impl Islands {
                     code.block_hints.is_empty() || code.block_hints.binary_search(&at).is_ok();
                 outline.whole.push(start - 8..at + u32::from(!is_block));
             }
-            self.spans.push(Span { range: start..at, kind });
+            self.data.push(Data { range: start..at, kind });
         }
-        self.spans.sort_unstable_by_key(|span| span.range.start);
+        self.data.sort_unstable_by_key(|data| data.range.start);
     }
 }

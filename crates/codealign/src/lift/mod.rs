@@ -4,8 +4,9 @@ mod facts;
 mod islands;
 
 use crate::mirror::Mirror;
+use codealign_core::front_end::{Data, DataKind, Outline, Site};
 use codealign_core::target::{Decoder, Flow, Role};
-use codealign_core::{Arch, Cfg, Code, Error, Outline, Site, Span, SpanKind};
+use codealign_core::{Arch, Cfg, Code, Error};
 use islands::Islands;
 
 /// Working memory, reused from function to function.
@@ -13,33 +14,41 @@ use islands::Islands;
 pub(crate) struct Lifter {
     outline: Outline,
     islands: Islands,
-    /// The ends of the jumps that switch stacks.
-    switches: Vec<u32>,
+    idioms: Idioms,
+}
+
+/// The ends of the indirect jumps that go through no table.
+#[derive(Debug, Default)]
+struct Idioms {
+    stack_switches: Vec<u32>,
+    tail_calls: Vec<u32>,
 }
 
 impl Lifter {
     /// Makes `cfg` the function in `mirror`.
     pub fn lift(&mut self, mirror: &Mirror, cfg: &mut Cfg) -> Result<(), Error> {
-        let Self { outline, islands, switches } = self;
+        let Self { outline, islands, idioms } = self;
         facts::describe(mirror, &mut cfg.source);
         let code = &cfg.source;
         outline.begin(code)?;
-        switches.clear();
+        idioms.stack_switches.clear();
+        idioms.tail_calls.clear();
         let known =
-            if code.arch == Arch::Aarch64 { islands.find(code, outline)? } else { &code.spans };
+            if code.arch == Arch::Aarch64 { islands.find(code, outline)? } else { &code.data };
         let mut decoder = Decoder::new(code.arch, &code.bytes);
         outline.sweep(code, known, |outline, run| {
             match outline.decode(code, &mut decoder, run.clone())? {
                 (_, Some(jump)) if jump.flow == Flow::IndirectJump => {
-                    explain_jump(code, outline, jump, run.end, switches)
+                    explain_jump(mirror, code, outline, jump, run.end, idioms)
                 }
                 (end, _) => Ok(end),
             }
         })?;
         // The idioms that were recognised are facts that the checker cannot find for itself.
         cfg.source.whole.clone_from(&outline.whole);
-        if !switches.is_empty() {
-            cfg.source.edges.extend(switches.iter().map(|&end| (end, end)));
+        cfg.source.exits.clone_from(&idioms.tail_calls);
+        if !idioms.stack_switches.is_empty() {
+            cfg.source.edges.extend(idioms.stack_switches.iter().map(|&end| (end, end)));
             cfg.source.edges.sort_unstable();
         }
         outline.cut(cfg)
@@ -48,32 +57,40 @@ impl Lifter {
 
 /// Accounts for where `jump` goes, and returns the offset at which to go on decoding.
 fn explain_jump(
+    mirror: &Mirror,
     code: &Code,
     outline: &mut Outline,
     jump: Site,
     limit: u32,
-    switches: &mut Vec<u32>,
+    idioms: &mut Idioms,
 ) -> Result<u32, Error> {
     let names_next = |site: &Site| {
         site.role == Role::Address && site.target.is_some_and(|(_, to)| to == jump.end)
     };
     match outline.sites.iter().nth_back(1).copied().filter(names_next) {
         Some(address) if code.arch.is_dispatch(code.slice(address.start..jump.end)) => {
-            // An aarch64 table is among the known spans already.
+            // An aarch64 table is among the known data already.
             if code.arch == Arch::Aarch64 {
                 return Ok(jump.end);
             }
             let end = table_end(code, outline, jump.end, limit)?;
-            outline.add_span(code, Span { range: jump.end..end, kind: SpanKind::Table })?;
+            outline.add_data(code, Data { range: jump.end..end, kind: DataKind::Table })?;
             Ok(end)
         }
         Some(address) if is_stack_switch(code, address, jump) => {
             outline.whole.push(address.start..jump.end + 1);
             outline.edges.push((jump.end, jump.end));
-            switches.push(jump.end);
+            idioms.stack_switches.push(jump.end);
             Ok(jump.end)
         }
-        None if code.exits.binary_search(&jump.end).is_ok() => Ok(jump.end),
+        None if mirror
+            .call_sites
+            .binary_search_by_key(&jump.end, |call| call.return_address)
+            .is_ok() =>
+        {
+            idioms.tail_calls.push(jump.end);
+            Ok(jump.end)
+        }
         _ => Err(Error::ComputedJump(jump.start)),
     }
 }

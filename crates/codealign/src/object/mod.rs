@@ -2,6 +2,7 @@
 
 mod counting;
 mod packed;
+mod runtime;
 
 use crate::module::sealed::{Definition, Placing, Probes};
 use crate::{AlignedModule, Backend, Error, Note, Policy, Report};
@@ -66,6 +67,9 @@ impl Placing for ObjectModule {
         definition: Definition,
     ) -> ModuleResult<(u64, u32)> {
         let Definition { id, gap, alignment, bytes, relocs, .. } = definition;
+        if tables.counting.is_some() {
+            Counting::ensure_free(&self.declarations().get_function_decl(id).linkage_name(id))?;
+        }
         if let Some(text) = &mut tables.packed {
             return Ok((text.add(self, definition)?, gap.len() as u32));
         }
@@ -146,7 +150,7 @@ impl AlignedModule<ObjectModule> {
     pub fn finish_with_report(self) -> (ObjectProduct, Report) {
         let fill = self.rules().fill().unwrap_or(Fill::Nop);
         let Self { mut inner, tables, mut report, reported, .. } = self;
-        report.coverage.misses().for_each(|miss| tracing::warn!("{miss}"));
+        report.coverage.warnings().for_each(|warning| tracing::warn!("{warning}"));
         let cie = (!tables.frames.is_empty()).then(|| inner.isa().create_systemv_cie()).flatten();
         let sizes = tables.packed.map(|text| text.define(&mut inner, fill));
         let runtime = tables.counting.and_then(|counting| {

@@ -1,7 +1,8 @@
 //! What the Wasm itself says of the function behind a symbol.
 
+use super::code::WasmCode;
 use codealign_core::names::WasmSymbol;
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use wasmparser::{KnownCustom, Name, Parser, Payload, TypeRef};
 
 /// The core modules of a module or a component, in the order that Wasmtime numbers them.
@@ -11,9 +12,9 @@ pub(super) struct Bodies<'a>(Vec<CoreModule<'a>>);
 #[derive(Debug, Default)]
 struct CoreModule<'a> {
     imported_functions: usize,
-    bodies: Vec<&'a [u8]>,
+    bodies: Vec<WasmCode<'a>>,
     names: HashMap<u32, &'a str>,
-    hinted: HashSet<usize>,
+    hints: HashMap<u32, Vec<(u32, bool)>>,
 }
 
 /// A function that the Wasm defines.
@@ -21,17 +22,10 @@ pub(super) struct Body<'a> {
     /// Its symbol, with its name whole.
     pub symbol: WasmSymbol<'a>,
     /// Its name as Wasmtime wrote that.
-    short_name: Option<&'a str>,
-    code: Option<&'a [u8]>,
-    pub has_branch_hints: bool,
-}
-
-impl Body<'_> {
-    /// Its name, or with none a hash of its code: its index would change with edits elsewhere.
-    pub fn profile_name(&self) -> String {
-        let hash = || format!("#{:x}", self.code.map_or(self.symbol.function, crc32fast::hash));
-        self.short_name.map_or_else(hash, str::to_owned)
-    }
+    pub short_name: Option<&'a str>,
+    pub code: Option<WasmCode<'a>>,
+    /// The position of each hinted branch, and whether its condition is usually true.
+    pub hints: &'a [(u32, bool)],
 }
 
 impl<'a> Bodies<'a> {
@@ -49,27 +43,12 @@ impl<'a> Bodies<'a> {
                         .filter(|it| matches!(it.ty, TypeRef::Func(_) | TypeRef::FuncExact(_)))
                         .count();
                 }
-                (Payload::CodeSectionEntry(body), Some(module)) => {
-                    module.bodies.push(body.as_bytes())
+                (Payload::CodeSectionEntry(body), Some(module)) => module
+                    .bodies
+                    .push(WasmCode { bytes: body.as_bytes(), offset: body.range().start as u32 }),
+                (Payload::CustomSection(section), Some(module)) => {
+                    module.read_custom(section.as_known())
                 }
-                (Payload::CustomSection(section), Some(module)) => match section.as_known() {
-                    KnownCustom::BranchHints(hints) => module
-                        .hinted
-                        .extend(hints.into_iter().map_while(Result::ok).map(|it| it.func as usize)),
-                    KnownCustom::Name(parts) => {
-                        for part in parts.into_iter().map_while(Result::ok) {
-                            if let Name::Function(names) = part {
-                                module.names.extend(
-                                    names
-                                        .into_iter()
-                                        .map_while(Result::ok)
-                                        .map(|it| (it.index, it.name)),
-                                );
-                            }
-                        }
-                    }
-                    _ => {}
-                },
                 _ => {}
             }
         }
@@ -86,7 +65,37 @@ impl<'a> Bodies<'a> {
             short_name: symbol.name,
             code: module
                 .and_then(|it| it.bodies.get(index.checked_sub(it.imported_functions)?).copied()),
-            has_branch_hints: module.is_some_and(|module| module.hinted.contains(&index)),
+            hints: module.and_then(|it| it.hints.get(&symbol.function)).map_or(&[], Vec::as_slice),
         })
+    }
+
+    pub fn has_hints(&self) -> bool {
+        self.0.iter().any(|module| !module.hints.is_empty())
+    }
+}
+
+impl<'a> CoreModule<'a> {
+    fn read_custom(&mut self, section: KnownCustom<'a>) {
+        match section {
+            KnownCustom::BranchHints(functions) => {
+                for function in functions.into_iter().map_while(Result::ok) {
+                    let hints = function.hints.into_iter().map_while(Result::ok);
+                    self.hints.insert(
+                        function.func,
+                        hints.map(|it| (it.func_offset, it.taken)).collect(),
+                    );
+                }
+            }
+            KnownCustom::Name(parts) => {
+                for part in parts.into_iter().map_while(Result::ok) {
+                    if let Name::Function(names) = part {
+                        self.names.extend(
+                            names.into_iter().map_while(Result::ok).map(|it| (it.index, it.name)),
+                        );
+                    }
+                }
+            }
+            _ => {}
+        }
     }
 }

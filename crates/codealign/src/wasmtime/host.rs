@@ -50,6 +50,10 @@ impl HostConfig {
         self.engine.get_parallel_compilation() && rayon::current_num_threads() > 1
     }
 
+    pub fn consumes_fuel(&self) -> bool {
+        self.engine.get_consume_fuel()
+    }
+
     pub fn honours_branch_hints(&self) -> bool {
         self.engine.get_wasm_branch_hinting()
     }
@@ -111,7 +115,7 @@ impl HostConfig {
         config.parallel_compilation(run == Run::Record && self.is_parallel());
         config.enable_incremental_compilation(store).map_err(Error::Wasmtime)?;
         if run != Run::Replay {
-            config.debug_symbols(true);
+            config.debug_symbols(true).generate_address_map(true);
         }
         // A function from the cache is not optimised, so its CLIF must not replace the host's copy.
         let scratch =

@@ -19,6 +19,8 @@ pub(super) struct Symbol {
     pub name: String,
     /// The look-up that asks for it.
     pub lookup: usize,
+    /// Where Cranelift's own code for it lay.
+    pub stock: std::ops::Range<u32>,
 }
 
 /// The bytes of a function, and the ranges that Wasmtime rewrites in it.
@@ -81,6 +83,7 @@ pub(super) fn symbols(cwasm: &[u8], blobs: &[Blob]) -> Result<Vec<Symbol>, Error
         Some(Symbol {
             name: String::from_utf8_lossy(symbol.name_bytes().ok()?).into_owned(),
             lookup,
+            stock: symbol.address() as u32..(symbol.address() + symbol.size()) as u32,
         })
     };
     let found = symbols
@@ -89,6 +92,15 @@ pub(super) fn symbols(cwasm: &[u8], blobs: &[Blob]) -> Result<Vec<Symbol>, Error
         .collect::<Option<Vec<_>>>()
         .filter(|found| found.len() == blobs.len());
     found.ok_or(Error::Replay("its output does not hold the functions that it compiled"))
+}
+
+/// Wasmtime's map from offsets in the text of `cwasm` to offsets in the Wasm, still encoded.
+pub(super) fn address_map(cwasm: &[u8]) -> Option<&[u8]> {
+    object::File::parse(cwasm)
+        .ok()?
+        .section_by_name(wasmtime_environ::obj::ELF_WASMTIME_ADDRMAP)?
+        .data()
+        .ok()
 }
 
 /// The address in `cwasm` of each of `functions`, which must lie there in order, each on its boundary.

@@ -14,22 +14,24 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod align;
 mod bodies;
+mod code;
 mod counting;
 mod host;
 mod locate;
 mod store;
 
-use crate::pass::{Outcome, Task, first_report, judge};
+use crate::pass::{first_report, judge};
 use crate::{
-    Arch, Counters, Detail, Error, FunctionReport, Pass, Policy, Report, Rules, Spacing, mirror,
+    Arch, Counters, Detail, Error, FunctionReport, Policy, Report, Rules, Spacing, mirror,
 };
+use align::Job;
 use bodies::Bodies;
-use codealign_core::{Extras, Start};
 pub use counting::CountingCode;
 use host::{HostConfig, Run};
 use locate::Symbol;
-use rayon::prelude::*;
+
 use std::sync::Arc;
 use std::time::Duration;
 use store::{Blob, Identities, Recorder, Replayer};
@@ -97,6 +99,8 @@ pub struct Recording<'a> {
     identities: Arc<Identities>,
     /// In address order.
     symbols: Arc<[Symbol]>,
+    /// Of the stock text. The cache has source locations only as distances from one that it leaves out.
+    address_map: Arc<[u8]>,
     codegen_time: Duration,
     spacing: Option<Arc<dyn Spacing>>,
 }
@@ -151,6 +155,7 @@ impl<'a> Recording<'a> {
             blobs,
             identities,
             symbols,
+            address_map: locate::address_map(&stock).unwrap_or_default().into(),
             codegen_time,
             spacing: None,
         })
@@ -197,7 +202,9 @@ impl<'a> Recording<'a> {
     ) -> Result<Precompiled, Error> {
         let (mut report, rules) = (first_report(&rules), Arc::new(rules));
         report.codegen_time = self.codegen_time;
-        let (blobs, mut reports) = self.align(&rules, detail, counters, &mut report)?;
+        report.coverage.judge_whole();
+        let (blobs, mut reports) =
+            self.align(&Job { rules: &rules, detail, counters, foreign_builds: &[] }, &mut report)?;
         let replayer = Replayer::new(blobs, self.identities.clone());
         let bytes = self.host.compile(self.wasm, replayer.clone(), Run::Replay)?;
         replayer.finish()?;
@@ -215,65 +222,8 @@ impl<'a> Recording<'a> {
             judge(&rules, &function)?;
             report.add(FunctionReport { address, gap, ..function }, detail);
         }
-        report.coverage.misses().for_each(|miss| tracing::warn!("{miss}"));
+        report.coverage.warnings().for_each(|warning| tracing::warn!("{warning}"));
         report.judge(&rules)?;
         Ok(Precompiled { bytes, report, rules })
-    }
-
-    /// Each function aligned, and its report, by look-up. Their times are added to `report`.
-    fn align(
-        &mut self,
-        rules: &Arc<Rules>,
-        detail: Detail,
-        counters: Option<Counters>,
-        report: &mut Report,
-    ) -> Result<(Vec<Blob>, Vec<FunctionReport>), Error> {
-        let honours_hints = self.host.honours_branch_hints();
-        let needs_keys = counters.is_some() || rules.any_profile().is_some();
-        let mut names = vec![""; self.blobs.len()];
-        self.symbols.iter().for_each(|symbol| names[symbol.lookup] = &symbol.name);
-        let new_pass = || {
-            let mut pass = Pass::with_rules(rules.clone(), counters.clone());
-            pass.set_detail(detail);
-            pass.set_spacing(self.spacing.clone());
-            pass
-        };
-        let align = |pass: &mut Pass, (source, name): (Blob, &str)| {
-            let body = self.bodies.of(name);
-            let key_name = body.as_ref().filter(|_| needs_keys).map(|body| body.profile_name());
-            let whole_name = body.as_ref().map(|body| body.symbol.to_string());
-            let extras = Extras {
-                name: whole_name.as_deref().unwrap_or(name),
-                profile_name: key_name.as_deref(),
-                is_hinted: honours_hints && body.as_ref().is_some_and(|body| body.has_branch_hints),
-                ..Extras::default()
-            };
-            // Wasmtime compiles its builtins in the order that relocations first name them, and
-            // the replay depends on that order.
-            let task = Task {
-                extras,
-                start: Start::Hidden,
-                rules: None,
-                keeps_relocation_order: true,
-                needs_blocks: false,
-            };
-            let Outcome { blob, report, .. } = pass.align_blob(&source, task)?;
-            let mut times = Report::default();
-            pass.add_times_to(&mut times);
-            Ok(((blob.map_or(source, Blob::from), report), [times.pass_time, times.check_time]))
-        };
-        let recorded = std::mem::take(&mut self.blobs);
-        let results: Result<Vec<_>, Error> = if self.host.is_parallel() {
-            recorded.into_par_iter().zip(names).map_init(new_pass, align).collect()
-        } else {
-            let mut pass = new_pass();
-            recorded.into_iter().zip(names).map(|function| align(&mut pass, function)).collect()
-        };
-        let count_times = |(aligned, [pass_time, check_time]): (_, [Duration; 2])| {
-            report.pass_time += pass_time;
-            report.check_time += check_time;
-            aligned
-        };
-        Ok(results?.into_iter().map(count_times).unzip())
     }
 }

@@ -1,12 +1,14 @@
 //! x86-64: decoding through iced-x86, the two branch sizes, multi-byte NOPs and the probe.
 
+mod cases;
 pub(super) mod common;
+mod glance;
 
 use super::{
-    Branching, CounterAt, CounterField, Customs, Decoding, Field, Flow, Form, Inst, Operand,
-    Probing, Role, Target, Test,
+    Branching, CounterAt, CounterField, Customs, Decoding, Dispatching, Field, Flow, Form,
+    Glancing, Guarded, Inst, JccErratum, Operand, Probing, Role, Target, Test,
 };
-use crate::Boundary;
+use crate::boundary::Boundary;
 use iced_x86::{
     ConditionCode, DecoderOptions, FlowControl, Instruction, Mnemonic, OpKind, Register,
 };
@@ -15,14 +17,19 @@ pub(super) static TARGET: Target = Target {
     name: "x86_64",
     instruction_boundary: Boundary::NONE,
     decoding: Decoding::X86,
-    is_dispatch,
+    dispatching: Some(Dispatching {
+        read: cases::read_dispatch,
+        write_test: cases::write_test,
+        recognise_test: cases::recognise_test,
+    }),
+    glancing: Some(Glancing { instruction: glance::instruction, branch: glance::branch }),
     branching: Branching { read, forms, write, sense_bit: |_| 1, compare },
     trap_len: 2,
     breakpoint: &[0xcc],
     linkers_trap: &[0xcc],
     longest_nop: LONGEST_NOP as u32,
     write_nops,
-    fuses: Some(fuses),
+    jcc_erratum: Some(JccErratum { kind: guarded_kind, fuses }),
     probing: Some(Probing {
         write: write_probe,
         fields: &[(4, CounterField::Relative32), (15, CounterField::Relative32)],
@@ -36,7 +43,7 @@ pub(super) static TARGET: Target = Target {
         most_machine_log2: Boundary::MAX.log2(),
         llvm: Some([16, 1, 16]),
         ryujit_settles: Some(true),
-        is_cranelifts: true,
+        stock: [1, 1, 1],
     },
 };
 
@@ -76,11 +83,29 @@ fn read(inst: &[u8]) -> Option<Test> {
     }
 }
 
+const JMP: [Form; 2] = [Form::new(2, 2, 8), Form::new(5, 5, 32)];
+const JCC: [Form; 2] = [Form::new(2, 2, 8), Form::new(6, 6, 32)];
+/// What a jump and a conditional branch grow by in their long forms. No other target has two sizes
+/// of jump.
+pub(crate) const LONG_BRANCH_GROWTH: [u32; 2] =
+    [(JMP[1].len - JMP[0].len) as u32, (JCC[1].len - JCC[0].len) as u32];
+
 fn forms(test: Test) -> &'static [Form] {
-    const SHORT: Form = Form::new(2, 2, 8);
-    match test {
-        Test::ALWAYS => const { &[SHORT, Form::new(5, 5, 32)] },
-        _ => const { &[SHORT, Form::new(6, 6, 32)] },
+    if test == Test::ALWAYS { &JMP } else { &JCC }
+}
+
+fn guarded_kind(inst: Inst, bytes: &[u8]) -> Option<Guarded> {
+    match inst.flow {
+        Flow::Branch => Some(Guarded::Jcc),
+        Flow::Jump => Some(Guarded::Jmp),
+        Flow::Call => match bytes.iter().find(|byte| matches!(byte, 0xe8 | 0xff | 0x0f)) {
+            Some(0xe8) => Some(Guarded::Call),
+            Some(0xff) => Some(Guarded::Indirect),
+            _ => None,
+        },
+        Flow::Return => Some(Guarded::Ret),
+        Flow::IndirectJump => Some(Guarded::Indirect),
+        Flow::Next | Flow::Trap => None,
     }
 }
 
@@ -110,21 +135,6 @@ fn compare(old: &[u8], new: &[u8]) -> Option<bool> {
     };
     let (old, new) = (code(old)?, code(new)?);
     (old / 2 == new / 2).then_some(old == new)
-}
-
-/// `lea t, [rip + table]; movsxd u, [t + i * 4]; add t, u; jmp t`.
-fn is_dispatch(sequence: &[u8]) -> bool {
-    let mut decoder = iced_x86::Decoder::new(64, sequence, DecoderOptions::NONE);
-    let [lea, load, add, jump] = [(); 4].map(|()| decoder.decode());
-    let (table, entry) = (lea.op0_register(), load.op0_register());
-    [&lea, &load, &add, &jump].map(Instruction::mnemonic)
-        == [Mnemonic::Lea, Mnemonic::Movsxd, Mnemonic::Add, Mnemonic::Jmp]
-        && lea.is_ip_rel_memory_operand()
-        && [lea.memory_displacement64(), jump.next_ip()] == [sequence.len() as u64; 2]
-        && (load.memory_base(), load.memory_index_scale(), load.memory_displacement64())
-            == (table, 4, 0)
-        && [add.op0_register(), add.op1_register(), jump.op0_register()] == [table, entry, table]
-        && table != entry
 }
 
 /// `push rax; mov rax, [counter]; lea rax, [rax + 1]; mov [counter], rax; pop rax`, which leaves

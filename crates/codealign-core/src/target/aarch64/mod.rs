@@ -1,11 +1,14 @@
 //! aarch64: the encodings that branch or name a place, the long conditional branch, and the probe.
 
+mod cases;
+mod glance;
+
 use super::inst::word;
 use super::{
-    Branching, CounterAt, CounterField, Customs, Decoding, Field, Flow, Form, Inst, Probing, Role,
-    Target, Test, signed_bits, word_at,
+    Branching, CounterAt, CounterField, Customs, Decoding, Dispatching, Field, Flow, Form,
+    Glancing, Inst, Probing, Role, Target, Test, signed_bits, word_at,
 };
-use crate::Boundary;
+use crate::boundary::Boundary;
 
 const NOP: u32 = 0xd503_201f;
 const BRK: u32 = 0xd420_0000;
@@ -17,14 +20,19 @@ pub(super) static TARGET: Target = Target {
     name: "aarch64",
     instruction_boundary: Boundary::covering(4),
     decoding: Decoding::Words { decode, is_plain },
-    is_dispatch,
+    dispatching: Some(Dispatching {
+        read: cases::read_dispatch,
+        write_test: cases::write_test,
+        recognise_test: cases::recognise_test,
+    }),
+    glancing: Some(Glancing { instruction: glance::instruction, branch: glance::branch }),
     branching: Branching { read, forms, write, sense_bit, compare },
     trap_len: 4,
     breakpoint: &BRK.to_le_bytes(),
     linkers_trap: &[0xd4; 4],
     longest_nop: 4,
     write_nops: |out, _, len| super::repeat(out, &NOP.to_le_bytes(), len),
-    fuses: None,
+    jcc_erratum: None,
     probing: Some(Probing {
         write: write_probe,
         fields: &[(4, CounterField::Page), (8, CounterField::InPage)],
@@ -38,7 +46,7 @@ pub(super) static TARGET: Target = Target {
         most_machine_log2: Boundary::MAX.log2(),
         llvm: Some([4, 1, 1]),
         ryujit_settles: Some(false),
-        is_cranelifts: true,
+        stock: [1, 1, 1],
     },
 };
 
@@ -88,18 +96,6 @@ fn decode(word: u32) -> Inst {
     } else {
         plain(Flow::Next)
     }
-}
-
-/// `adr t, +16; ldrsw u, [t, i, uxtw 2]; add t, t, u; br t`.
-fn is_dispatch(sequence: &[u8]) -> bool {
-    let &[adr, load, add, jump] = sequence.as_chunks::<4>().0 else { return false };
-    let [adr, load, add, jump] = [adr, load, add, jump].map(u32::from_le_bytes);
-    let (table, entry) = (adr & 31, load & 31);
-    adr == 0x1000_0080 | table
-        && load & 0xffe0_ffe0 == 0xb8a0_5800 | table << 5
-        && add == 0x8b00_0000 | entry << 16 | table << 5 | table
-        && jump == 0xd61f_0000 | table << 5
-        && table != entry
 }
 
 /// A test is the branch with no distance. The conditions `al` and `nv` both mean "always", so

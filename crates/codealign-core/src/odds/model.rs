@@ -1,0 +1,143 @@
+//! The learnt model: a list of rules, each of which adds points to a way that it fits.
+//!
+//! The difference between the points of a branch's two ways is the log of their odds, in hundredths.
+//! So turning a branch round never changes the answer.
+
+use super::features::{FEATURES, Facts};
+use std::fmt;
+use std::sync::LazyLock;
+
+/// The most rules in a model.
+pub const MOST_RULES: usize = 256;
+/// No branch is taken to be surer than this.
+const SUREST: f32 = 0.97;
+
+/// One line of a model's table.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Rule {
+    /// What it adds.
+    pub points: i16,
+    /// The index of a feature, and a bit for each value that it may have. All must hold.
+    pub conditions: Vec<(usize, u16)>,
+}
+
+/// A bit for each rule.
+type RuleSet = [u64; MOST_RULES / 64];
+
+/// Rules, arranged so that all are tried at once.
+#[derive(Debug)]
+pub struct Model {
+    /// For each value of each feature, the rules that allow it.
+    allowing: [[RuleSet; 16]; FEATURES.len()],
+    points: [i16; MOST_RULES],
+}
+
+/// The model that `codealign-train` wrote.
+pub static BUILT_IN: LazyLock<Model> = LazyLock::new(|| {
+    let lines = include_str!("model.txt").lines().filter(|line| !line.starts_with('#'));
+    let rules = lines.map(Rule::parse).collect::<Option<Vec<_>>>();
+    Model::new(&rules.expect("the table names only features and values that exist"))
+});
+
+impl Model {
+    /// Panics on more than [`MOST_RULES`].
+    pub fn new(rules: &[Rule]) -> Self {
+        let mut all = RuleSet::default();
+        (0..rules.len()).for_each(|index| all[index / 64] |= 1 << (index % 64));
+        let mut model = Self { allowing: [[all; 16]; FEATURES.len()], points: [0; MOST_RULES] };
+        for (index, rule) in rules.iter().enumerate() {
+            model.points[index] = rule.points;
+            for &(feature, allowed) in &rule.conditions {
+                for value in (0..16).filter(|value| allowed >> value & 1 == 0) {
+                    model.allowing[feature][value][index / 64] &= !(1 << (index % 64));
+                }
+            }
+        }
+        model
+    }
+
+    /// The probability of the first of a branch's two ways.
+    pub fn probability(&self, [first, second]: &[Facts; 2]) -> f32 {
+        let lead = (self.points_of(first) - self.points_of(second)) as f32;
+        (1.0 / (1.0 + (-lead / 100.0).exp())).clamp(1.0 - SUREST, SUREST)
+    }
+
+    fn points_of(&self, facts: &Facts) -> i32 {
+        let sets =
+            self.allowing.iter().zip(facts).map(|(sets, &value)| &sets[usize::from(value & 15)]);
+        let fitting = sets.fold([u64::MAX; MOST_RULES / 64], |all, set| {
+            std::array::from_fn(|word| all[word] & set[word])
+        });
+        let mut sum = 0;
+        for (points, mut word) in self.points.as_chunks::<64>().0.iter().zip(fitting) {
+            while word != 0 {
+                sum += i32::from(points[word.trailing_zeros() as usize]);
+                word &= word - 1;
+            }
+        }
+        sum
+    }
+}
+
+impl Rule {
+    /// Reads what `Display` writes.
+    pub fn parse(line: &str) -> Option<Self> {
+        let mut words = line.split_whitespace();
+        let points = words.next()?.parse().ok()?;
+        let condition = |word: &str| {
+            let (name, values) = word.split_once(['=', '<', '>'])?;
+            let (name, is_negated) =
+                name.strip_suffix('!').map_or((name, false), |name| (name, true));
+            let feature = FEATURES.iter().position(|feature| feature.name == name)?;
+            let bit =
+                |value| Some(1u16 << FEATURES[feature].values.iter().position(|&it| it == value)?);
+            let allowed = match word.as_bytes()[word.len() - values.len() - 1] {
+                b'<' => bit(values)? - 1,
+                b'>' => !(bit(values.strip_prefix('=')?)? - 1),
+                _ => values.split(',').map(bit).sum::<Option<u16>>()?,
+            };
+            Some((feature, if is_negated { !allowed } else { allowed } & all_values(feature)))
+        };
+        Some(Self { points, conditions: words.map(condition).collect::<Option<_>>()? })
+    }
+}
+
+/// A bit for each value of a feature.
+pub fn all_values(feature: usize) -> u16 {
+    (1 << FEATURES[feature].values.len()) - 1
+}
+
+impl fmt::Display for Rule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:+4} ", self.points)?;
+        self.conditions.iter().try_for_each(|&(index, allowed)| {
+            let (feature, others) = (FEATURES[index], !allowed & all_values(index));
+            let list = |bits: u16| {
+                let named = (0..).zip(feature.values).filter(|(bit, _)| bits >> bit & 1 == 1);
+                named.map(|(_, &name)| name).collect::<Vec<_>>().join(",")
+            };
+            let (name, is_low_run) =
+                (feature.name, |bits: u16| feature.is_ordered && (bits + 1).is_power_of_two());
+            match () {
+                () if is_low_run(allowed) => {
+                    write!(f, " {name}<{}", feature.values[allowed.count_ones() as usize])
+                }
+                () if is_low_run(others) => {
+                    write!(f, " {name}>={}", feature.values[others.count_ones() as usize])
+                }
+                () if others.count_ones() < allowed.count_ones() => {
+                    write!(f, " {name}!={}", list(others))
+                }
+                () => write!(f, " {name}={}", list(allowed)),
+            }
+        })
+    }
+}
+
+#[test]
+fn the_table_is_written_as_it_is_read() {
+    let lines: Vec<_> =
+        include_str!("model.txt").lines().filter(|line| !line.starts_with('#')).collect();
+    assert!((100..=MOST_RULES).contains(&lines.len()));
+    lines.iter().for_each(|&line| assert_eq!(Rule::parse(line).unwrap().to_string(), line));
+}

@@ -1,0 +1,66 @@
+//! What the phases leave, which aligning and surveying share.
+
+use crate::cfg::Cfg;
+use crate::loops::Loops;
+use crate::order::Order;
+use crate::plan::{Plan, Subject};
+use crate::policy::{Guards, Rules};
+use crate::relax::Layout;
+use crate::sequence::{Counting, LoopSpans, Parts, Sequence};
+use crate::weigh::{Trust, Weights};
+
+#[derive(Debug, Default)]
+pub(crate) struct Phases {
+    pub loops: Loops,
+    has_loops: bool,
+    pub weights: Weights,
+    pub order: Order,
+    pub sequence: Sequence,
+    pub spans: LoopSpans,
+    plan: Plan,
+    pub layout: Layout,
+}
+
+impl Phases {
+    /// Starts on another function.
+    pub fn reset(&mut self) {
+        self.loops.clear();
+        (self.has_loops, self.weights.trust, self.weights.is_dormant) = (false, Trust::None, false);
+    }
+
+    pub fn find_loops(&mut self, cfg: &Cfg) {
+        self.loops.find(cfg.blocks.len(), &cfg.edges);
+        self.has_loops = true;
+        tracing::debug!(loops = self.loops.all.len(), "found");
+    }
+
+    /// Finds the loops for a report, if no phase needed them.
+    pub fn find_loops_late(&mut self) {
+        if !std::mem::replace(&mut self.has_loops, true) {
+            self.loops.find(self.sequence.block_count, &self.sequence.edges);
+            self.spans.find(&self.sequence, &self.loops);
+        }
+    }
+
+    /// Puts the blocks in their order, and finds where the loops then lie.
+    pub fn sequence(&mut self, cfg: &Cfg, guards: Guards, counting: Option<Counting>) {
+        self.sequence.make(Parts {
+            cfg,
+            order: &self.order,
+            weights: &self.weights,
+            guards,
+            counting,
+        });
+        self.spans.find(&self.sequence, &self.loops);
+    }
+
+    /// What the later phases read, and the two that they write.
+    pub fn split<'a>(
+        &'a mut self,
+        cfg: &'a Cfg,
+        rules: &'a Rules,
+    ) -> (Subject<'a>, &'a Loops, &'a mut Plan, &'a mut Layout) {
+        let Self { loops, weights, sequence, spans, plan, layout, .. } = self;
+        (Subject { cfg, sequence, spans, weights, rules }, loops, plan, layout)
+    }
+}
