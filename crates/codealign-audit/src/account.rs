@@ -1,10 +1,10 @@
 //! The audit itself: every byte of text is code, data, padding or unknown.
 
 use crate::relayout::Workshop;
-use crate::{Section, Subject, demangle, realign};
+use crate::{Producer, Section, Subject, demangle, realign};
 use anyhow::Result;
 use codealign_core::front_end::DataKind;
-use codealign_core::{Cause, Detail, FunctionReport, Policy, Report, Rules, Totals};
+use codealign_core::{Arch, Cause, Detail, FunctionReport, Policy, Report, Rules, Totals};
 use foldhash::{HashMap, HashMapExt};
 use rayon::prelude::*;
 use serde::Serialize;
@@ -27,6 +27,9 @@ pub struct Account {
     pub padding_by_cause: ByCause,
     /// The same, for the padding that control can fall into.
     pub executed_padding_by_cause: ByCause,
+    /// Its samples, under `--perf`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub samples: Option<u64>,
 }
 
 /// Bytes for each of [`Cause::ALL`].
@@ -85,6 +88,7 @@ impl Account {
 
     fn add(&mut self, other: &Self) {
         self.totals = self.totals + other.totals;
+        self.samples = self.samples.into_iter().chain(other.samples).reduce(|a, b| a + b);
         self.code_bytes += other.code_bytes;
         self.data_bytes += other.data_bytes;
         self.unknown_bytes += other.unknown_bytes;
@@ -104,6 +108,8 @@ pub enum Grouping {
     Section,
     /// Functions, by name.
     Function,
+    /// Rust crates, Go packages and outermost C++ namespaces.
+    Package,
     /// The causes of padding. These rows hold nothing but padding.
     Cause,
 }
@@ -116,19 +122,6 @@ pub struct Row {
     /// Its bytes.
     #[serde(flatten)]
     pub account: Account,
-}
-
-/// A loop that touches more cache lines than its size needs.
-#[derive(Clone, Debug, Serialize)]
-pub struct Crossing {
-    /// Its function, demangled.
-    pub function: String,
-    /// Its address, or its offset in its section.
-    pub address: u64,
-    /// Its size.
-    pub bytes: u32,
-    /// The number of loops around it, itself included.
-    pub depth: u32,
 }
 
 /// A function that is smaller than the padding that it causes.
@@ -163,6 +156,9 @@ pub struct WhatIf {
     /// The flags among them that cannot be met, or that match no function.
     #[serde(skip)]
     pub warnings: Vec<String>,
+    /// Where the code's own compiler would decide otherwise, if it was not compiled here.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub caveat: Option<String>,
     /// Its sizes and crossings.
     #[serde(flatten)]
     pub totals: Totals,
@@ -174,6 +170,8 @@ pub struct Audit<'a> {
     /// Each section, with its functions that pass the filter.
     pub sections: Vec<(Section<'a>, Vec<FunctionReport>)>,
     is_filtered: bool,
+    /// The size of the recording that it was weighed by.
+    pub(crate) recorded_samples: Option<u64>,
 }
 
 impl<'a> Audit<'a> {
@@ -207,6 +205,7 @@ impl<'a> Audit<'a> {
             subjects,
             sections: sections.into_par_iter().map(survey).collect(),
             is_filtered: filter.is_some(),
+            recorded_samples: None,
         })
     }
 
@@ -225,10 +224,24 @@ impl<'a> Audit<'a> {
             .map(|(section, _)| section)
             .filter(|section| section.tail() > 0 && !self.is_filtered);
         let tails = tails.map(|section| {
-            (section, "[end of section]", Account::of_padding(Cause::Function, section.tail(), 0))
+            let samples = section.samples.as_ref().map(|_| 0);
+            (
+                section,
+                "[end of section]",
+                Account { samples, ..Account::of_padding(Cause::Function, section.tail(), 0) },
+            )
         });
         self.functions()
-            .map(|(section, function)| (section, function.name.as_str(), Account::of(function)))
+            .map(|(section, function)| {
+                (
+                    section,
+                    function.name.as_str(),
+                    Account {
+                        samples: section.samples_in(function, 0..function.size),
+                        ..Account::of(function)
+                    },
+                )
+            })
             .chain(tails)
     }
 
@@ -239,18 +252,43 @@ impl<'a> Audit<'a> {
         total
     }
 
-    /// The `top` groups with the most padding, and then one row for all the others.
+    /// The samples in the executed padding that has `cause`.
+    fn samples_of(&self, cause: Cause) -> Option<u64> {
+        let pads = self
+            .functions()
+            .flat_map(|(section, it)| it.pads.iter().map(move |pad| (section, it, pad)));
+        let samples = pads.filter(|it| it.2.cause == cause).filter_map(|(section, it, pad)| {
+            section.samples_in(it, pad.offset..pad.offset + pad.len)
+        });
+        self.recorded_samples.map(|_| samples.sum())
+    }
+
+    /// The compiler of most of the text, and its instruction set.
+    pub fn producer(&self) -> (Producer, Arch) {
+        let mut sizes = HashMap::<_, u64>::new();
+        self.sections
+            .iter()
+            .for_each(|(it, _)| *sizes.entry(it.producer).or_default() += it.size());
+        let most = self.sections.iter().map(|(it, _)| it).max_by_key(|it| sizes[&it.producer]);
+        most.map_or((Producer::Unknown, Arch::default()), |it| (it.producer, it.arch))
+    }
+
+    /// The `top` groups with the most samples or else padding, and then one row for all the others.
     pub fn rows(&self, grouping: Grouping, top: usize) -> Vec<Row> {
         // Only the rows of causes are cut from the total.
         let total = if grouping == Grouping::Cause { self.total() } else { Account::default() };
         let causes = Cause::ALL.map(|cause| cause.to_string());
+        let names =
+            self.entries().map(|(_, name, _)| name).take_while(|_| grouping == Grouping::Package);
+        let packages: Vec<_> = Vec::from_iter(names).into_par_iter().map(crate::package).collect();
         let entries = || -> Box<dyn Iterator<Item = (&str, Account)>> {
             let of_cause = |cause| {
-                Account::of_padding(
-                    cause,
-                    total.padding_by_cause.0[cause as usize],
-                    total.executed_padding_by_cause.0[cause as usize],
-                )
+                let [bytes, executed] = [total.padding_by_cause, total.executed_padding_by_cause]
+                    .map(|it| it.0[cause as usize]);
+                Account {
+                    samples: self.samples_of(cause),
+                    ..Account::of_padding(cause, bytes, executed)
+                }
             };
             match grouping {
                 Grouping::Cause => {
@@ -262,14 +300,17 @@ impl<'a> Audit<'a> {
                 Grouping::Section => {
                     Box::new(self.entries().map(|(section, _, it)| (&*section.name, it)))
                 }
+                Grouping::Package => {
+                    Box::new(packages.iter().map(String::as_str).zip(self.entries().map(|it| it.2)))
+                }
                 Grouping::Function => Box::new(self.entries().map(|(_, name, it)| (name, it))),
             }
         };
         // An account is large and there may be a million groups, so they are first ranked by size alone.
-        let mut sizes: HashMap<&str, (u64, u64)> = HashMap::new();
-        for (name, Account { totals, .. }) in entries() {
-            let (padding, text) = sizes.entry(name).or_default();
-            (*padding, *text) = (*padding + totals.padding_bytes, *text + totals.text_bytes);
+        let mut sizes: HashMap<&str, [u64; 3]> = HashMap::new();
+        for (name, Account { totals, samples, .. }) in entries() {
+            let own = [samples.unwrap_or(0), totals.padding_bytes, totals.text_bytes];
+            sizes.entry(name).or_default().iter_mut().zip(own).for_each(|(sum, more)| *sum += more);
         }
         let mut ranked: Vec<_> =
             sizes.into_iter().map(|(name, sizes)| (Reverse(sizes), name)).collect();
@@ -290,25 +331,6 @@ impl<'a> Audit<'a> {
             rows[places.get(name).map_or(top, |&place| place)].account.add(&it)
         });
         rows
-    }
-
-    /// The `top` needless crossings: the deepest first, and of those the smallest, since
-    /// they are the likeliest to be hot and lose the most.
-    pub fn crossings(&self, top: usize) -> Vec<Crossing> {
-        let loops = self
-            .functions()
-            .flat_map(|(_, function)| function.loops.iter().map(move |found| (function, found)));
-        let mut crossings: Vec<_> =
-            loops.filter(|(function, found)| found.crosses_needlessly(function.address)).collect();
-        crossings.sort_by_key(|(_, found)| (Reverse(found.depth), found.size));
-        let describe =
-            |(function, found): (&FunctionReport, &codealign_core::LoopReport)| Crossing {
-                function: demangle(&function.name),
-                address: function.address + u64::from(found.offset),
-                bytes: found.size,
-                depth: found.depth,
-            };
-        crossings.into_iter().take(top).map(describe).collect()
     }
 
     /// The number of functions that their gap outweighs, and the `top` by how far it does.
@@ -378,7 +400,7 @@ impl<'a> Audit<'a> {
         };
         let predicted =
             objects.par_iter().map_init(Workshop::default, relayout).collect::<Result<Vec<_>>>()?;
-        let mut warnings = Vec::new();
+        let (mut warnings, mut caveat) = (Vec::new(), None);
         if let Some(first) = objects.iter().flatten().max_by_key(|it| it.is_wasmtimes) {
             let rules = rules_for(first)?;
             let mut report = Report::new(&rules);
@@ -387,10 +409,12 @@ impl<'a> Audit<'a> {
             }
             report.judge(&rules)?;
             warnings.extend(report.warnings());
+            caveat = self.producer().0.caveat(&rules);
         }
         Ok(WhatIf {
             flags: flags.to_owned(),
             warnings,
+            caveat,
             totals: predicted.into_iter().fold(totals, |sum, object| sum + object),
         })
     }

@@ -101,6 +101,15 @@ pub fn by_cause(accounts: [&Account; 2]) -> Vec<Change> {
 /// The functions that changed in size or padding. Those of one name are summed, and so are those
 /// with none.
 pub fn by_function(audits: [&Audit; 2]) -> Vec<Change> {
+    by_name(audits, names::readable)
+}
+
+/// The same for whole packages.
+pub fn by_package(audits: [&Audit; 2]) -> Vec<Change> {
+    by_name(audits, |symbol| crate::package(symbol).into())
+}
+
+fn by_name(audits: [&Audit; 2], name_of: fn(&str) -> Cow<str>) -> Vec<Change> {
     let mut by_symbol: HashMap<&str, [[u64; 2]; 2]> = HashMap::new();
     for (side, audit) in audits.into_iter().enumerate() {
         for (_, function) in audit.functions() {
@@ -113,7 +122,7 @@ pub fn by_function(audits: [&Audit; 2]) -> Vec<Change> {
     let changed = by_symbol
         .into_par_iter()
         .filter(|(_, [sizes, pads])| sizes[0] != sizes[1] || pads[0] != pads[1]);
-    let changed: Vec<_> = changed.map(|(symbol, sums)| (names::readable(symbol), sums)).collect();
+    let changed: Vec<_> = changed.map(|(symbol, sums)| (name_of(symbol), sums)).collect();
     let mut by_name: HashMap<Cow<str>, [[u64; 2]; 2]> = HashMap::with_capacity(changed.len());
     for (name, sums) in changed {
         let totals = by_name.entry(name).or_default().as_flattened_mut();

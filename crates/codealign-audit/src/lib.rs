@@ -4,6 +4,8 @@
 mod account;
 pub mod chain;
 mod companions;
+mod conventions;
+mod crossings;
 pub mod diff;
 mod eh_frame;
 mod extents;
@@ -12,19 +14,29 @@ pub mod growth;
 mod habits;
 mod hazards;
 mod heat;
+mod kinds;
 mod lift;
 pub mod listing;
+mod packages;
+pub mod perf;
 mod prefixes;
+mod producer;
 pub mod realign;
 mod relayout;
+mod samples;
 mod section;
 mod subject;
 mod units;
 
-pub use account::{Account, Audit, ByCause, Crossing, Grouping, Row, TinyFunction, Unread, WhatIf};
+pub use account::{Account, Audit, ByCause, Grouping, Row, TinyFunction, Unread, WhatIf};
+pub use crossings::{Crossing, changed_crossings};
 pub use heat::{Heat, HotFunction, HotSpot};
+pub use kinds::is_binary;
+pub use packages::package;
+pub use producer::Producer;
+pub use samples::{Sampled, SampledPlace};
 pub use section::Section;
-pub use subject::{Compiler, Subject, is_binary};
+pub use subject::{Compiler, Subject};
 
 /// The name of the function that has `symbol`.
 pub fn demangle(symbol: &str) -> String {

@@ -4,10 +4,11 @@ use crate::extents::{self, Extent, Search, Stretch, is_executable, within};
 use crate::fillers::Sites;
 use crate::habits::{Endings, Habits};
 use crate::hazards::{self, Hazards};
+use crate::kinds::arch_of;
 use crate::lift::{Lifter, Place};
 use crate::listing::Text;
 use crate::prefixes;
-use crate::subject::arch_of;
+use crate::producer::Producer;
 use anyhow::{Context, Result, ensure};
 use codealign_core::front_end::Surveyor;
 use codealign_core::{
@@ -45,6 +46,10 @@ pub struct Section<'a> {
     pub(crate) stretches: Vec<Stretch<'a>>,
     /// For an Alpha object, what stands in the way of moving its code.
     pub(crate) hazards: Option<Hazards>,
+    /// Under `--perf`, the samples at each address of its file.
+    pub(crate) samples: Option<std::collections::BTreeMap<u64, u64>>,
+    /// The compiler that made its file.
+    pub producer: Producer,
     /// The pass's own account, if the code was compiled here.
     report: Option<&'a Report>,
 }
@@ -65,6 +70,11 @@ impl<'a> Section<'a> {
             "it has no section headers, so its code cannot be told from its data: audit it before `sstrip` or `--strip-sections`"
         );
         let is_cwasm = extents::is_cwasm(file);
+        let producer = if report.is_some() || Habits::of(file).is_bare {
+            Producer::Cranelift
+        } else {
+            Producer::of(file)
+        };
         let mut candidates = extents::candidates(file, debug_file);
         let (mut sections, mut endings) = (Vec::new(), Endings::default());
         let (sites, habits) = (Sites::of(file), Habits::of(file));
@@ -121,11 +131,13 @@ impl<'a> Section<'a> {
                     .max(arch.instruction_boundary()),
                 relocations,
                 stretches: if is_stubs {
-                    one_piece(bytes)
+                    one_stretch(bytes)
                 } else {
                     extents::divide(arch, bytes, extents)
                 },
                 hazards: None,
+                samples: None,
+                producer,
                 report,
             });
         }
@@ -163,8 +175,10 @@ impl<'a> Section<'a> {
                 bytes,
                 alignment: Boundary::NONE,
                 relocations: Vec::new(),
-                stretches: one_piece(bytes),
+                stretches: one_stretch(bytes),
                 hazards: None,
+                samples: None,
+                producer: Producer::Unknown,
                 report: None,
             })
         };
@@ -316,7 +330,7 @@ fn holds_stubs(name: &str) -> bool {
             .contains(&name)
 }
 
-fn one_piece(bytes: &[u8]) -> Vec<Stretch<'static>> {
+fn one_stretch(bytes: &[u8]) -> Vec<Stretch<'static>> {
     vec![Stretch { extent: Extent::unnamed(0..bytes.len()), is_function: false, gap: 0 }]
 }
 

@@ -1,12 +1,12 @@
 //! A file to audit: a binary as it is, or an input compiled for the purpose.
 
+use crate::kinds::{arch_of, is_archive, is_binary, is_bitcode, is_slim_lto, open_archive};
 use crate::{Section, companions};
-use anyhow::{Context, Result, bail, ensure};
-use codealign_core::{Arch, Detail, Policy, Report};
+use anyhow::{Context, Result, bail};
+use codealign_core::{Detail, Policy, Report};
 use memmap2::Mmap;
-use object::read::archive::ArchiveFile;
 use object::read::macho::{FatArch, MachOFatFile};
-use object::{Architecture, FileKind, Object, ObjectKind, ObjectSection};
+use object::{Architecture, FileKind, Object, ObjectSection};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -35,49 +35,6 @@ pub(crate) struct Member<'a> {
     pub name: String,
     /// `None` for an object for LTO, which gets its code only when it is linked.
     pub file: Option<object::File<'a>>,
-}
-
-pub(crate) fn is_bitcode(bytes: &[u8]) -> bool {
-    bytes.starts_with(b"BC\xc0\xde")
-}
-
-pub(crate) fn is_archive(bytes: &[u8]) -> bool {
-    bytes.starts_with(b"!<")
-}
-
-pub(crate) fn open_archive(bytes: &[u8]) -> Result<ArchiveFile<'_>> {
-    let archive = ArchiveFile::parse(bytes)?;
-
-    // Only the index shows that an archive was cut off between two members.
-    for symbol in archive.symbols()?.into_iter().flatten() {
-        ensure!(
-            symbol?.offset().0 < bytes.len() as u64,
-            "cut short: its index names a member that is missing"
-        );
-    }
-    Ok(archive)
-}
-
-/// Whether GCC left only its own IR in this object, for `-flto`.
-pub(crate) fn is_slim_lto(file: &object::File) -> bool {
-    file.kind() == ObjectKind::Relocatable && file.symbol_by_name("__gnu_lto_slim").is_some()
-}
-
-/// Whether `bytes` start as an object, an archive or a linked file does.
-pub fn is_binary(bytes: &[u8]) -> bool {
-    FileKind::parse(bytes).is_ok()
-        || is_bitcode(bytes)
-        || bytes.starts_with(b"\x7fELF")
-        || is_archive(bytes)
-}
-
-pub(crate) fn arch_of(file: &object::File) -> Option<Arch> {
-    match file.architecture() {
-        Architecture::X86_64 => Some(Arch::X86_64),
-        Architecture::Aarch64 if file.is_little_endian() => Some(Arch::Aarch64),
-        Architecture::Alpha => Some(Arch::Alpha),
-        _ => None,
-    }
 }
 
 impl Subject {

@@ -5,7 +5,7 @@ use crate::job::{Measurement, Method, Placement, Variant};
 use crate::schedule::{FEWEST_UNITS, Schedule};
 use crate::statistics::median_log_ratio;
 use crate::{KernelSamples, Lab, Samples, Setup, Timing, Unit};
-use anyhow::{Context, Result};
+use anyhow::{Result, bail};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use std::time::{Duration, Instant};
@@ -27,13 +27,16 @@ pub struct Experiment {
     pub seed: u64,
     /// A slowdown to add to the last policy, such as 0.02, to calibrate the method.
     pub handicap: f64,
+    /// Whether to time the code only where it was built, and in no other placement.
+    pub is_as_built: bool,
 }
 
 impl Experiment {
     /// Samples every kernel of `lab`. For a target that is not the host, only sizes are taken.
     pub fn run(&self, lab: &mut Lab, progress: Progress) -> Result<Samples> {
-        let began = Instant::now();
+        let (began, built) = (Instant::now(), lab.build_time);
         let mut samples = self.take_sizes(lab)?;
+        let began = began + (lab.build_time - built);
         if !lab.target.is_host() {
             return Ok(samples);
         }
@@ -53,7 +56,9 @@ impl Experiment {
             samples.kernels[kernel].units.push(unit);
             progress(done as f64 / queue.len() as f64 * (1.0 - EXTREMES_SHARE));
         }
-        for (kernel, sampled) in samples.kernels.iter_mut().enumerate() {
+        for (kernel, sampled) in
+            samples.kernels.iter_mut().enumerate().filter(|_| !self.is_as_built)
+        {
             sampled.extremes = self.time_extremes(
                 lab,
                 kernel,
@@ -67,10 +72,15 @@ impl Experiment {
     }
 
     fn take_sizes(&self, lab: &mut Lab) -> Result<Samples> {
-        lab.parse(&self.policies)?;
         let (setup, all) = (Setup::here(&lab.target, self), lab.kernels);
         let describe = |(index, kernel): (usize, &crate::Kernel)| {
             let sizes = lab.sizes(index, &self.policies)?;
+            if let Some(build) = lab
+                .builds(index, &self.policies)
+                .find(|it| !it.mobility.is_enough() && !self.is_as_built)
+            {
+                bail!("{}: {}", kernel.title(), build.mobility);
+            }
             Ok(KernelSamples {
                 name: kernel.name.clone(),
                 checksum: kernel.checksum(&lab.target),
@@ -112,6 +122,7 @@ impl Experiment {
     fn sample(&self, lab: &mut Lab, kernel: usize, schedule: &Schedule, seed: u64) -> Result<Unit> {
         let last = self.policies.len() - 1;
         let arms = |placement| {
+            let placement = if self.is_as_built { Placement::AS_BUILT } else { placement };
             let mut arms: Vec<_> =
                 (0..=last).chain([0]).map(|policy| Variant::new(policy, placement)).collect();
             arms[last].handicap_millionths = (self.handicap * 1e6) as u32;
@@ -124,10 +135,8 @@ impl Experiment {
             schedule.method,
             seed,
         )?;
-        for (arm, policy) in groups.iter().flat_map(|arms| arms.iter().zip(&self.policies)) {
-            schedule
-                .check(arm, policy)
-                .with_context(|| lab.kernels[kernel].input.path.display().to_string())?;
+        for (arm, policy) in groups.iter().flat_map(|arms| arms.iter().zip(0..=last)) {
+            schedule.check(arm, &lab.kernels[kernel], policy, &self.policies)?;
         }
         let timings = |arms: Vec<Measurement>| {
             let baseline = arms[0].layout;
@@ -176,8 +185,10 @@ impl Experiment {
             Method { rounds, ..schedule.method },
             self.seed,
         )?;
-        for (pair, policy) in groups.iter().zip(&self.policies) {
-            pair.iter().try_for_each(|arm| schedule.check(arm, policy))?;
+        for (policy, pair) in groups.iter().enumerate() {
+            pair.iter().try_for_each(|arm| {
+                schedule.check(arm, &lab.kernels[kernel], policy, &self.policies)
+            })?;
         }
         Ok(groups
             .iter()

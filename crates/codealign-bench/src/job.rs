@@ -18,6 +18,8 @@ pub(crate) enum Placement {
 }
 
 impl Placement {
+    pub const AS_BUILT: Self = Self::Offset(0);
+
     /// The dead bytes before the first function in a JIT.
     pub fn lead(self) -> usize {
         match self {
@@ -52,6 +54,13 @@ impl Variant {
     pub fn new(policy: usize, placement: Placement) -> Self {
         Self { policy, placement, handicap_millionths: 0 }
     }
+
+    /// The position of the first in `group` that has the same code.
+    pub fn first_like(&self, group: &[Self]) -> usize {
+        let is_like =
+            |other: &Self| (other.policy, other.placement) == (self.policy, self.placement);
+        group.iter().position(is_like).expect("it is like itself")
+    }
 }
 
 /// How each variant is timed.
@@ -67,21 +76,20 @@ pub(crate) struct Method {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Program {
-    Clif {
-        text: String,
-        entry: Option<String>,
-    },
+    /// A text for each policy.
+    Clif { texts: Vec<String>, entry: Option<String> },
     /// A `.cwasm` for each variant of each group.
-    Wasm {
-        modules: Vec<Vec<serde_bytes::ByteBuf>>,
-        sandbox: Sandbox,
-    },
+    Wasm { modules: Vec<Vec<serde_bytes::ByteBuf>>, sandbox: Sandbox },
+    /// A file for each variant of each group, and the word that it is started by.
+    Native { programs: Vec<Vec<std::path::PathBuf>>, word: std::path::PathBuf, sandbox: Sandbox },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Job {
     pub program: Program,
     pub policies: Vec<String>,
+    /// What an error calls each policy.
+    pub arms: Vec<String>,
     /// `-march` and `--wasmtime`.
     pub host_settings: (Option<String>, String),
     /// The variants of a group take turns; the groups run one after another.

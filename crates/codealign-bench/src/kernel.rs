@@ -26,16 +26,39 @@ const SUITE: &[(&str, &str)] = suite![
     "search.wat",
 ];
 
+/// Where a kernel's code comes from. It has one *side*, or in a comparison one for each policy.
+#[derive(Clone, Debug)]
+pub enum Code {
+    /// CLIF or Wasm for each side.
+    Compiled(Vec<Input>),
+    /// A build system.
+    Native(crate::Project),
+}
+
+/// What is asked of the outputs of a kernel's variants.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum OutputCheck {
+    /// They must be equal, unless the baseline's differs from run to run.
+    #[default]
+    IfRepeatable,
+    /// They must be equal.
+    Equal,
+    /// Nothing.
+    None,
+}
+
 /// A program, with what it needs in order to run.
 #[derive(Clone, Debug)]
 pub struct Kernel {
     /// Its name in reports.
     pub name: String,
     /// Its code.
-    pub input: Input,
+    pub code: Code,
+    /// What is asked of its output.
+    pub output_check: OutputCheck,
     /// CLIF: a call to make in place of its `; run:` lines, such as `%f(1, 2) == 3`.
     pub entry: Option<String>,
-    /// Wasm: what it is given, and what is called.
+    /// Wasm or native: what it is given, and what is called.
     pub sandbox: Sandbox,
 }
 
@@ -80,21 +103,64 @@ impl Kernel {
 
     fn new(input: Input) -> Self {
         let name = input.path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
-        Self {
-            sandbox: Sandbox { name: name.clone(), ..Sandbox::default() },
-            name,
-            input,
-            entry: None,
+        Self::of(name, Code::Compiled(vec![input]))
+    }
+
+    /// A kernel that is given nothing.
+    pub fn of(name: String, code: Code) -> Self {
+        let sandbox = Sandbox { name: name.clone(), ..Sandbox::default() };
+        Self { name, code, output_check: OutputCheck::default(), entry: None, sandbox }
+    }
+
+    /// The CLIF or Wasm of each side. A native program has none.
+    pub fn inputs(&self) -> &[Input] {
+        match &self.code {
+            Code::Compiled(inputs) => inputs,
+            Code::Native(_) => &[],
+        }
+    }
+
+    /// Whether it is CLIF.
+    pub fn is_clif(&self) -> bool {
+        self.inputs().iter().any(|input| matches!(input.source, Source::Clif(_)))
+    }
+
+    fn sides(&self) -> Vec<&Path> {
+        match &self.code {
+            Code::Compiled(inputs) => inputs.iter().map(|input| &*input.path).collect(),
+            Code::Native(project) => project.folders.iter().map(PathBuf::as_path).collect(),
+        }
+    }
+
+    pub(crate) fn side_of(&self, policy: usize) -> usize {
+        policy % self.sides().len()
+    }
+
+    /// What an error calls it.
+    pub(crate) fn title(&self) -> String {
+        if let [only] = self.inputs() { only.path.display().to_string() } else { self.name.clone() }
+    }
+
+    /// What an error calls one of its arms.
+    pub(crate) fn arm_name(&self, policy: usize, policies: &[String]) -> String {
+        match &self.sides()[..] {
+            [_] => format!("under '{}'", policies[policy]),
+            sides => sides[self.side_of(policy)].display().to_string(),
         }
     }
 
     /// A checksum of the code, its input and its settings, to tell whether two runs timed the same.
     pub(crate) fn checksum(&self, target: &Target) -> u32 {
         let mut sum = crc32fast::Hasher::new();
-        sum.update(match &self.input.source {
-            Source::Clif(text) => text.as_bytes(),
-            Source::Wasm(module) => module,
-        });
+        for input in self.inputs() {
+            sum.update(match &input.source {
+                Source::Clif(text) => text.as_bytes(),
+                Source::Wasm(module) => module,
+            });
+        }
+        if let Code::Native(project) = &self.code {
+            sum.update(project.build.as_bytes());
+        }
         let Sandbox { args, env, stdin, invoke, .. } = &self.sandbox;
         let settings =
             target.cpu.iter().chain(Some(&target.wasmtime_flags).filter(|flags| !flags.is_empty()));
@@ -109,7 +175,8 @@ impl Kernel {
 
     /// What a Wasm program must print, if a file beside it says so as Sightglass's do.
     pub(crate) fn expected_output(&self) -> Result<Option<Vec<u8>>> {
-        let path = Self::expected_output_of(&self.input.path);
+        let [input] = self.inputs() else { return Ok(None) };
+        let path = Self::expected_output_of(&input.path);
         let applies =
             self.sandbox.folder.is_some() && self.sandbox.invoke.is_none() && path.exists();
         applies.then(|| Input::read(&path)).transpose()

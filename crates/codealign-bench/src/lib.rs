@@ -6,10 +6,12 @@
 //! policy, and a last one, the control, that repeats the first.
 
 mod analysis;
+mod comparison;
 mod experiment;
 mod job;
 mod kernel;
 mod lab;
+mod native;
 mod samples;
 mod scatter;
 mod schedule;
@@ -20,9 +22,11 @@ mod tune;
 mod worker;
 
 pub use analysis::{Analysis, CONTROL, Row, Summary, Verdict};
+pub use comparison::{Comparison, Finding};
 pub use experiment::{Experiment, Progress};
-pub use kernel::Kernel;
-pub use lab::Lab;
+pub use kernel::{Code, Kernel, OutputCheck};
+pub use lab::{Lab, Messages};
+pub use native::{Mobility, Project};
 pub use samples::{KernelSamples, Samples, Setup, Timing, Unit};
 pub use scatter::Scatter;
 pub use speeds::Speed;

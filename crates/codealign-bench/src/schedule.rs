@@ -1,8 +1,8 @@
 //! Checks a kernel's answers, and fixes how it will be sampled before any sample is seen.
 
-use crate::Lab;
 use crate::job::{Measurement, Method, Placement, Variant};
-use anyhow::{Context, Result, ensure};
+use crate::{Kernel, Lab, OutputCheck};
+use anyhow::{Result, ensure};
 use std::time::{Duration, Instant};
 
 /// Long enough to dwarf the clock's cost, and short enough that most timings miss the
@@ -34,33 +34,47 @@ impl Schedule {
     /// Runs each policy once, to check its answer and to see what a run costs.
     pub fn rehearse(lab: &mut Lab, kernel: usize, policies: &[String]) -> Result<Self> {
         let arms = (0..policies.len()).chain([0]);
-        let group: Vec<_> = arms.map(|policy| Variant::new(policy, Placement::Offset(0))).collect();
+        let group: Vec<_> = arms.map(|policy| Variant::new(policy, Placement::AS_BUILT)).collect();
         let method = Method { warms_up: false, rounds: 1, repeats: 1 };
         let began = Instant::now();
         let measured = lab.measure(kernel, policies, vec![group], method, 0)?.remove(0);
         let times = measured.iter().map(|variant| Duration::from_nanos(variant.nanoseconds[0]));
         let (fastest, all) = (times.clone().min().unwrap_or_default(), times.sum::<Duration>());
 
-        let expected =
-            lab.kernels[kernel].expected_output()?.map(|output| crc32fast::hash(&output));
-        let repeatable = Some(measured[0].answers[0])
-            .filter(|&first| first == measured[policies.len()].answers[0]);
-        let is_wasm = matches!(lab.kernels[kernel].input.source, codealign_driver::Source::Wasm(_));
-        // Each Wasm run needs a new instance, which would cost more than a brief run.
-        let repeats =
-            if is_wasm { 1 } else { SHORTEST_TIMING.div_duration_f64(fastest).ceil() as u32 };
+        let link_time =
+            lab.builds(kernel, policies).map(|build| build.link_time).max().unwrap_or_default();
+        let (kernel, first) = (&lab.kernels[kernel], measured[0].answers[0]);
+        let is_repeatable = first == measured[policies.len()].answers[0];
+        let answer = match kernel.output_check {
+            OutputCheck::IfRepeatable => kernel
+                .expected_output()?
+                .map(|it| crc32fast::hash(&it))
+                .or(is_repeatable.then_some(first)),
+            OutputCheck::Equal => {
+                ensure!(
+                    measured.iter().all(|it| it.answers[0] == first),
+                    "the output differs between {}. If that is expected, give --ignore-output",
+                    if is_repeatable { "the two sides" } else { "runs" }
+                );
+                Some(first)
+            }
+            OutputCheck::None => None,
+        };
+        // Any other run needs a new instance or process, which would cost more than a brief run.
+        let repeats = if kernel.is_clif() {
+            SHORTEST_TIMING.div_duration_f64(fastest).ceil() as u32
+        } else {
+            1
+        };
         let schedule = Self {
             method: Method { warms_up: fastest < LONG_RUN, rounds: 3, repeats },
             turns: 1,
-            answer: expected.or(repeatable),
+            answer,
             run_time: all * repeats / measured.len() as u32,
-            build_time: began.elapsed().saturating_sub(all) / measured.len() as u32,
+            build_time: began.elapsed().saturating_sub(all) / measured.len() as u32 + link_time,
         };
-        for (policy, variant) in policies.iter().zip(&measured) {
-            schedule
-                .check(variant, policy)
-                .with_context(|| lab.kernels[kernel].input.path.display().to_string())?;
-        }
+        (0..policies.len())
+            .try_for_each(|policy| schedule.check(&measured[policy], kernel, policy, policies))?;
         Ok(schedule)
     }
 
@@ -101,10 +115,18 @@ impl Schedule {
         (0..self.turns).map(move |turn| Placement::Seeded { seed, turn: turn * step })
     }
 
-    pub fn check(&self, measured: &Measurement, policy: &str) -> Result<()> {
+    pub fn check(
+        &self,
+        measured: &Measurement,
+        kernel: &Kernel,
+        policy: usize,
+        policies: &[String],
+    ) -> Result<()> {
         ensure!(
             self.answer.is_none_or(|answer| measured.answers.iter().all(|&own| own == answer)),
-            "under '{policy}': a wrong answer: its output is not the expected one"
+            "{}: {}: a wrong answer: its output is not the expected one",
+            kernel.title(),
+            kernel.arm_name(policy, policies)
         );
         Ok(())
     }

@@ -70,7 +70,7 @@ impl Experiment {
                 .measure(0, &self.policies, vec![variants.clone()], schedule.method, seed)?
                 .remove(0);
             for ((times, measured), variant) in times.iter_mut().zip(measured).zip(&variants) {
-                schedule.check(&measured, &self.policies[variant.policy])?;
+                schedule.check(&measured, &lab.kernels[0], variant.policy, &self.policies)?;
                 times.extend(measured.nanoseconds.iter().min().map(|&time| time as f64));
             }
             progress(f64::from(process + 1) / f64::from(processes));

@@ -3,30 +3,9 @@
 use crate::schedule::Schedule;
 use crate::{Analysis, Experiment, Lab, Progress, Verdict};
 use anyhow::{Result, ensure};
-use codealign::Arch;
+use codealign_audit::Producer;
 use serde::Serialize;
 use std::time::{Duration, Instant};
-
-/// The policies that the search starts from.
-const STARTS: [&str; 7] = [
-    "--preset=fit",
-    "--preset=size",
-    "--preset=size -ffit-loops",
-    "--preset=size -malign-loops=5",
-    "--preset=size -malign-loops=6",
-    "--preset=gcc",
-    "--preset=ryujit",
-];
-/// The changes that it then tries on the best of those.
-const CHANGES: [&str; 6] = [
-    "-malign-functions=6",
-    "-falign-jumps=64:16",
-    "-malign-jumps=5",
-    "-ffit-loops=32",
-    "-malign-loops=4",
-    "-mshort-branches",
-];
-const X86_CHANGES: [&str; 2] = ["-mno-short-branches", "-mbranches-within-32B-boundaries"];
 
 /// One policy that the search timed. Its ratio is flattered by having been picked.
 #[derive(Clone, Debug, Serialize)]
@@ -62,20 +41,36 @@ impl Tuning {
         progress: Progress,
     ) -> Result<Self> {
         ensure!(lab.target.is_host(), "only the host's code can be timed");
+        let is_native = lab.kernels.iter().any(|kernel| kernel.inputs().is_empty());
+        let (end, stock) = (
+            Instant::now() + budget,
+            [String::from(if is_native { "" } else { "--preset=stock" })],
+        );
+        lab.sizes(0, &stock)?;
+        let producer =
+            lab.builds(0, &stock).next().map_or(Producer::Cranelift, |build| build.producer);
+        let [starts, changes] = producer.flags_to_try(lab.target.arch);
+        ensure!(
+            !starts.is_empty(),
+            "the program does not say that GCC, Clang or rustc made it, so its flags are unknown: try some with `bench`"
+        );
         let mut search =
-            Search { lab, end: Instant::now() + budget, seed, max_text_ratio, progress, stage: 0 };
-        let guided = STARTS[..2]
+            Search { lab, stock, is_native, end, seed, max_text_ratio, progress, stage: 0 };
+        let guided = starts[..2]
             .iter()
             .filter(|_| !profile_flags.is_empty())
             .map(|start| format!("{start} {profile_flags}"));
-        let starts: Vec<_> = guided.chain(STARTS.map(String::from)).collect();
-        search.judge_budget(budget, [starts.len(), 1 + CHANGES.len() + X86_CHANGES.len(), 1])?;
+        let starts: Vec<_> = guided.chain(starts.iter().map(|&it| it.into())).collect();
+        search.judge_budget(
+            budget,
+            &starts[starts.len() - 1],
+            [starts.len(), 1 + changes.len(), 1],
+        )?;
         let mut trials = search.rank(starts)?;
         let Some(start) = trials.first().map(|best| best.policy.clone()) else {
             return Ok(Self { flags: None, trials, confirmation: None });
         };
-        let for_target = X86_CHANGES.iter().filter(|_| search.lab.target.arch == Arch::X86_64);
-        let changed = CHANGES.iter().chain(for_target).map(|change| format!("{start} {change}"));
+        let changed = changes.iter().map(|change| format!("{start} {change}"));
         let refined = search.rank([start.clone()].into_iter().chain(changed).collect())?;
         let winner = refined[0].policy.clone();
         trials.remove(0);
@@ -92,6 +87,10 @@ const STAGES: u32 = 3;
 
 struct Search<'a, 'b> {
     lab: &'a mut Lab<'b>,
+    /// The baseline's flags.
+    stock: [String; 1],
+    is_native: bool,
+    /// When the budget runs out, if no time went to builds.
     end: Instant,
     seed: u64,
     max_text_ratio: f64,
@@ -101,10 +100,15 @@ struct Search<'a, 'b> {
 
 impl Search<'_, '_> {
     /// Says at the start if stages of so many `policies` cannot keep to the budget.
-    fn judge_budget(&mut self, budget: Duration, policies: [usize; STAGES as usize]) -> Result<()> {
-        let (began, mut least) = (Instant::now(), Duration::ZERO);
+    fn judge_budget(
+        &mut self,
+        budget: Duration,
+        typical: &str,
+        policies: [usize; STAGES as usize],
+    ) -> Result<()> {
+        let (began, built, mut least) = (Instant::now(), self.lab.build_time, Duration::ZERO);
         for kernel in 0..self.lab.kernels.len() {
-            let stock = with_stock(vec![STARTS[0].into()]);
+            let stock = self.with_stock(vec![typical.into()]);
             self.lab.sizes(kernel, &stock)?;
             let schedule = Schedule::rehearse(self.lab, kernel, &stock)?;
             least += policies
@@ -112,13 +116,13 @@ impl Search<'_, '_> {
                 .iter()
                 .sum::<Duration>();
         }
-        self.lab.warn_once_if_over(budget, least + began.elapsed());
+        self.lab.warn_once_if_over(budget, least + began.elapsed() - (self.lab.build_time - built));
         Ok(())
     }
 
     /// Times those of `policies` that are small enough and differ in effect; best first.
     fn rank(&mut self, policies: Vec<String>) -> Result<Vec<Trial>> {
-        let all = with_stock(policies);
+        let all = self.with_stock(policies);
         let by_kernel = (0..self.lab.kernels.len())
             .map(|kernel| self.lab.sizes(kernel, &all))
             .collect::<Result<Vec<_>>>()?;
@@ -127,13 +131,11 @@ impl Search<'_, '_> {
         };
         let mut effects = Vec::new();
         let mut kept = Vec::new();
-        for (index, policy) in self.lab.parse(&all)?.iter().enumerate().skip(1) {
-            let rules = policy.resolve(self.lab.target.arch, codealign::OptLevel::Speed)?;
-            let effect: Vec<_> =
-                rules.explanations().iter().map(|line| line.value.clone()).collect();
+        for (index, flags) in all.iter().enumerate().skip(1) {
+            let effect = self.effect_of(flags)?;
             if text(index) <= text(0) * self.max_text_ratio && !effects.contains(&effect) {
                 effects.push(effect);
-                kept.push(all[index].clone());
+                kept.push(flags.clone());
             }
         }
         if kept.is_empty() {
@@ -152,21 +154,33 @@ impl Search<'_, '_> {
         Ok(trials)
     }
 
+    /// Equal for policies that do the same. Another compiler's flags are not read.
+    fn effect_of(&mut self, flags: &str) -> Result<Vec<String>> {
+        if self.is_native {
+            return Ok(vec![flags.into()]);
+        }
+        let rules = self.lab.parse(&[flags.into()])?[0]
+            .resolve(self.lab.target.arch, codealign::OptLevel::Speed)?;
+        Ok(rules.explanations().iter().map(|line| line.value.clone()).collect())
+    }
+
+    fn with_stock(&self, policies: Vec<String>) -> Vec<String> {
+        self.stock.iter().cloned().chain(policies).collect()
+    }
+
     /// Runs the next stage, with placements of its own and an even share of the time left.
     fn compare(&mut self, policies: Vec<String>) -> Result<Analysis> {
         let stage = self.stage;
         self.stage += 1;
         let experiment = Experiment {
-            policies: with_stock(policies),
-            budget: self.end.saturating_duration_since(Instant::now()) / (STAGES - stage),
+            policies: self.with_stock(policies),
+            is_as_built: false,
+            budget: (self.end + self.lab.build_time).saturating_duration_since(Instant::now())
+                / (STAGES - stage),
             seed: self.seed.wrapping_add(stage.into()),
             handicap: 0.0,
         };
         let progress = |done| (self.progress)((f64::from(stage) + done) / f64::from(STAGES));
         Ok(Analysis::new(&experiment.run(self.lab, &progress)?, true))
     }
-}
-
-fn with_stock(policies: Vec<String>) -> Vec<String> {
-    ["--preset=stock".to_owned()].into_iter().chain(policies).collect()
 }

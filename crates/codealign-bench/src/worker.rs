@@ -1,6 +1,7 @@
 //! The fresh process that runs and times one job.
 
 use crate::job::{Job, Measurement, Method, Placement, Program, Reply, Variant};
+use crate::native;
 use anyhow::{Context, Result, bail, ensure};
 use codealign::Policy;
 use codealign_driver::run::{self, Arrangement, Call, Jit, Relinker, Verdict};
@@ -10,9 +11,11 @@ use object::{Object, ObjectSection};
 use rand::SeedableRng;
 use rand::seq::SliceRandom;
 use rand_chacha::ChaCha8Rng;
+use std::collections::HashMap;
 use std::fs::File;
 use std::io::{Read, Write};
 use std::os::fd::{AsFd, AsRawFd};
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 /// Reads a job from standard input, runs it, and writes the reply to standard output.
@@ -53,34 +56,48 @@ trait Runner {
 fn perform(job: &Job) -> Result<Vec<Vec<Measurement>>> {
     let (cpu, wasmtime_flags) = job.host_settings.clone();
     let target = Target { cpu, wasmtime_flags, ..Target::host()? };
-    let policies =
-        job.policies.iter().map(|flags| flags.parse()).collect::<Result<Vec<Policy>, _>>()?;
+    let parse_policies =
+        || job.policies.iter().map(|flags| flags.parse()).collect::<Result<Vec<Policy>, _>>();
     match &job.program {
-        Program::Clif { text, entry } => {
-            let program = parse(text, entry.as_deref(), &target)?;
-            let linkable = program.with_dispatcher();
-            let mut compiled = Vec::new();
-            for policy in &policies {
-                if compiled.iter().all(|(level, _)| *level != policy.opt_level()) {
-                    let settings = run::supported_settings(&program, &target, policy)?[0];
-                    compiled.push((
-                        policy.opt_level(),
-                        Relinker::new(&linkable, settings, &target, policy)?,
-                    ));
-                }
-            }
+        Program::Native { programs, word, sandbox } => {
+            time_groups(job, |Seat { group, index, .. }, _| {
+                let program = &programs[group][index];
+                Ok((
+                    Process { program, word, sandbox },
+                    native::layout_of(&program.with_file_name(""))?,
+                ))
+            })
+        }
+        Program::Clif { texts, entry } => {
+            let mut policies = parse_policies()?;
+            policies.iter_mut().try_for_each(Policy::read_profiles)?;
+            // Policies with one text and one level share what Cranelift compiled.
+            let keys: Vec<_> = texts.iter().zip(policies.iter().map(Policy::opt_level)).collect();
+            let first_like =
+                |policy: usize| keys.iter().position(|key| *key == keys[policy]).unwrap_or(policy);
+            let firsts = || (0..keys.len()).filter(|&policy| first_like(policy) == policy);
+            let parsed = firsts().map(|policy| {
+                let program = parse(&texts[policy], entry.as_deref(), &target)?;
+                Ok((policy, (program.with_dispatcher(), program)))
+            });
+            let programs = parsed.collect::<Result<HashMap<_, _>>>()?;
+            let compiled = programs.iter().map(|(&first, (linkable, program))| {
+                let settings = run::supported_settings(program, &target, &policies[first])?[0];
+                Ok((first, Relinker::new(linkable, settings, &target, &policies[first])?))
+            });
+            let relinkers = compiled.collect::<Result<HashMap<_, _>>>()?;
             time_groups(job, |Seat { rank, .. }, variant| {
-                let policy = &policies[variant.policy];
-                let (_, relinker) = compiled
-                    .iter()
-                    .find(|(level, _)| *level == policy.opt_level())
-                    .expect("compiled above");
-                let (jit, layout) =
-                    relinker.link(policy, &arrange(variant.placement, rank, &linkable, &target))?;
-                Ok((Native { jit, program: &program }, layout))
+                let first = first_like(variant.policy);
+                let (linkable, program) = &programs[&first];
+                let (jit, layout) = relinkers[&first].link(
+                    &policies[variant.policy],
+                    &arrange(variant.placement, rank, linkable, &target),
+                )?;
+                Ok((Jitted { jit, program }, layout))
             })
         }
         Program::Wasm { modules, sandbox } => {
+            let policies = parse_policies()?;
             let load = |Seat { group, index, .. }, variant: Variant| {
                 let cwasm = &modules[group][index][..];
                 let text = object::File::parse(cwasm)?
@@ -155,8 +172,7 @@ fn time_groups<R: Runner>(
                     anyhow::Ok(time)
                 };
                 let ran = if warms_up { run().and_then(|_| run()) } else { run() };
-                let time =
-                    ran.with_context(|| format!("under '{}'", job.policies[variant.policy]))?;
+                let time = ran.with_context(|| job.arms[variant.policy].clone())?;
                 measurement.layout = *layout;
                 let time = time + spin(time * variant.handicap_millionths / 1_000_000);
                 measurement.nanoseconds.push((time.as_nanos() as u64).max(1));
@@ -199,12 +215,24 @@ pub(crate) fn last_words(errors: &[u8]) -> String {
     }
 }
 
-struct Native<'a> {
+struct Process<'a> {
+    program: &'a Path,
+    word: &'a Path,
+    sandbox: &'a Sandbox,
+}
+
+impl Runner for Process<'_> {
+    fn run(&self, _: u32) -> Result<(Duration, u32)> {
+        native::process::run(self.program, self.word, self.sandbox)
+    }
+}
+
+struct Jitted<'a> {
     jit: Jit,
     program: &'a clif::Program,
 }
 
-impl Runner for Native<'_> {
+impl Runner for Jitted<'_> {
     fn run(&self, repeats: u32) -> Result<(Duration, u32)> {
         let (mut time, mut answer) = (Duration::ZERO, crc32fast::Hasher::new());
         for line in &self.program.runs {
@@ -219,7 +247,7 @@ impl Runner for Native<'_> {
             match run::judge(self.program, line, Ok(call.bytes())) {
                 Verdict::Failed(why) => bail!("a wrong answer: {why}"),
                 Verdict::Printed(result) => answer.update(result.as_bytes()),
-                Verdict::Passed => {}
+                Verdict::Passed => answer.update(line.command.to_string().as_bytes()),
             }
         }
         Ok((time, answer.finalize()))

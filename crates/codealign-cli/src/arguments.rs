@@ -68,16 +68,16 @@ pub struct SandboxOptions {
     /// Wasm: the one folder that the program sees, as `.`, and may write to
     #[arg(long, value_name = "D")]
     dir: Option<PathBuf>,
-    /// Wasm: set a variable of the program's environment; may be repeated
+    /// Set a variable of the program's environment; may be repeated
     #[arg(long, value_name = "NAME=VALUE", value_parser = variable)]
     env: Vec<(String, String)>,
-    /// Wasm: the program's standard input
+    /// The program's standard input
     #[arg(long, value_name = "FILE")]
     pub stdin: Option<PathBuf>,
     /// Wasm: the export to call in place of the program's main, such as 'f(1, 2)'
     #[arg(long, value_name = "CALL")]
     invoke: Option<String>,
-    /// Wasm: the program's arguments
+    /// The program's arguments
     #[arg(last = true)]
     args: Vec<String>,
 }
@@ -118,6 +118,7 @@ pub enum TableFormat {
     Text,
     Json,
     Csv,
+    Markdown,
     Html,
 }
 
@@ -138,6 +139,22 @@ impl FilterOption {
 pub fn percentage(text: &str) -> Result<f64, &'static str> {
     let value = text.trim_end_matches('%').parse().ok();
     value.filter(|value| (0.0..=100.0).contains(value)).ok_or("give a number from 0 to 100")
+}
+
+/// The `--perf` option.
+#[derive(clap::Args)]
+pub struct PerfOption {
+    /// Weigh the code by the samples of `perf record`
+    #[arg(long, value_name = "perf.data")]
+    pub perf: Option<PathBuf>,
+}
+
+impl PerfOption {
+    pub fn weigh(&self, audit: &mut codealign_audit::Audit) -> Result<()> {
+        self.perf
+            .iter()
+            .try_for_each(|path| audit.weigh(&codealign_audit::perf::Recording::load(path)?))
+    }
 }
 
 /// The `--min-profile-coverage` option.

@@ -226,3 +226,32 @@ fn metadata_cannot_point_just_anywhere() {
             && checker.check_range(0..4, &[0..1, 1..3]).is_err()
     );
 }
+
+#[test]
+fn a_probe_stands_only_where_its_registers_are_free() {
+    // `mov x16, #0x8000; ldr x0, [sp, x16]; ret`
+    let code = code(Aarch64, &words(&[0xd290_0010, 0xf870_6be0, RET]));
+    let good = real(&code, COUNT).unwrap();
+    let (probe, len) = (&good.bytes[..good.bytes.len() - 12], good.bytes.len() as u32);
+    let bytes = [&code.bytes[..4], probe, &code.bytes[4..]].concat();
+    let counter_fields =
+        good.counter_fields.iter().map(|&(at, field, counter)| (at + 4, field, counter)).collect();
+    let claimed = claim(&bytes, &[(0..4, 0..4, Copied), (4..12, len - 8..len, Copied)]);
+    assert_eq!(
+        refusal(&code, COUNT, &Aligned { counter_fields, is_counting: true, ..claimed }),
+        Probes
+    );
+}
+
+#[test]
+fn a_rewritten_branch_hides_no_probe_and_has_no_prefix() {
+    let source = code(X86_64, &[0x75, 2, 0xf8, 0xc3, 0xf9, 0xc3]);
+    let counting = real(&code(X86_64, &[0xc3]), COUNT).unwrap().bytes;
+    let (probe, end) = (&counting[..counting.len() - 1], counting.len() as u32 + 1);
+    let bytes = [&[0x75, end as u8], probe, &source.bytes[2..]].concat();
+    let claimed = claim(&bytes, &[(0..2, 0..end, Rewritten), (2..6, end..end + 4, Copied)]);
+    assert_eq!(refusal(&source, COUNT, &Aligned { is_counting: true, ..claimed }), Probes);
+    let prefixed =
+        claim(&[0xf8, 0x66, 0xeb, 0, 0xc3], &[(0..1, 0..1, Copied), (1..2, 4..5, Copied)]);
+    assert_eq!(refusal(&code(X86_64, &[0xf8, 0xc3]), "", &prefixed), RunsIntoData(1));
+}

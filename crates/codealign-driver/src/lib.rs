@@ -1,6 +1,7 @@
 //! What the `codealign` commands share: loading an input, setting up the ISA, compiling,
 //! running and listing.
 
+pub mod assembly;
 pub mod clif;
 mod compile;
 mod input;

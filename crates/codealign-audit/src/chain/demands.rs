@@ -2,8 +2,8 @@
 
 use super::sections::placed_symbols;
 use crate::Section;
+use crate::kinds::arch_of;
 use crate::lift::Lifter;
-use crate::subject::arch_of;
 use anyhow::Result;
 use codealign_core::front_end::Surveyor;
 use codealign_core::{

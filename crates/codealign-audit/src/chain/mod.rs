@@ -8,7 +8,8 @@ mod demands;
 mod process;
 mod sections;
 
-use crate::subject::{Member, arch_of};
+use crate::kinds::arch_of;
+use crate::subject::Member;
 use crate::{Subject, demangle};
 use anyhow::{Result, ensure};
 use codealign_core::{Boundary, Policy};

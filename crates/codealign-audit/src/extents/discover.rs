@@ -5,8 +5,9 @@
 //! branch nowhere but into the file's code. The rest stay unknown.
 
 use super::{Extent, skip_fill};
+use crate::conventions::msvc_table_entries;
 use codealign_core::Arch;
-use codealign_core::target::{Decoder, Flow, Role, word_at};
+use codealign_core::target::{Decoder, Flow, Role};
 use rayon::prelude::*;
 use std::ops::Range;
 
@@ -193,16 +194,13 @@ impl Search<'_> {
     /// Where MSVC's jump tables end, if `rest` starts with one of the function at `start`. Their
     /// entries count from the image's base, and tables of bytes may follow, up to the fill.
     fn end_of_tables(&self, start: u32, rest: Range<u32>) -> Option<u32> {
-        let case = word_at(self.bytes, rest.start)?.checked_sub(self.image_offset?)?;
-        let tables = &self.bytes[rest.start as usize..rest.end as usize];
-        let words = (start..rest.start).contains(&case).then(|| {
-            let is_entry = |word: &&[u8; 4]| {
-                (start..rest.start).contains(
-                    &u32::from_le_bytes(**word).wrapping_sub(self.image_offset.unwrap_or(0)),
-                )
-            };
-            tables.as_chunks().0.iter().take_while(is_entry).count()
-        })?;
+        let (tables, base) =
+            (&self.bytes[rest.start as usize..rest.end as usize], self.image_offset?);
+        let words =
+            msvc_table_entries(tables, base.wrapping_add(start)..base.wrapping_add(rest.start));
+        if words == 0 {
+            return None;
+        }
         let len = 4 * words
             + memchr::memchr(0xcc, &tables[4 * words..]).unwrap_or(tables.len() - 4 * words);
         let end = rest.start + len as u32;

@@ -2,6 +2,7 @@
 //! never returns.
 
 use super::Place;
+use crate::conventions::{conventions, msvc_table_entries};
 use crate::extents::skip_fill;
 use codealign_core::front_end::{Data, DataKind, Outline, Site};
 use codealign_core::target::{Decoder, Flow, Role, word_at};
@@ -47,16 +48,7 @@ impl Ahead {
 pub(super) fn end_of_last_pool(outline: &Outline, code: &Code, decoder: &mut Decoder) -> u32 {
     let loads = outline.sites.iter().filter(|it| it.flow == Flow::Next && it.role != Role::Address);
     let loaded_end = |site: &codealign_core::front_end::Site| {
-        let bytes = code.slice(site.start..site.end);
-        let width = match code.arch {
-            Arch::X86_64 => {
-                iced_x86::Decoder::new(64, bytes, 0).decode().memory_size().size() as u32
-            }
-            // The top two bits of a literal load give its size, but for `ldrsw`.
-            _ if bytes[3] == 0x98 => 4,
-            _ => 4 << (bytes[3] >> 6),
-        };
-        Some(site.target?.1 + width)
+        Some(site.target?.1 + (conventions(code.arch).load_width)(code.slice(site.start..site.end)))
     };
     let mut end = loads.filter_map(loaded_end).max().unwrap_or(code.size());
     while end < code.size() {
@@ -83,17 +75,19 @@ impl ImageTables {
     pub fn find(code: &Code, place: Place) -> Option<Self> {
         let base = place.habits.image_base.filter(|_| code.arch == Arch::X86_64)?;
         let origin = place.address.wrapping_sub(base) as u32;
-        let is_entry =
-            |at| word_at(&code.bytes, at).is_some_and(|entry| entry.wrapping_sub(origin) < at);
+        let has_two_entries = |at: u32| {
+            msvc_table_entries(
+                code.slice(at..code.size().min(at + 8)),
+                origin..origin.wrapping_add(at),
+            ) == 2
+        };
         let words = (origin.wrapping_neg() % 4..code.size()).step_by(4);
         let is_named = |at: u32| {
             memchr::memmem::find(code.slice(0..at), &origin.wrapping_add(at).to_le_bytes())
                 .is_some()
         };
-        let start = words
-            .filter(|&at| is_entry(at) && is_entry(at + 4))
-            .take(MOST_TRIES)
-            .find(|&at| is_named(at))?;
+        let start =
+            words.filter(|&at| has_two_entries(at)).take(MOST_TRIES).find(|&at| is_named(at))?;
         let fill =
             code.bytes.iter().rev().take_while(|&&byte| byte == 0xcc && !place.is_sized).count();
         Some(Self {

@@ -2,10 +2,11 @@
 //!
 //! A binary does not say which jump a table serves, and most tables lie outside the text.
 
+use crate::conventions::{conventions, x86_instruction};
 use codealign_core::front_end::{DataKind, Outline, Site};
-use codealign_core::target::{Flow, word_at};
+use codealign_core::target::Flow;
 use codealign_core::{Arch, Code};
-use iced_x86::{Instruction, Mnemonic, OpKind, Register};
+use iced_x86::{Instruction, Mnemonic};
 
 /// The function's indirect jumps that may go through a table, in order.
 #[derive(Default)]
@@ -99,31 +100,12 @@ fn earlier(outline: &Outline, at: u32) -> impl Iterator<Item = u32> {
 }
 
 fn x86_at(code: &Code, at: u32) -> Instruction {
-    iced_x86::Decoder::new(64, &code.bytes[at as usize..], 0).decode()
+    x86_instruction(&code.bytes[at as usize..])
 }
 
 /// Whether `jump` follows an epilogue, or goes through a pointer that no index chose.
 fn is_tail_call(outline: &Outline, code: &Code, jump: &Site) -> bool {
-    let mut before = earlier(outline, jump.start).take(2);
-    match code.arch {
-        Arch::X86_64 => {
-            let own = x86_at(code, jump.start);
-            let ends_frame = |inst: Instruction| {
-                matches!(inst.mnemonic(), Mnemonic::Pop | Mnemonic::Leave)
-                    || inst.op0_register() == Register::RSP
-            };
-            (own.op0_kind() == OpKind::Memory && own.memory_index() == Register::None)
-                || before.any(|at| ends_frame(x86_at(code, at)))
-        }
-        Arch::Aarch64 => {
-            // `ldp` or `ldr` that moves `sp` on, or `add sp, sp, n`.
-            let ends_frame = |word: u32| {
-                word & 0xffc0_03e0 == 0xa8c0_03e0
-                    || word & 0xffe0_0fe0 == 0xf840_07e0
-                    || word & 0xff80_03ff == 0x9100_03ff
-            };
-            before.filter_map(|at| word_at(&code.bytes, at)).any(ends_frame)
-        }
-        Arch::Alpha => false,
-    }
+    let (target, from) = (conventions(code.arch), |at: u32| &code.bytes[at as usize..]);
+    (target.jumps_through_pointer)(from(jump.start))
+        || earlier(outline, jump.start).take(2).map(from).any(target.ends_frame)
 }

@@ -9,8 +9,8 @@ mod moves;
 mod proof;
 
 use crate::Section;
+use crate::kinds::{arch_of, is_archive, is_slim_lto, open_archive};
 use crate::relayout::{Relayout, Workshop};
-use crate::subject::{arch_of, is_archive, is_slim_lto, open_archive};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use ar_archive_writer::{
     ArchiveKind, DEFAULT_OBJECT_READER, NewArchiveMember, write_archive_to_stream,

@@ -71,7 +71,7 @@ fn built_in() -> Result<Vec<Input>> {
     let suite = Kernel::suite(&[])?;
     let (huge, ordinary): (Vec<_>, Vec<_>) =
         suite.iter().partition(|kernel| kernel.name == "big-code");
-    let texts = ordinary.iter().filter_map(|kernel| match &kernel.input.source {
+    let texts = ordinary.iter().filter_map(|kernel| match &kernel.inputs()[0].source {
         Source::Clif(text) => Some(text),
         Source::Wasm(_) => None,
     });
@@ -82,9 +82,12 @@ fn built_in() -> Result<Vec<Input>> {
         .map(|(copy, text)| text.replace('%', &format!("%c{copy}_")));
     let many = Input::from_bytes("2000 kernels".as_ref(), copies.collect::<String>().into())?;
     let named = |name| {
-        ordinary.iter().filter(move |kernel| kernel.name == name).map(|kernel| kernel.input.clone())
+        ordinary
+            .iter()
+            .filter(move |kernel| kernel.name == name)
+            .map(|kernel| kernel.inputs()[0].clone())
     };
-    Ok(named("sort").chain([huge[0].input.clone(), many]).chain(named("sieve")).collect())
+    Ok(named("sort").chain([huge[0].inputs()[0].clone(), many]).chain(named("sieve")).collect())
 }
 
 fn in_jit(program: &Program, policy: &Policy) -> Result<Report> {

@@ -1,6 +1,8 @@
 //! `codealign audit`.
 
-use crate::arguments::{FilterOption, TableFormat, TargetOption, TopOption, percentage};
+use crate::arguments::{
+    FilterOption, PerfOption, TableFormat, TargetOption, TopOption, percentage,
+};
 use crate::tables::{self, audit::Findings};
 use crate::{output, pages, status};
 use anyhow::{Result, ensure};
@@ -26,6 +28,8 @@ pub struct Options {
     #[arg(long, value_enum, default_value_t = By::Function)]
     by: By,
     #[command(flatten)]
+    perf: PerfOption,
+    #[command(flatten)]
     filter: FilterOption,
     #[command(flatten)]
     top: TopOption,
@@ -42,13 +46,14 @@ enum By {
     File,
     Section,
     Function,
+    Package,
     Cause,
 }
 
 pub fn run(options: &Options, policy: &Policy) -> Result<ExitCode> {
     let subjects = open(options, policy)?;
     let (filter, bar) = (options.filter.get(), output::progress_bar("auditing"));
-    let audit = Audit::new(
+    let mut audit = Audit::new(
         &subjects,
         Detail::Pads,
         filter.as_ref().map(|filter| filter as _),
@@ -59,6 +64,7 @@ pub fn run(options: &Options, policy: &Policy) -> Result<ExitCode> {
             })
         },
     )?;
+    options.perf.weigh(&mut audit)?;
     let findings = find(&audit, options)?;
     drop(bar);
 
@@ -66,6 +72,7 @@ pub fn run(options: &Options, policy: &Policy) -> Result<ExitCode> {
         TableFormat::Text => tables::audit::text(&findings),
         TableFormat::Json => output::json(&findings)?,
         TableFormat::Csv => tables::audit::csv(&findings)?,
+        TableFormat::Markdown => tables::audit::markdown(&findings),
         TableFormat::Html => pages::audit(&audit, &findings, options.top.get()),
     };
     output::write_or_print(options.output.as_deref(), &text)?;
@@ -94,7 +101,7 @@ fn open(options: &Options, policy: &Policy) -> Result<Vec<Subject>> {
         options.what_if.iter().map(|flags| flags.parse()).collect::<Result<Vec<Policy>, _>>()?;
     let profiles = what_ifs.iter().chain([policy]).flat_map(Policy::profile_inputs);
     output::check_outputs(
-        options.files.iter().map(AsRef::as_ref).chain(profiles),
+        options.files.iter().chain(&options.perf.perf).map(AsRef::as_ref).chain(profiles),
         [output::or_standard(&options.output)],
     )?;
     let open = |path: &PathBuf| super::subjects::open(path, &target, policy, Detail::Pads);
@@ -112,6 +119,7 @@ fn find(audit: &Audit, options: &Options) -> Result<Findings> {
         By::File => Grouping::File,
         By::Section => Grouping::Section,
         By::Function => Grouping::Function,
+        By::Package => Grouping::Package,
         By::Cause => Grouping::Cause,
     };
     ensure!(
@@ -127,7 +135,11 @@ fn find(audit: &Audit, options: &Options) -> Result<Findings> {
         0 => String::new(),
         others => format!(" and {} more", output::count(others as u64)),
     };
+    let (producer, arch) = audit.producer();
     Ok(Findings {
+        producer,
+        arch,
+        sampled: audit.sampled(top),
         subject: format!("{}{more}", options.files[0].display()),
         total: audit.total(),
         what_if,

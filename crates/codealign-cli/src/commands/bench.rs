@@ -26,13 +26,13 @@ pub struct Options {
     #[arg(long, value_name = "SECONDS", default_value = "50", value_parser = seconds)]
     time: Duration,
     /// Plot one kernel's time against its start offset; `-o X.svg` draws it
-    #[arg(long, conflicts_with_all = ["save", "load", "fail_on_regression", "handicap", "time_identical"])]
+    #[arg(long, conflicts_with_all = ["save", "load", "fail_on_regression", "handicap", "time_identical", "build"])]
     sweep: bool,
     /// Save the raw samples
     #[arg(long, value_name = "SAMPLES.json")]
     save: Option<PathBuf>,
     /// Analyse saved samples and time nothing; several files are merged
-    #[arg(long, value_name = "SAMPLES.json", num_args = 1.., conflicts_with_all = ["inputs", "kernels", "policies", "target", "handicap", "seed", "time", "entry", "march", "wasmtime", "timeout", "dir", "env", "stdin", "invoke", "args"])]
+    #[arg(long, value_name = "SAMPLES.json", num_args = 1.., conflicts_with_all = ["inputs", "kernels", "policies", "target", "handicap", "seed", "time", "entry", "march", "wasmtime", "timeout", "dir", "env", "stdin", "invoke", "args", "build"])]
     load: Vec<PathBuf>,
     /// Exit with 1 if a policy is shown to be slower on any kernel
     #[arg(long)]
@@ -53,8 +53,17 @@ pub struct Options {
 
 pub fn run(options: &Options) -> Result<ExitCode> {
     let report = output::or_standard(&options.output);
-    let policies =
-        options.policies.iter().map(|flags| flags.parse()).collect::<Result<Vec<Policy>, _>>()?;
+    let is_native = options.kernels.run.is_native();
+    ensure!(
+        !is_native || !options.policies.is_empty(),
+        "with --build, give the compiler's flags to try with -p"
+    );
+    let policies = options
+        .policies
+        .iter()
+        .filter(|_| !is_native)
+        .map(|flags| flags.parse())
+        .collect::<Result<Vec<Policy>, _>>()?;
     let began = std::time::Instant::now();
     output::check_outputs(
         options
@@ -85,6 +94,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         TableFormat::Text => tables::bench::text(&analysis, budget),
         TableFormat::Json => output::json(&analysis)?,
         TableFormat::Csv => tables::bench::csv(&analysis)?,
+        TableFormat::Markdown => tables::bench::markdown(&analysis, budget),
         TableFormat::Html => pages::bench(&analysis, budget),
     };
     output::write_or_print(options.output.as_deref(), &text)?;
@@ -102,7 +112,7 @@ fn gate(analysis: &Analysis, samples: &Samples) -> Result<ExitCode> {
     let is_exercise = samples.setup.handicap > 0.0;
     ensure!(
         is_exercise || analysis.results.iter().any(|row| row.policy != CONTROL && !row.identical),
-        "--fail-on-regression compared nothing: every policy gave the baseline's code. `bench` compares policies on each file, and not one file with another"
+        "--fail-on-regression compared nothing: every policy gave the baseline's code. To compare one file with another, use `compare`"
     );
     ensure!(
         !analysis.control_failed(),
@@ -130,6 +140,9 @@ fn sweep(options: &Options) -> Result<()> {
         TableFormat::Text => tables::sweep::text(&sweep),
         TableFormat::Json => output::json(&sweep)?,
         TableFormat::Csv => tables::sweep::csv(&sweep)?,
+        TableFormat::Markdown => {
+            format!("```\n{}```\n", tables::sweep::text(&sweep).replace('`', "'"))
+        }
         TableFormat::Html => pages::sweep(&sweep),
     };
     output::write_or_print(options.output.as_deref(), &text)
@@ -150,13 +163,15 @@ impl Options {
     fn experiment(&self) -> Experiment {
         let policies = match &self.policies[..] {
             [] => vec![STOCK.into(), "--preset=fit".into()],
+            [only] if self.kernels.run.is_native() => vec![String::new(), only.clone()],
             [only] if !self.sweep => vec![STOCK.into(), only.clone()],
             several => several.to_vec(),
         };
         Experiment {
             policies,
             budget: self.time,
-            seed: self.kernels.seed(),
+            seed: self.kernels.run.seed(),
+            is_as_built: false,
             handicap: f64::from(self.handicap) / 100.0,
         }
     }

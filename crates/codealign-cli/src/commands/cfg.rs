@@ -1,10 +1,11 @@
 //! `codealign cfg`.
 
-use crate::arguments::TargetOption;
+use crate::arguments::{PerfOption, TargetOption};
 use crate::{output, pages};
 use anyhow::{Context, Result, bail, ensure};
 use codealign::{Detail, FunctionReport, Policy};
-use codealign_audit::{Audit, demangle};
+use codealign_audit::listing::Item;
+use codealign_audit::{Audit, Section, demangle};
 use codealign_core::names;
 use std::num::ParseIntError;
 use std::ops::Range;
@@ -22,6 +23,8 @@ pub struct Options {
     /// Draw only the innermost loop around this address, in hex as audit lists it [default: the function's hottest or deepest loop]
     #[arg(long = "loop", value_name = "ADDRESS", value_parser = address)]
     one_loop: Option<Option<u64>>,
+    #[command(flatten)]
+    perf: PerfOption,
     /// Where to write the drawing: SVG, or Graphviz source if the name ends in .dot
     #[arg(short, long, value_name = "G.svg")]
     output: Option<PathBuf>,
@@ -33,7 +36,7 @@ fn address(text: &str) -> Result<u64, ParseIntError> {
 
 pub fn run(options: &Options, policy: &Policy) -> Result<()> {
     output::check_outputs(
-        policy.profile_inputs().chain([&*options.input]),
+        policy.profile_inputs().chain([&*options.input]).chain(options.perf.perf.as_deref()),
         [output::or_standard(&options.output)],
     )?;
     let subject =
@@ -44,7 +47,8 @@ pub fn run(options: &Options, policy: &Policy) -> Result<()> {
         subject[0].report().is_some() || *policy == Policy::default(),
         "{path}: policy flags apply to CLIF and Wasm, not to a binary"
     );
-    let audit = Audit::new(&subject, Detail::Blocks, None, |_, _| {})?;
+    let mut audit = Audit::new(&subject, Detail::Blocks, None, |_, _| {})?;
+    options.perf.weigh(&mut audit)?;
     let drawable = audit
         .sections
         .iter()
@@ -55,9 +59,16 @@ pub fn run(options: &Options, policy: &Policy) -> Result<()> {
 
     let mut lines = section.text(functions).list(function);
     let mut title = format!("{path}: {}", output::shorten(&demangle(&function.name)));
+    for line in &mut lines {
+        if let (Item::Text(text), Some(samples @ 1..)) =
+            (&mut line.item, section.samples_in(function, line.range.clone()))
+        {
+            *text += &format!("  ; {samples} samples");
+        }
+    }
     if let Some(address) = options.one_loop {
-        let span =
-            choose_loop(function, address).with_context(|| format!("{title} has no such loop"))?;
+        let span = choose_loop(section, function, address)
+            .with_context(|| format!("{title} has no such loop"))?;
         // The pad that places a loop is drawn with it.
         let pad = function.pads.iter().find(|pad| pad.offset + pad.len == span.start);
         lines.retain(|line| {
@@ -77,10 +88,13 @@ pub fn run(options: &Options, policy: &Policy) -> Result<()> {
     )
 }
 
-fn choose_function<'a, T>(
-    all: impl Iterator<Item = (T, &'a FunctionReport)> + Clone,
+/// A function, with its section and all the functions of that.
+type Candidate<'a> = (&'a (Section<'a>, Vec<FunctionReport>), &'a FunctionReport);
+
+fn choose_function<'a>(
+    all: impl Iterator<Item = Candidate<'a>> + Clone,
     options: &Options,
-) -> Result<(T, &'a FunctionReport)> {
+) -> Result<Candidate<'a>> {
     let wanted = options.function.as_deref().map(|name| name.trim_start_matches('%'));
     let is_named = |symbol: &str| {
         wanted.is_none_or(|wanted| {
@@ -91,12 +105,12 @@ fn choose_function<'a, T>(
     let mut all = all.filter(|(_, it)| is_named(&it.name));
     if let Some(Some(address)) = options.one_loop {
         // In an object, or a universal file, several functions may have one address.
-        let start = |it: &FunctionReport| {
-            Some(it.address + u64::from(choose_loop(it, Some(address))?.start))
+        let start = |&((section, _), it): &Candidate| {
+            Some(it.address + u64::from(choose_loop(section, it, Some(address))?.start))
         };
-        let mut found: Vec<_> = all.filter(|(_, it)| start(it).is_some()).collect();
-        if found.iter().any(|(_, it)| start(it) == Some(address)) {
-            found.retain(|(_, it)| start(it) == Some(address));
+        let mut found: Vec<_> = all.filter(|it| start(it).is_some()).collect();
+        if found.iter().any(|it| start(it) == Some(address)) {
+            found.retain(|it| start(it) == Some(address));
         }
         if let [(_, first), (_, second), ..] = found[..] {
             let [first, second] = [first, second].map(|it| demangle(&it.name));
@@ -108,16 +122,22 @@ fn choose_function<'a, T>(
     }
     let has_loop =
         |function: &FunctionReport| function.blocks.iter().any(|block| block.loop_end.is_some());
-    let heat = |function: &FunctionReport| function.counts.map_or(0, |it| it.bytes_run);
-    let ran =
-        all.clone().filter(|(_, it)| heat(it) > 0 && (options.one_loop.is_none() || has_loop(it)));
-    let chosen =
-        ran.max_by_key(|(_, it)| heat(it)).or_else(|| all.clone().find(|(_, it)| has_loop(it)));
+    let heat = |&((section, _), it): &Candidate| {
+        section.samples_in(it, 0..it.size).or(it.counts.map(|counts| counts.bytes_run))
+    };
+    let ran = all
+        .clone()
+        .filter(|it| heat(it) > Some(0) && (options.one_loop.is_none() || has_loop(it.1)));
+    let chosen = ran.max_by_key(heat).or_else(|| all.clone().find(|(_, it)| has_loop(it)));
     chosen.or_else(|| all.next()).context("has no function to draw")
 }
 
 /// The offsets of the smallest loop around `address`; or with none, of the hottest or deepest.
-fn choose_loop(function: &FunctionReport, address: Option<u64>) -> Option<Range<u32>> {
+fn choose_loop(
+    section: &Section,
+    function: &FunctionReport,
+    address: Option<u64>,
+) -> Option<Range<u32>> {
     let offset = match address {
         Some(address) => Some(
             u32::try_from(address.checked_sub(function.address)?)
@@ -127,7 +147,13 @@ fn choose_loop(function: &FunctionReport, address: Option<u64>) -> Option<Range<
         None => None,
     };
     let loops = function.blocks.iter().filter_map(|top| Some((top, top.offset..top.loop_end?)));
-    let runs = |at| function.loops.iter().find(|it| it.offset == at).map(|it| it.runs);
+    let runs = |at| {
+        function
+            .loops
+            .iter()
+            .find(|it| it.offset == at)
+            .map(|it| section.samples_in(function, at..at + it.span).or(it.runs))
+    };
     match offset {
         Some(offset) => {
             loops.filter(|(_, span)| span.contains(&offset)).min_by_key(|(_, span)| span.len())

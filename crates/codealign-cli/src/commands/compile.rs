@@ -3,10 +3,11 @@
 use crate::arguments::{CoverageGate, TargetOption};
 use crate::output::{self, count, printable};
 use crate::status;
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use codealign::{Detail, FunctionReport, Policy, Report, Rules};
 use codealign_audit::listing::{Item, Text};
 use codealign_core::{CACHE_LINE, GivenUp};
+use codealign_driver::assembly::assemble;
 use codealign_driver::{Compiled, Input, compile};
 use serde::Serialize;
 use std::fmt::Write;
@@ -15,14 +16,14 @@ use std::process::ExitCode;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// A .clif, .wasm or .wat file, or - for standard input
+    /// A .clif, .wasm or .wat file, or - for standard input; or a .s file of GNU assembly
     input: PathBuf,
     #[command(flatten)]
     target: TargetOption,
     /// Where to write the object, the .cwasm or the listing
     #[arg(short, long, value_name = "OUT", required_unless_present_any = ["listing", "report"])]
     output: Option<PathBuf>,
-    /// Write a listing, with each pad and its reason, in place of the code
+    /// Write a listing, with each pad and its reason, in place of the code. For assembly, write assembly
     #[arg(short = 'S', long)]
     listing: bool,
     /// Also write a JSON report of sizes, pads, loops and times
@@ -47,6 +48,27 @@ pub fn run(options: &Options, policy: &Policy) -> Result<ExitCode> {
         policy.profile_inputs().chain([&*options.input]),
         code_path.into_iter().chain(options.report.as_deref()),
     )?;
+    if options.input.extension().is_some_and(|it| it == "s" || it == "S") {
+        ensure!(
+            options.report.is_none() && options.weigh_by.is_empty(),
+            "--report and --weigh-by are for CLIF and Wasm: `audit` the object"
+        );
+        ensure!(
+            options.input.extension() != Some("S".as_ref()),
+            "a .S file needs the C preprocessor first: `cc -E` makes a .s file of it"
+        );
+        options.gate.passes(None)?;
+        let assembled = assemble(
+            &Input::read(&options.input)?,
+            &options.input,
+            &options.target.get()?,
+            &policy,
+        )?;
+        assembled.warnings.iter().for_each(output::warning);
+        let bytes = if options.listing { assembled.text } else { assembled.object };
+        return output::write_file(output::or_standard(&options.output), &bytes)
+            .map(|()| status(true));
+    }
     let detail =
         if options.listing || options.report.is_some() { Detail::Pads } else { Detail::Sizes };
     let compiled = compile(&Input::load(&options.input)?, &options.target.get()?, &policy, detail)?;

@@ -1,7 +1,7 @@
 //! `codealign diff`.
 
 use super::subjects;
-use crate::arguments::{FilterOption, TargetOption};
+use crate::arguments::{FilterOption, PerfOption, TargetOption};
 use crate::output::{self, count, printable};
 use crate::tables::{self, diff::Comparison};
 use crate::{pages, status};
@@ -9,7 +9,7 @@ use anstyle::{AnsiColor, Style};
 use anyhow::{Result, ensure};
 use codealign::{Detail, Policy};
 use codealign_audit::diff::{FunctionDiff, diff};
-use codealign_audit::{Account, Audit, Subject, growth};
+use codealign_audit::{Audit, Subject, growth};
 use serde_json::json;
 use std::collections::{BTreeMap, HashSet};
 use std::fmt::Write;
@@ -44,6 +44,14 @@ pub struct Options {
     /// Exit 1 if the text grew by more than this percentage
     #[arg(long, value_name = "PCT", value_parser = percentage, allow_hyphen_values = true)]
     max_growth: Option<f64>,
+    /// Exit 1 if the whole file grew by more than this percentage
+    #[arg(long, value_name = "PCT", value_parser = percentage, allow_hyphen_values = true)]
+    max_file_growth: Option<f64>,
+    /// What each row of the text stands for
+    #[arg(long, value_enum, default_value_t = By::Function)]
+    by: By,
+    #[command(flatten)]
+    perf: PerfOption,
     /// How to write the result
     #[arg(long, value_enum, default_value_t)]
     format: Format,
@@ -57,7 +65,14 @@ enum Format {
     #[default]
     Text,
     Json,
+    Markdown,
     Html,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum By {
+    Function,
+    Package,
 }
 
 fn percentage(text: &str) -> Result<f64, &'static str> {
@@ -79,7 +94,8 @@ pub fn run(options: &Options) -> Result<ExitCode> {
             |_, _| {},
         )
     });
-    let (old, new) = (old?, new?);
+    let (old, mut new, is_by_package) = (old?, new?, options.by == By::Package);
+    options.perf.weigh(&mut new)?;
     let name = |(subject, flags): (&Subject, &Option<String>)| {
         format!("{} {}", subject.path().display(), flags.as_deref().unwrap_or_default())
             .trim()
@@ -91,11 +107,16 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         file_bytes: subjects.each_ref().map(|subject| subject.file_bytes()),
         sections: growth::by_section(subjects.each_ref())?,
         causes: growth::by_cause(accounts.each_ref()),
-        functions: growth::by_function([&old, &new]),
+        functions: if is_by_package { growth::by_package } else { growth::by_function }([
+            &old, &new,
+        ]),
+        is_by_package,
+        crossings: codealign_audit::changed_crossings([&old, &new]),
         accounts,
     };
     let top = options.top.map(|top| if top == 0 { usize::MAX } else { top });
-    let lists = options.listing || options.context.is_some() || options.new.is_none();
+    let lists =
+        options.listing || options.context.is_some() || (options.new.is_none() && !is_by_package);
     let mut listings = lists.then(|| diff(&old, &new, options.context.unwrap_or(3)));
     listings.iter_mut().for_each(|it| it.truncate(top.unwrap_or(usize::MAX)));
 
@@ -103,6 +124,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     let text = match options.format {
         Format::Json => json(&comparison, listings, top.unwrap_or(usize::MAX))?,
         Format::Html => pages::diff(&comparison, rows, shown),
+        Format::Markdown => markdown(&comparison, rows, shown)?,
         Format::Text => {
             let [old, new] = comparison.names.each_ref().map(|name| printable(name));
             let (summary, tables) = (comparison.summary(), tables::text(comparison.tables(rows)));
@@ -115,7 +137,33 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         }
         None => output::print(&text)?,
     }
-    options.max_growth.map_or(Ok(ExitCode::SUCCESS), |most| gate(&comparison.accounts, most))
+    let text_bytes = comparison.accounts.each_ref().map(|it| it.totals.text_bytes);
+    let gates = [
+        ("--max-growth", "text", text_bytes, options.max_growth),
+        ("--max-file-growth", "file", comparison.file_bytes, options.max_file_growth),
+    ];
+    let passes = gates
+        .into_iter()
+        .filter_map(|(flag, what, sizes, most)| Some(gate(flag, what, sizes, most?)));
+    Ok(status(passes.collect::<Result<Vec<_>>>()?.into_iter().all(|it| it)))
+}
+
+fn markdown(comparison: &Comparison, rows: usize, listings: &[FunctionDiff]) -> Result<String> {
+    let (title, prefix) =
+        (output::markdown_text(&comparison.title()), format!("{}: ", comparison.title()));
+    let tables = comparison
+        .tables(rows)
+        .into_iter()
+        .map(|(title, table)| (title.replacen(&prefix, "", 1), table));
+    let listing = anstream::adapter::strip_str(&hunks(listings)?).to_string();
+    let fence = "`".repeat(3 + listing.split(|it| it != '`').map(str::len).max().unwrap_or(0));
+    let listing =
+        if listing.is_empty() { listing } else { format!("\n{fence}diff{listing}{fence}\n") };
+    Ok(format!(
+        "**{}**\n\n{title}\n{}{listing}",
+        comparison.summary(),
+        tables::markdown(tables.collect())
+    ))
 }
 
 fn open(options: &Options) -> Result<[Subject; 2]> {
@@ -125,7 +173,8 @@ fn open(options: &Options) -> Result<[Subject; 2]> {
     );
     let policy = |flags: &Option<String>| flags.as_deref().unwrap_or_default().parse::<Policy>();
     let (a, b, target) = (policy(&options.a)?, policy(&options.b)?, options.target.get()?);
-    let files = options.new.iter().chain([&options.old]).map(PathBuf::as_path);
+    let files =
+        options.new.iter().chain([&options.old]).chain(&options.perf.perf).map(PathBuf::as_path);
     output::check_outputs(
         files.chain(a.profile_inputs()).chain(b.profile_inputs()),
         [output::or_standard(&options.output)],
@@ -147,17 +196,17 @@ fn open(options: &Options) -> Result<[Subject; 2]> {
     Ok(both)
 }
 
-/// The text's size is exact however much of it could be read, so only an empty side is in doubt.
-fn gate(accounts: &[Account; 2], most: f64) -> Result<ExitCode> {
-    let [old, new] = accounts.each_ref().map(|it| it.totals.text_bytes);
+/// Whether `what` grew by at most `most` percent. A size is exact however much could be read, so only an
+/// empty side is in doubt.
+fn gate(flag: &str, what: &str, [old, new]: [u64; 2], most: f64) -> Result<bool> {
     for (bytes, side) in [(old, "old"), (new, "new")] {
-        ensure!(bytes > 0, "--max-growth examined nothing: no code in the {side} build matches");
+        ensure!(bytes > 0, "{flag} examined nothing: no code in the {side} build matches");
     }
     let percent = 100.0 * (new as f64 - old as f64) / old as f64;
     if percent > most {
-        output::error(&format!("the text grew by {percent:.2}%, over the limit of {most}%"));
+        output::error(&format!("the {what} grew by {percent:.2}%, over the limit of {most}%"));
     }
-    Ok(status(percent <= most))
+    Ok(percent <= most)
 }
 
 fn json(
@@ -167,12 +216,13 @@ fn json(
 ) -> Result<String> {
     let Comparison { accounts: [old, new], sections, causes, functions, .. } = comparison;
     let mut hunks = BTreeMap::<_, Vec<_>>::new();
-    let unchanged_in_size =
-        listings.iter().flatten().filter(|it| it.old_bytes == it.new_bytes).map(|it| {
-            growth::Change {
-                padding_change: Some(0),
-                ..growth::Change::new(&it.group, [it.old_bytes.into(); 2])
-            }
+    let unchanged_in_size = listings
+        .iter()
+        .flatten()
+        .filter(|it| it.old_bytes == it.new_bytes && !comparison.is_by_package)
+        .map(|it| growth::Change {
+            padding_change: Some(0),
+            ..growth::Change::new(&it.group, [it.old_bytes.into(); 2])
         });
     listings.iter().flatten().for_each(|it| hunks.entry(&it.group).or_default().extend(&it.hunks));
     let mut seen = HashSet::new();
@@ -184,9 +234,15 @@ fn json(
     let row = |it: growth::Change| json!({ "hunks": hunks.remove(&it.name).unwrap_or_default(), "name": it.name, "old_bytes": it.old_bytes, "new_bytes": it.new_bytes, "padding_change": it.padding_change });
     let functions: Vec<_> = rows.take(top).map(row).collect();
     let sections = &sections[..top.min(sections.len())];
-    output::json(
-        json!({ "old": old, "new": new, "sections": sections, "causes": causes, "functions": functions }),
-    )
+    let [began, ceased] = comparison.crossings.each_ref().map(|it| &it[..top.min(it.len())]);
+    let mut body = json!({
+        "old": old, "new": new, "sections": sections, "causes": causes, "functions": functions,
+        "new_crossings": began, "lost_crossings": ceased,
+    });
+    for (side, bytes) in ["old", "new"].into_iter().zip(comparison.file_bytes) {
+        body[side]["file_bytes"] = bytes.into();
+    }
+    output::json(body)
 }
 
 fn hunks(functions: &[FunctionDiff]) -> Result<String> {

@@ -4,6 +4,7 @@ mod audit;
 mod bench;
 mod cfg;
 mod chain;
+mod compare;
 mod compile;
 mod diff;
 mod explain;
@@ -58,6 +59,11 @@ pub enum Command {
     /// Draw a function's blocks, edges, loops and padding
     #[command(after_help = with_policy("cfg - --preset=fit"))]
     Cfg(cfg::Options),
+    /// Say whether a new build is faster than an old one, with the luck of layout averaged out
+    #[command(
+        after_help = "Examples:\n  codealign compare old.wasm new.wasm -- input\n  codealign compare old/ new/ --build 'make -B' --run './program input'"
+    )]
+    Compare(Box<compare::Options>),
     /// Time policies against the first, over many placements and processes
     #[command(after_help = example("bench --kernel store-loop -p '--preset=fit' --time 2"))]
     Bench(bench::Options),
@@ -86,6 +92,7 @@ pub fn run(command: Command, policy: &Policy) -> Result<ExitCode> {
         Command::Chain(options) => chain::run(&options),
         Command::Diff(options) => diff::run(&options),
         Command::Cfg(options) => cfg::run(&options, policy).map(succeed),
+        Command::Compare(options) => compare::run(&options),
         Command::Bench(options) => bench::run(&options),
         Command::Tune(options) => tune::run(&options).map(succeed),
         // SAFETY: whoever runs this command means to run the code that they feed it.

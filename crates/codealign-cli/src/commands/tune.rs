@@ -15,7 +15,7 @@ pub struct Options {
     #[command(flatten)]
     host: HostOptions,
     /// Also try policies that use this profile; may be repeated. `-fprofile-use=FILE` is the same
-    #[arg(long = "fprofile-use", value_name = "FILE")]
+    #[arg(long = "fprofile-use", value_name = "FILE", conflicts_with = "build")]
     profiles: Vec<String>,
     /// The time budget
     #[arg(long, value_name = "SECONDS", default_value = "120", value_parser = seconds)]
@@ -46,7 +46,7 @@ pub fn run(options: &Options) -> Result<()> {
             Tuning::search(
                 lab,
                 options.time,
-                options.kernels.seed(),
+                options.kernels.run.seed(),
                 max_text_ratio,
                 &profile_flags,
                 progress,

@@ -37,6 +37,42 @@ pub fn table<R: IntoIterator<Item = String>>(
     table.trim_fmt() + "\n"
 }
 
+/// `text`, so that Markdown shows it as it is. A word that could be read as markup, a link or a mention
+/// becomes code, which is the only thing that a forge leaves alone.
+pub fn markdown_text(text: &str) -> String {
+    let is_plain = |word: &str| {
+        !word.contains(|letter| "\\`*_[]<>&|~@#$!".contains(letter))
+            && !word.contains("://")
+            && !word.contains("www.")
+            && word.matches(':').count() < 2
+    };
+    let as_code = |word: &str| {
+        let fence = "`".repeat(1 + word.split(|it| it != '`').map(str::len).max().unwrap_or(0));
+        let space = if word.contains('`') { " " } else { "" };
+        format!("{fence}{space}{word}{space}{fence}")
+    };
+    let text = printable(text);
+    let words: Vec<_> = text.split(' ').collect();
+    let runs = words.chunk_by(|a, b| is_plain(a) == is_plain(b));
+    Vec::from_iter(
+        runs.map(|run| if is_plain(run[0]) { run.join(" ") } else { as_code(&run.join(" ")) }),
+    )
+    .join(" ")
+}
+
+/// A Markdown table with the same headings as [`table`].
+pub fn markdown_table(headings: &[&str], rows: Vec<Vec<String>>) -> String {
+    let line = |cells: Vec<String>| format!("| {} |\n", cells.join(" | "));
+    let names = headings.iter().map(|heading| heading.trim_start_matches('>').to_owned());
+    let rules = headings
+        .iter()
+        .map(|heading| String::from(if heading.starts_with('>') { "--:" } else { "---" }));
+    let rows = rows
+        .into_iter()
+        .map(|row| row.iter().map(|cell| markdown_text(cell).replace('|', "\\|")).collect());
+    [names.collect(), rules.collect()].into_iter().chain(rows).map(line).collect()
+}
+
 /// CSV with the same headings as [`table`]. Text that a spreadsheet would run as a formula
 /// gets a leading apostrophe.
 pub fn csv<R: IntoIterator<Item = String>>(

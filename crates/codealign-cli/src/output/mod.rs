@@ -7,7 +7,10 @@ pub use files::{
     STANDARD, check_outputs, is_replaced, is_standard_output, or_standard, write_file, write_files,
     write_or_print,
 };
-pub use formats::{change, count, csv, duration, json, shorten, shorten_to, signed, table};
+pub use formats::{
+    change, count, csv, duration, json, markdown_table, markdown_text, shorten, shorten_to, signed,
+    table,
+};
 
 use anstyle::{AnsiColor, Style};
 use anyhow::{Context, Result};

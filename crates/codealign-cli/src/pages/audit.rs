@@ -14,15 +14,22 @@ use std::ops::Range;
 const LEADING_MAPS: usize = 3;
 
 pub fn audit(audit: &Audit, findings: &Findings, top: usize) -> String {
-    let mut functions: Vec<_> = audit.functions().map(|(_, function)| function).collect();
+    let mut functions: Vec<_> = audit.functions().collect();
     // What ran most comes first; with no profile, what a policy could change most.
-    functions.sort_by_cached_key(|function| {
-        let totals = Account::of(function).totals;
-        Reverse((function.counts.map_or(0, |it| it.bytes_run), totals.padding_bytes))
+    functions.sort_by_cached_key(|(section, function)| {
+        let heat = section
+            .samples_in(function, 0..function.size)
+            .or(function.counts.map(|it| it.bytes_run));
+        Reverse((heat.unwrap_or(0), Account::of(function).totals.padding_bytes))
     });
+    let functions: Vec<_> = functions.into_iter().map(|(_, function)| function).collect();
     let (top, first) = (
         top.min(functions.len()),
-        if findings.heat.is_some() { "hottest" } else { "most padding" },
+        if findings.heat.is_some() || findings.sampled.is_some() {
+            "hottest"
+        } else {
+            "most padding"
+        },
     );
     let (leading, others) = functions[..top].split_at(top.min(LEADING_MAPS));
     let body = html! {

@@ -3,6 +3,7 @@
 use super::{legend, page, table};
 use crate::output::{printable, shorten_to};
 use crate::tables::bench::{is_timed, notes, results, summary};
+use crate::tables::compare::Answer;
 use crate::tables::label;
 use codealign_bench::{Analysis, Row};
 use maud::{Markup, html};
@@ -12,6 +13,13 @@ const WIDTH: f64 = 640.0;
 const ROW: usize = 22;
 /// More dots than this add size and no information.
 const MOST_DOTS: usize = 300;
+const VERDICTS: [(&str, &str); 5] = [
+    ("faster", "faster"),
+    ("slower", "slower"),
+    ("equivalent", "equivalent"),
+    ("inconclusive", "inconclusive"),
+    ("placement", "one placement"),
+];
 
 pub fn bench(analysis: &Analysis, budget: Option<std::time::Duration>) -> String {
     let (summary, results) = (summary(analysis), results(analysis));
@@ -19,7 +27,7 @@ pub fn bench(analysis: &Analysis, budget: Option<std::time::Duration>) -> String
         (table(&summary))
         @for note in notes(analysis, budget) { p { (printable(&note)) } }
         @if is_timed(analysis) {
-            (legend(&[("faster", "faster"), ("slower", "slower"), ("equivalent", "equivalent"), ("inconclusive", "inconclusive"), ("placement", "one placement")]))
+            (legend(&VERDICTS))
             @for (arm, summary) in analysis.summary.iter().enumerate() {
                 h2 { (printable(&label(&summary.policy))) }
                 (plot(analysis.results.iter().skip(arm).step_by(analysis.summary.len()).collect(), reach(analysis)))
@@ -29,6 +37,21 @@ pub fn bench(analysis: &Analysis, budget: Option<std::time::Duration>) -> String
         (table(&results))
     };
     page(&format!("Policies against {}", label(&analysis.setup.policies[0])), body)
+}
+
+pub fn compare(answer: &Answer) -> String {
+    let rows: Vec<_> = answer
+        .rows()
+        .map(|(name, analysis)| Row { kernel: name.into(), ..analysis.results[0].clone() })
+        .collect();
+    let body = html! {
+        @for line in answer.lines() { p.answer { (printable(&line)) } }
+        (legend(&VERDICTS))
+        (plot(rows.iter().collect(), answer.rows().map(|(_, analysis)| reach(analysis)).fold(0.0, f64::max)))
+        (table(&answer.table()))
+        @for note in answer.notes() { p { (printable(&note)) } }
+    };
+    page(&answer.names.join(" -> "), body)
 }
 
 /// The log of the ratio at the edge of every plot. Every interval fits, unless it is so wide that

@@ -7,7 +7,7 @@ mod graph;
 mod sweep;
 
 pub use audit::audit;
-pub use bench::bench;
+pub use bench::{bench, compare};
 pub use diff::diff;
 pub use graph::Graph;
 pub use sweep::{sweep, sweep_drawing};

@@ -5,7 +5,8 @@ use crate::output::{self, count, printable, shorten};
 use anyhow::Result;
 use codealign::Cause;
 use codealign_audit::{
-    Account, Crossing, Heat, HotFunction, HotSpot, Row, TinyFunction, Unread, WhatIf,
+    Account, Crossing, Heat, HotFunction, HotSpot, Producer, Row, Sampled, SampledPlace,
+    TinyFunction, Unread, WhatIf,
 };
 use serde::Serialize;
 
@@ -25,6 +26,38 @@ pub struct Findings {
     pub unread: Vec<Unread>,
     #[serde(flatten)]
     pub heat: Option<Heat>,
+    #[serde(flatten)]
+    pub sampled: Option<Sampled>,
+    pub producer: Producer,
+    #[serde(skip)]
+    pub arch: codealign::Arch,
+}
+
+fn sampled_tables(sampled: &Sampled) -> [(String, Table); 4] {
+    let row = |it: &SampledPlace| {
+        cells![
+            format!("{:.1}%", it.percent),
+            it.samples,
+            format!("{:#x}", it.address),
+            it.bytes,
+            shorten(&it.function)
+        ]
+    };
+    let lists = [
+        ("Hot functions", &sampled.hot_functions),
+        ("Hot inner loops", &sampled.hot_loops),
+        ("Hot loops that cross a line needlessly", &sampled.hot_crossings),
+        ("Padding that ran", &sampled.hot_padding),
+    ];
+    lists.map(|(title, places)| {
+        (
+            title.into(),
+            Table {
+                headings: &[">share", ">samples", ">address", ">bytes", "function"],
+                rows: places.iter().map(row).collect(),
+            },
+        )
+    })
 }
 
 fn hot_tables(heat: &Heat) -> [(String, Table); 4] {
@@ -65,54 +98,6 @@ impl Findings {
         )
     }
 
-    /// What a person could do next, the most telling first.
-    pub fn advice(&self) -> Vec<String> {
-        let (totals, mut advice) = (self.total.totals, Vec::new());
-        let share = |bytes: u64| {
-            format!(
-                "{} bytes ({:.1}% of the text)",
-                count(bytes),
-                100.0 * bytes as f64 / totals.text_bytes.max(1) as f64
-            )
-        };
-        if self.total.unknown_bytes * 100 > totals.text_bytes {
-            advice.push(format!("{} could not be read, so there may be more padding. A build with symbols may tell.", share(self.total.unknown_bytes)));
-        }
-        if let Some(hot) = self.heat.as_ref().and_then(|heat| heat.hot_crossings.first()) {
-            advice.push(format!("The loop at {:#x} in {} ran {} times across a needless line. -ffit-loops moves it.", hot.address, shorten(&hot.function), count(hot.runs)));
-        }
-        if let Some(best) = self
-            .what_if
-            .iter()
-            .min_by_key(|it| it.totals.text_bytes)
-            .filter(|it| it.totals.text_bytes < totals.text_bytes)
-        {
-            advice.push(format!(
-                "Of the policies tried, '{}' saves most: {}.",
-                best.flags,
-                share(totals.text_bytes - best.totals.text_bytes)
-            ));
-        }
-        let levers = [
-            (Cause::Function, "-falign-functions"),
-            (Cause::Loop, "-falign-loops"),
-            (Cause::JumpTarget, "-falign-jumps"),
-        ];
-        let sizes = levers
-            .map(|(cause, flag)| (self.total.padding_by_cause.0[cause as usize], cause, flag));
-        if let Some((bytes, cause, flag)) = sizes.into_iter().max().filter(|&(bytes, ..)| bytes > 0)
-        {
-            advice.push(format!(
-                "Aligning each {cause} takes {}. Price a lower {flag} with --what-if.",
-                share(bytes)
-            ));
-        }
-        if totals.needless_crossings > 0 {
-            advice.push(format!("{} of {} inner loops cross a line needlessly. Price the cure with --what-if -ffit-loops.", count(totals.needless_crossings), count(totals.loops)));
-        }
-        advice
-    }
-
     /// The tables that have rows, each with its title.
     pub fn tables(&self) -> Vec<(String, Table)> {
         let totals = self.total.totals;
@@ -122,15 +107,19 @@ impl Findings {
             count(totals.loops)
         );
         let tiny = format!(
-            "{} functions are smaller than their padding; try --what-if '-prefalign=4'",
+            "{} functions are smaller than their padding",
             count(self.tiny_function_count as u64)
         );
         let mut tables: Vec<_> = self.heat.iter().flat_map(hot_tables).collect();
+        tables.extend(self.sampled.iter().flat_map(sampled_tables));
         tables.extend([
             ("What if".into(), self.what_ifs()),
             ("Padding by cause".into(), self.causes()),
-            ("Most padding".into(), self.top_rows()),
-            (crossings, self.crossing_loops()),
+            (
+                if self.sampled.is_some() { "Most samples" } else { "Most padding" }.into(),
+                self.top_rows(),
+            ),
+            (crossings, super::crossings(&self.crossings)),
             (tiny, self.outweighed_functions()),
             ("Not read".into(), self.unread_parts()),
         ]);
@@ -140,8 +129,12 @@ impl Findings {
     }
 
     fn what_ifs(&self) -> Table {
-        let today =
-            WhatIf { flags: "as it is".into(), totals: self.total.totals, warnings: Vec::new() };
+        let today = WhatIf {
+            flags: "as it is".into(),
+            totals: self.total.totals,
+            warnings: Vec::new(),
+            caveat: None,
+        };
         let row = |WhatIf { flags, totals, .. }: &WhatIf| {
             let change = output::change(today.totals.text_bytes, totals.text_bytes);
             cells![
@@ -181,6 +174,9 @@ impl Findings {
                 totals.needless_crossings,
                 shorten(name)
             ]
+            .into_iter()
+            .chain(account.samples.map(count))
+            .collect()
         };
         let accounts = self
             .rows
@@ -188,23 +184,16 @@ impl Findings {
             .map(|row| (row.name.as_str(), &row.account))
             .chain([("TOTAL", &self.total)]);
         Table {
-            headings: &[">text", ">padding", ">share", ">executed", ">crossings", "name"],
+            headings: &[
+                ">text",
+                ">padding",
+                ">share",
+                ">executed",
+                ">crossings",
+                "name",
+                ">samples",
+            ][..6 + usize::from(self.sampled.is_some())],
             rows: accounts.map(row).collect(),
-        }
-    }
-
-    fn crossing_loops(&self) -> Table {
-        let row = |found: &Crossing| {
-            cells![
-                format!("{:#x}", found.address),
-                found.bytes,
-                found.depth,
-                shorten(&found.function)
-            ]
-        };
-        Table {
-            headings: &[">address", ">bytes", ">depth", "function"],
-            rows: self.crossings.iter().map(row).collect(),
         }
     }
 
@@ -227,12 +216,25 @@ impl Findings {
 }
 
 pub fn text(findings: &Findings) -> String {
+    let advice: String =
+        findings.advice().iter().map(|line| format!("- {}\n", printable(line))).collect();
+    let heading = if advice.is_empty() { "" } else { "\nAdvice\n" };
     format!(
-        "{}: {}\n{}",
+        "{}: {}\n{}{heading}{advice}",
         printable(&findings.subject),
         findings.summary(),
         super::text(findings.tables())
     )
+}
+
+pub fn markdown(findings: &Findings) -> String {
+    let advice: String = findings
+        .advice()
+        .iter()
+        .map(|line| format!("- {}\n", output::markdown_text(line)))
+        .collect();
+    let summary = output::markdown_text(&format!("{}: {}", findings.subject, findings.summary()));
+    format!("**{summary}**\n\n{advice}{}", super::markdown(findings.tables()))
 }
 
 pub fn csv(findings: &Findings) -> Result<String> {
@@ -247,7 +249,9 @@ pub fn csv(findings: &Findings) -> Result<String> {
         ">code_bytes",
         ">data_bytes",
         ">unknown_bytes",
+        ">samples",
     ];
+    let headings = &headings[..headings.len() - usize::from(findings.sampled.is_none())];
     let row = |kind: &str, name: &str, totals: codealign::Totals, account: Option<&Account>| {
         let counts = [
             totals.text_bytes,
@@ -261,18 +265,19 @@ pub fn csv(findings: &Findings) -> Result<String> {
             account.map(|it| it.code_bytes),
             account.map(|it| it.data_bytes),
             account.map(|it| it.unknown_bytes),
+            account.and_then(|it| it.samples),
         ];
         let numbers = counts
             .into_iter()
             .chain(kinds)
             .map(|count| count.map_or(String::new(), |count| count.to_string()));
-        [kind.to_owned(), name.to_owned()].into_iter().chain(numbers)
+        [kind.to_owned(), name.to_owned()].into_iter().chain(numbers).take(headings.len())
     };
     let rows =
         findings.rows.iter().map(|it| row("row", &it.name, it.account.totals, Some(&it.account)));
     let what_if = findings.what_if.iter().map(|it| row("what_if", &it.flags, it.totals, None));
     output::csv(
-        &headings,
+        headings,
         rows.chain([row("total", "TOTAL", findings.total.totals, Some(&findings.total))])
             .chain(what_if),
     )

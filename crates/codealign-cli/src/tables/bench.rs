@@ -12,6 +12,15 @@ pub fn text(analysis: &Analysis, budget: Option<Duration>) -> String {
     format!("{summary}\n{results}\n{}\n", notes.join("\n"))
 }
 
+pub fn markdown(analysis: &Analysis, budget: Option<Duration>) -> String {
+    let [summary, results] = [summary(analysis), results(analysis)].map(Table::markdown);
+    let notes: String = notes(analysis, budget)
+        .iter()
+        .map(|note| format!("- {}\n", output::markdown_text(note)))
+        .collect();
+    format!("{summary}\n{results}\n{notes}")
+}
+
 /// How to read the tables, and the conditions of the run. `budget` is the time that it took.
 pub fn notes(analysis: &Analysis, budget: Option<Duration>) -> Vec<String> {
     let setup = &analysis.setup;
@@ -76,11 +85,11 @@ pub fn is_timed(analysis: &Analysis) -> bool {
     analysis.results.iter().any(|row| row.ratio.is_some())
 }
 
-fn number(value: Option<f64>, digits: usize) -> String {
+pub fn number(value: Option<f64>, digits: usize) -> String {
     value.map_or_else(String::new, |value| format!("{value:.digits$}"))
 }
 
-fn interval(ci: Option<[f64; 2]>) -> String {
+pub fn interval(ci: Option<[f64; 2]>) -> String {
     ci.map_or_else(String::new, |[low, high]| format!("{low:.3} to {high:.3}"))
 }
 

@@ -3,7 +3,7 @@
 use super::{Table, cells};
 use crate::output::{change, count, shorten, signed};
 use codealign_audit::growth::Change;
-use codealign_audit::{Account, demangle};
+use codealign_audit::{Account, Crossing, demangle};
 
 /// Two builds, before and after.
 pub struct Comparison {
@@ -12,7 +12,11 @@ pub struct Comparison {
     pub accounts: [Account; 2],
     pub sections: Vec<Change>,
     pub causes: Vec<Change>,
+    /// By function, or by package.
     pub functions: Vec<Change>,
+    pub is_by_package: bool,
+    /// Those that only the new build has, and those that only the old has.
+    pub crossings: [Vec<Crossing>; 2],
 }
 
 impl Comparison {
@@ -26,7 +30,10 @@ impl Comparison {
         let growth = |of: fn(&Account) -> u64| of(new) as i64 - of(old) as i64;
         let rest = growth(|it| it.data_bytes + it.unknown_bytes);
         format!(
-            "text {} -> {} bytes, {}: code {}, padding {}{}",
+            "file {} -> {} bytes, {}; text {} -> {} bytes, {}: code {}, padding {}{}",
+            count(self.file_bytes[0]),
+            count(self.file_bytes[1]),
+            change(self.file_bytes[0], self.file_bytes[1]),
             count(old.totals.text_bytes),
             count(new.totals.text_bytes),
             change(old.totals.text_bytes, new.totals.text_bytes),
@@ -61,9 +68,18 @@ impl Comparison {
             ]
         };
         let functions = Table {
-            headings: &[">old", ">new", ">change", ">code", ">padding", "function"],
+            headings: &[">old", ">new", ">change", ">code", ">padding", "name"],
             rows: cut(&self.functions, top).into_iter().map(function).collect(),
         };
+        let titles =
+            [("began", &self.crossings[0]), ("ceased", &self.crossings[1])].map(|(verb, loops)| {
+                format!(
+                    "Loops that {verb} to cross a line needlessly ({})",
+                    count(loops.len() as u64)
+                )
+            });
+        let [began, ceased] =
+            self.crossings.each_ref().map(|it| super::crossings(&it[..top.min(it.len())]));
         let tables = [
             ("Totals", sizes(&[">old", ">new", ">change", "of"], self.totals())),
             (
@@ -71,7 +87,9 @@ impl Comparison {
                 sizes(&[">old", ">new", ">change", "section"], cut(&self.sections, top)),
             ),
             ("Text, by cause", sizes(&[">old", ">new", ">change", "cause"], self.causes.clone())),
-            ("Text, by function", functions),
+            (if self.is_by_package { "Text, by package" } else { "Text, by function" }, functions),
+            (&titles[0], began),
+            (&titles[1], ceased),
         ];
         let filled = tables.into_iter().filter(|(_, table)| !table.rows.is_empty());
         filled.map(|(title, table)| (format!("{}: {title}", self.title()), table)).collect()

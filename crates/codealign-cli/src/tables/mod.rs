@@ -1,7 +1,9 @@
 //! Results as tables, for the terminal, CSV and pages alike.
 
+mod advice;
 pub mod audit;
 pub mod bench;
+pub mod compare;
 pub mod diff;
 pub mod sweep;
 
@@ -45,6 +47,14 @@ pub fn text(tables: Vec<(String, Table)>) -> String {
     tables.into_iter().map(titled).collect()
 }
 
+/// The same as Markdown.
+pub fn markdown(tables: Vec<(String, Table)>) -> String {
+    let titled = |(title, table): (String, Table)| {
+        format!("\n### {}\n\n{}", crate::output::markdown_text(&title), table.markdown())
+    };
+    tables.into_iter().map(titled).collect()
+}
+
 /// A heading that starts with `>` is that of a column of numbers.
 pub struct Table {
     pub headings: &'static [&'static str],
@@ -52,6 +62,10 @@ pub struct Table {
 }
 
 impl Table {
+    pub fn markdown(self) -> String {
+        crate::output::markdown_table(self.headings, self.rows)
+    }
+
     pub fn text(self) -> String {
         crate::output::table(self.headings, self.rows)
     }
@@ -68,4 +82,22 @@ pub fn losses(losses: &[codealign::Loss]) -> Table {
         cells![format!("{:.1}%", it.percent), crate::output::shorten(&it.function)]
     };
     Table { headings: &[">share", "function"], rows: losses.iter().map(row).collect() }
+}
+
+/// Loops that cross a line, with their samples if they have any.
+pub fn crossings(crossings: &[codealign_audit::Crossing]) -> Table {
+    let row = |it: &codealign_audit::Crossing| {
+        let cells = cells![
+            format!("{:#x}", it.address),
+            it.bytes,
+            it.depth,
+            crate::output::shorten(&it.function)
+        ];
+        it.samples.map(crate::output::count).into_iter().chain(cells).collect()
+    };
+    let first = usize::from(crossings.iter().all(|it| it.samples.is_none()));
+    Table {
+        headings: &[">samples", ">address", ">bytes", ">depth", "function"][first..],
+        rows: crossings.iter().map(row).collect(),
+    }
 }

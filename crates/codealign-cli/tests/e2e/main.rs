@@ -3,11 +3,14 @@
 //! A test whose tools are missing is ignored, and names them. With `CODEALIGN_REQUIRE_TOOLS`
 //! set it runs, and fails.
 
+mod advice;
 mod alpha;
+mod assembly;
 mod audit;
 mod bench;
 mod chain;
 mod command;
+mod compare;
 mod counting;
 mod execution;
 mod filetests;
@@ -31,7 +34,10 @@ fn main() -> std::process::ExitCode {
     let mut suite = support::Suite::default();
     for add in [
         alpha::add,
+        advice::add,
+        assembly::add,
         audit::add,
+        compare::add,
         bench::add,
         chain::add,
         realign::add,

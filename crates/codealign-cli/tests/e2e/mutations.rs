@@ -218,6 +218,17 @@ fn a_wrong_case_test_is_caught(arch: Arch) {
         checker.check(code, &rules, good, Start::Hidden).unwrap();
         let forbidding = Code { allows_case_tests: false, ..code.clone() };
         assert!(checker.check(&forbidding, &rules, good, Start::Hidden).is_err());
+        let entry = good.data.iter().find(|it| it.kind == DataKind::Table).unwrap().range.start;
+        assert!(
+            checker
+                .check(
+                    &Code { relocations: vec![entry], ..code.clone() },
+                    &rules,
+                    good,
+                    Start::Hidden
+                )
+                .is_err()
+        );
         let is_copied = |at: u32| {
             good.segments.iter().any(|it| {
                 it.fate == Fate::Copied && (it.output.start.0..it.output.end.0).contains(&at)

@@ -93,6 +93,9 @@ impl Checker {
             Start::Hidden => 0,
         };
         self.survey.make(code)?;
+        if aligned.is_counting {
+            self.survey.find_edge_ends(code);
+        }
         self.images.make(code, aligned)?;
         self.images.judge_claims(code, aligned)?;
         self.images.follow_dropped(code, &self.survey)?;

@@ -2,6 +2,7 @@
 //! other bytes.
 
 use super::{Case, CheckError};
+use crate::offsets::Fate;
 use crate::policy::Rules;
 use crate::target::CounterAt;
 
@@ -18,6 +19,7 @@ pub(super) fn check(
         .kept
         .iter()
         .map(|&index| &images.segments[index as usize])
+        .filter(|segment| segment.fate == Fate::Copied)
         .chain(images.segments.last());
     for output in kept.map(|segment| &segment.output) {
         for start in (at..output.start.0)

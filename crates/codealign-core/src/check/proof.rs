@@ -254,8 +254,7 @@ impl Prover<'_> {
             let strays = CheckError::RunsIntoData(origin.0 + 1);
             let probe = super::metadata::probe_len(code, aligned, at);
             let (len, next) = match (probe, self.decoder.decode(at.0)) {
-                // No unwind rule describes a probe's push until the frame is complete.
-                (Some(_), _) if Some(goal.0) < code.probes_from => return Err(CheckError::Probes),
+                (Some(_), _) if !self.allows_probe(origin, goal) => return Err(CheckError::Probes),
                 (Some(len), _) => (len, at + len),
                 (_, Some(Inst { role: Role::Nop, len, .. })) => (len, at + len),
                 (_, Some(jump @ Inst { flow: Flow::Jump, len, .. })) => {
@@ -277,6 +276,15 @@ impl Prover<'_> {
             at = next;
         }
         Ok(has_jumped)
+    }
+
+    /// Whether a probe may stand on the way from `origin` to `goal`: at the end of the prologue, or after
+    /// that on a way out of a branch or into a label. Elsewhere its registers may be in use.
+    fn allows_probe(&self, origin: SourceOffset, goal: SourceOffset) -> bool {
+        let Case { code, survey, .. } = self.case;
+        let is_edge = survey.edge_ends.contains(goal.0);
+        code.probes_from
+            .is_some_and(|from| goal.0 == from || (origin.0.min(goal.0) >= from && is_edge))
     }
 
     /// Judges a test at `at` of the index that the jump through a table at `goal` is about to use.
@@ -302,6 +310,9 @@ impl Prover<'_> {
                 .ok()
                 .filter(|_| is_allowed)?;
             let (_, dispatch, table) = survey.dispatches[found];
+            if survey.relocated.contains_any(goal.0..survey.tables[table].end) {
+                return None;
+            }
             let recognise = code.arch.target().dispatching.as_ref()?.recognise_test;
             let (len, entries, is_taken_on_hit) =
                 recognise(aligned.bytes.get(at.0 as usize..)?, dispatch)?;

@@ -32,6 +32,8 @@ pub(super) struct Survey {
     pub namings: Vec<Naming>,
     pub tables: Vec<Range<u32>>,
     pub table_starts: Marks,
+    /// In code that counts, the places that a branch, a table or the host leads to.
+    pub edge_ends: Marks,
     /// Where each jump through a table starts, its registers, and the index of its table. Sorted.
     pub dispatches: Vec<(SourceOffset, Dispatch, usize)>,
     /// The host's sequences that must stay whole, and the exclusive accesses.
@@ -67,6 +69,20 @@ impl Survey {
             .iter()
             .find(loads_code)
             .map_or(Ok(()), |it| Err(CheckError::RunsIntoData(it.target.0)))
+    }
+
+    pub fn find_edge_ends(&mut self, code: &Code) {
+        self.edge_ends.reset(code.size());
+        let runs = self.namings.iter().filter(|it| it.runs && it.inst.flow != Flow::Call);
+        let after = |it: &Naming| (it.inst.flow == Flow::Branch).then_some(it.at.0 + it.inst.len);
+        let cases = self.tables.iter().flat_map(|table| {
+            table.clone().step_by(4).filter_map(|at| code.table_entry(table.start, at))
+        });
+        let ends = runs
+            .flat_map(|it| after(it).into_iter().chain([it.target.0]))
+            .chain(cases)
+            .chain(code.edges.iter().map(|&(_, to)| to));
+        ends.for_each(|end| self.edge_ends.insert(end));
     }
 
     fn begin(&mut self, code: &Code) -> Result<(), CheckError> {

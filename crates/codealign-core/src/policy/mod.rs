@@ -22,7 +22,7 @@ pub use rules::{Explanation, Host, Note, Rules};
 use std::path::PathBuf;
 
 /// How hard the compiler optimises, which decides whether a preset's alignments apply.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum OptLevel {
     /// `-O0`: a preset aligns functions only.
     None,

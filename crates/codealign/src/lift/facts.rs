@@ -42,7 +42,7 @@ pub(crate) fn describe(mirror: &Mirror, code: &mut Code) {
     code.whole.extend(prologue_end.map(|end| 0..end));
     // Cranelift gives every x86-64 function a frame pointer, and its long aarch64 veneer overwrites
     // `x16` and `x17` on any jump.
-    code.probes_from = prologue_end.or((code.arch == Arch::Aarch64).then_some(0));
+    code.probes_from = prologue_end;
     code.whole.extend(
         mirror
             .patchable_calls

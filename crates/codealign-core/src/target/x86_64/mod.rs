@@ -171,7 +171,7 @@ fn recognise_probe(bytes: &[u8]) -> Option<u32> {
 /// Whether Intel cores fuse `pair`: an instruction, and the conditional branch after it.
 fn fuses(pair: &[u8]) -> bool {
     use ConditionCode::{e, g, ge, l, le, ne, no, np, ns, o, p, s};
-    let mut decoder = iced_x86::Decoder::new(64, pair, DecoderOptions::NONE);
+    let mut decoder = iced_x86::Decoder::new(64, pair, DecoderOptions::AMD);
     let (first, condition) = (decoder.decode(), decoder.decode().condition_code());
     let writes_memory = first.op0_kind() == OpKind::Memory;
     let has_immediate = first.try_immediate(1).is_ok();
@@ -197,7 +197,7 @@ pub(super) struct Decoder<'a> {
 impl<'a> Decoder<'a> {
     pub(super) fn new(bytes: &'a [u8]) -> Self {
         Self {
-            decoder: iced_x86::Decoder::new(64, bytes, DecoderOptions::NONE),
+            decoder: iced_x86::Decoder::new(64, bytes, DecoderOptions::AMD),
             last: Instruction::new(),
         }
     }
@@ -209,8 +209,12 @@ impl<'a> Decoder<'a> {
         self.decoder.set_ip(0);
         self.decoder.decode_out(&mut self.last);
         let inst = &self.last;
-        // A distance from the low half of the pc is not one that we can move.
-        if inst.is_invalid() || inst.memory_base() == Register::EIP {
+        // A distance from the low half of the pc is not one that we can move. Nor is that of a branch with
+        // an operand-size prefix, which AMD cuts to 16 bits and Intel does not.
+        if inst.is_invalid()
+            || inst.memory_base() == Register::EIP
+            || inst.op0_kind() == OpKind::NearBranch16
+        {
             return None;
         }
         let len = inst.len() as u32;

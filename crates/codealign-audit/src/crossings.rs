@@ -1,0 +1,108 @@
+//! The loops that touch more cache lines than they need, and those that began or ceased to.
+
+use crate::growth::identity;
+use crate::{Audit, Section, demangle};
+use codealign_core::{FunctionReport, LoopReport, names};
+use serde::Serialize;
+use similar::{Algorithm, DiffOp};
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+/// A loop that touches more cache lines than its size needs.
+#[derive(Clone, Debug, Serialize)]
+pub struct Crossing {
+    /// Its function, demangled.
+    pub function: String,
+    /// Its address, or its offset in its section.
+    pub address: u64,
+    /// Its size.
+    pub bytes: u32,
+    /// The number of loops around it, itself included.
+    pub depth: u32,
+    /// Its samples, under `--perf`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub samples: Option<u64>,
+}
+
+#[derive(Clone, Copy)]
+struct Loop<'a>(&'a Section<'a>, &'a FunctionReport, &'a LoopReport);
+
+impl Loop<'_> {
+    fn crosses(self) -> bool {
+        self.2.crosses_needlessly(self.1.address)
+    }
+
+    fn samples(self) -> Option<u64> {
+        self.0.samples_in(self.1, self.2.offset..self.2.offset + self.2.span)
+    }
+}
+
+/// The `top` of `loops`: those with most samples first, then the deepest, and then the smallest, since
+/// they are the likeliest to be hot and lose the most.
+fn ranked(mut loops: Vec<(Loop, Option<u64>)>, top: usize) -> Vec<Crossing> {
+    loops.sort_by_key(|&(Loop(.., found), samples)| (Reverse((samples, found.depth)), found.size));
+    let describe = |(Loop(_, function, found), samples): (Loop, _)| Crossing {
+        function: demangle(&function.name),
+        address: function.address + u64::from(found.offset),
+        bytes: found.size,
+        depth: found.depth,
+        samples,
+    };
+    loops.into_iter().take(top).map(describe).collect()
+}
+
+impl Audit<'_> {
+    fn loops(&self) -> impl Iterator<Item = Loop<'_>> {
+        self.functions().flat_map(|(section, function)| {
+            function.loops.iter().map(move |found| Loop(section, function, found))
+        })
+    }
+
+    /// The `top` needless crossings, the likeliest to matter first.
+    pub fn crossings(&self, top: usize) -> Vec<Crossing> {
+        ranked(self.loops().filter(|it| it.crosses()).map(|it| (it, it.samples())).collect(), top)
+    }
+}
+
+/// The crossings that only the new build has, and those that only the old has. A function's loops are
+/// paired by their order and sizes. Samples are those of the new build.
+pub fn changed_crossings(audits: [&Audit; 2]) -> [Vec<Crossing>; 2] {
+    let mut by_name = BTreeMap::<_, [Vec<Loop>; 2]>::new();
+    for (side, audit) in audits.into_iter().enumerate() {
+        audit.loops().for_each(|found| {
+            by_name.entry(names::steady(identity(found.1))).or_default()[side].push(found)
+        });
+    }
+    // A stripped file's loops are all one list, and two such lists may have nothing in common.
+    let (deadline, mut began, mut ceased) =
+        (Instant::now() + Duration::from_secs(5), Vec::new(), Vec::new());
+    let unpaired_samples = audits[1].recorded_samples.map(|_| 0);
+    for [old, new] in by_name.values() {
+        let [before, after] =
+            [old, new].map(|loops| Vec::from_iter(loops.iter().map(|it| (it.2.size, it.2.depth))));
+        let steps = match old.len() == new.len() {
+            true => vec![DiffOp::Equal { old_index: 0, new_index: 0, len: old.len() }],
+            false => similar::capture_diff_slices_deadline(
+                Algorithm::Myers,
+                &before,
+                &after,
+                Some(deadline),
+            ),
+        };
+        for step in steps {
+            let (old, new) = (&old[step.old_range()], &new[step.new_range()]);
+            for (old, new) in (0..old.len().max(new.len()))
+                .map(|index| (old.get(index).copied(), new.get(index).copied()))
+            {
+                let samples = new.map_or(unpaired_samples, Loop::samples);
+                match [old, new].map(|it| it.filter(|it| it.crosses())) {
+                    [None, Some(new)] => began.push((new, samples)),
+                    [Some(old), None] => ceased.push((old, samples)),
+                    _ => {}
+                }
+            }
+        }
+    }
+    [began, ceased].map(|loops| ranked(loops, usize::MAX))
+}

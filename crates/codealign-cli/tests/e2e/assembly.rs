@@ -1,0 +1,119 @@
+//! `compile IN.s`: the `.prefalign` directive, and the flags for whole functions.
+
+use crate::support::{Folder, Suite, number, text_of, tool};
+use codealign::Arch::{self, Aarch64, Alpha, X86_64};
+use object::{Object, ObjectSymbol};
+
+pub fn add(suite: &mut Suite) {
+    let all = [X86_64, Aarch64, Alpha];
+    suite.on(&all, "assembly::each_body_gets_its_boundary", &["as"], each_body_gets_its_boundary);
+    suite.on(
+        &all,
+        "assembly::function_flags_give_what_was_predicted",
+        &["g++"],
+        function_flags_give_what_was_predicted,
+    );
+    suite.on(&[X86_64], "assembly::sizes_are_the_assemblers", &["as"], sizes_are_the_assemblers);
+    crate::tests!(suite, ["as"], errors_name_the_users_line);
+}
+
+/// Compiles `in.s`, and sees that plain gas makes the same of what `-S` writes.
+fn compile(folder: &Folder, arch: Arch, flags: &str) -> Vec<u8> {
+    folder.run(&format!("codealign compile in.s --target {arch} {flags} -o out.o"));
+    folder.run(&format!("codealign compile in.s --target {arch} {flags} -S -o out.s"));
+    folder.run(&format!("{} out.s -o plain.o", tool(arch, "as")));
+    assert_eq!(folder.read("out.o"), folder.read("plain.o"));
+    folder.read("out.o")
+}
+
+fn address(object: &[u8], name: &str) -> u64 {
+    object::File::parse(object).unwrap().symbol_by_name(name).unwrap().address()
+}
+
+fn each_body_gets_its_boundary(arch: Arch) {
+    let (folder, sizes) = (Folder::new(), [4, 12, 4, 8, 0, 100, 4, 20u64]);
+    let body = "\t.prefalign 5, 1f, 00010203 /* ; .prefalign */\nf\\n: .fill \\size, 1, 0xee; 1:\n";
+    let in_macro = format!(
+        ".macro body n, size\n{body}.endm\n{}",
+        String::from_iter((0..).zip(sizes).map(|(n, size)| format!("body {n}, {size}\n")))
+    );
+    let plain: String = (0..)
+        .zip(sizes)
+        .map(|(n, size)| body.replace("\\n", &format!("{n}")).replace("\\size", &format!("{size}")))
+        .collect();
+    let mut expected = Vec::new();
+    for size in sizes {
+        while !(expected.len() as u64).is_multiple_of(size.next_power_of_two().min(32)) {
+            expected.extend([0, 1, 2, 3]);
+        }
+        expected.resize(expected.len() + size as usize, 0xee);
+    }
+    for text in [in_macro, plain.replace('\n', "\r\n")] {
+        folder.write("in.s", format!(".data\n.ascii \"; .prefalign \\\" #\"\n.text\n{text}"));
+        assert!(text_of(&compile(&folder, arch, "")).starts_with(&expected), "{text}");
+    }
+}
+
+fn sizes_are_the_assemblers(arch: Arch) {
+    let folder = Folder::new();
+    // The jump is short, so the first body has 3 bytes. The second has 17 or 1, by where it starts.
+    folder.write("in.s", "ret\n.prefalign 4, .La, cc\na: jmp a\nret\n.La:\n.prefalign 6, .Lb, nop\nb: .p2align 4\nret\n.Lb:\n");
+    let object = compile(&folder, arch, "");
+    assert_eq!(
+        (&text_of(&object)[..4], address(&object, "b")),
+        (&[0xc3, 0xcc, 0xcc, 0xcc][..], 16)
+    );
+}
+
+fn function_flags_give_what_was_predicted(arch: Arch) {
+    let folder = Folder::new();
+    let members: String = (0..40)
+        .map(|it| {
+            format!(
+                "virtual int m{it}() {{ {} }}\n",
+                ["return 0;", "throw this;", "return x * 77 + m0();"][it % 3]
+            )
+        })
+        .collect();
+    let definitions = members.replace("virtual int ", "int T::");
+    let declarations: String = (0..40).map(|it| format!("virtual int m{it}();")).collect();
+    let main = "extern \"C\" __attribute__((aligned(64))) void wide() {}\nint main() { T t; int (T::*m)() = &T::m1; try { (t.*m)(); } catch (T *) { return t.m3(); } return 1; }";
+    folder.write("in.cc", format!("struct T {{ int x; {declarations} }};\n{definitions}{main}"));
+    folder.run(&format!("{} -O2 -g -S in.cc", tool(arch, "g++")));
+    folder.run(&format!("{} in.s -o stock.o", tool(arch, "as")));
+    assert_eq!(compile(&folder, arch, ""), folder.read("stock.o"));
+    for flags in ["-prefalign=4", "-falign-functions=32", "-fno-align-functions"] {
+        let object = compile(&folder, arch, flags);
+        assert_eq!((address(&object, "wide") % 64, address(&object, "_ZN1T2m1Ev") % 2), (0, 0));
+        let predicted = number(
+            &crate::audit::audit(&folder, &format!("stock.o --what-if {flags}"))["what_if"][0]["text_bytes"],
+        );
+        let actual = number(&crate::audit::audit(&folder, "out.o")["text_bytes"]);
+        // The audit cannot see the attribute.
+        assert!((actual - predicted).abs() <= 96.0, "{flags}: {actual}, and {predicted} predicted");
+        folder.link_and_run(arch, "g++", "out.o");
+    }
+}
+
+fn errors_name_the_users_line() {
+    let folder = Folder::new();
+    for (line, cause) in [
+        (".prefalign 4, end", "takes the log"),
+        (".prefalign 4, end, zz", "`zz`"),
+        (".prefalign 99, end, nop", "not 99"),
+        (".prefalign 4, nowhere, nop", "defined later"),
+        (".prefalign 4, start, nop", "defined later"),
+        (".prefalign 4, end, nop; frobnicate", "frobnicate"),
+    ] {
+        folder.write("in.s", format!("start: nop\n\n{line}\nnop\nend:\n"));
+        let said = folder.fail("codealign compile in.s -o out.o", 2);
+        assert!(said.contains("in.s:3:") && said.contains(cause), "{said}");
+    }
+    folder.write("in.s", "nop\n");
+    assert!(
+        folder.fail("codealign compile in.s -malign-loops=5 -o out.o", 2).contains("-falign-loops")
+    );
+    for flags in ["--preset=fit", "--preset=size", "-freorder-blocks", "-fprofile-generate"] {
+        folder.fail(&format!("codealign compile in.s {flags} -o out.o"), 2);
+    }
+}
