@@ -227,7 +227,7 @@ impl Cli {
             }
             if command
                 .get_after_help()
-                .is_some_and(|help| help.to_string().contains(Policy::HELP.trim_end()))
+                .is_some_and(|help| help.to_string().starts_with(crate::commands::TAKES_POLICY))
             {
                 (policy, args) = Policy::from_args_beside(
                     args,

@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 use std::ops::Range;
 use std::sync::LazyLock;
 
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Mirror<'a> {
     version: &'a str,
     #[serde(with = "serde_bytes")]
@@ -87,6 +87,43 @@ impl<'a> Mirror<'a> {
                 Err(Error::Serialisation(format!("unknown layout from version {}", mirror.version)))
             }
         }
+    }
+
+    /// What the pass needs of `code`, with no serialising; `None` if it has handlers or debug tags. It
+    /// lacks the rest, so it must not be written.
+    pub fn borrow(code: &'a CompiledCode) -> Option<Self> {
+        let buffer = &code.buffer;
+        let call_site = |call: cranelift_codegen::FinalizedMachCallSite| {
+            call.exception_handlers.is_empty().then_some(CallSite {
+                return_address: call.ret_addr,
+                frame_offset: None,
+                handlers: 0..0,
+            })
+        };
+        buffer.debug_tags().next().is_none().then_some(())?;
+        Some(Self {
+            call_sites: buffer.call_sites().map(call_site).collect::<Option<_>>()?,
+            data: buffer.data(),
+            relocs: buffer.relocs().to_vec(),
+            traps: buffer
+                .traps()
+                .iter()
+                .map(|trap| (trap.offset, trap.code.as_raw().get()))
+                .collect(),
+            patchable_calls: buffer
+                .patchable_call_sites()
+                .map(|call| PatchableCall { return_address: call.ret_addr, len: call.len })
+                .collect(),
+            source_ranges: buffer
+                .get_srclocs_sorted()
+                .iter()
+                .map(|range| (range.start, range.end, range.loc.bits()))
+                .collect(),
+            unwind: buffer.unwind_info.to_vec(),
+            alignment: buffer.alignment,
+            block_starts: code.bb_starts.clone(),
+            ..Self::default()
+        })
     }
 
     pub fn write(&self, size_hint: usize) -> Result<Vec<u8>, Error> {

@@ -48,6 +48,11 @@ pub(crate) mod sealed {
 
         fn tables(&self) -> Self::Tables;
 
+        /// Whether [`keep`](Self::keep) has work to do for a function with no exception handlers.
+        fn keeps_metadata(_: &Self::Tables) -> bool {
+            false
+        }
+
         /// The offset of the next function's gap if it may run, and if it never ran; unless the
         /// backend hides them.
         fn next_offsets(_: &Self::Tables) -> Option<[u64; 2]> {
@@ -109,6 +114,8 @@ pub struct AlignedModule<M: Backend> {
     pub(crate) report: Report,
     /// The id of each function in the report.
     pub(crate) reported: Vec<FuncId>,
+    /// Whether the host reads the context's compiled code.
+    updates_context: bool,
 }
 
 impl<M: Backend> AlignedModule<M> {
@@ -137,6 +144,7 @@ impl<M: Backend> AlignedModule<M> {
             pass: Pass::with_rules(rules.into(), counters),
             wishes: HashMap::new(),
             reported: Vec::new(),
+            updates_context: true,
         })
     }
 
@@ -182,6 +190,13 @@ impl<M: Backend> AlignedModule<M> {
     /// Asks for a report on each function defined from now on.
     pub fn with_detail(mut self, detail: Detail) -> Self {
         self.pass.set_detail(detail);
+        self
+    }
+
+    /// Says that the host does not read `Context::compiled_code`, which is then `None` after
+    /// `define_function`. Putting the aligned code there is much of the time that a small function takes.
+    pub fn without_compiled_code(mut self) -> Self {
+        self.updates_context = false;
         self
     }
 
@@ -265,8 +280,11 @@ impl<M: Backend> Module for AlignedModule<M> {
         task.extras.identity.take_if(|_| is_unprofiled);
         self.pass.set_marks(marks);
         let code = context.compiled_code().expect("just compiled");
+        let needs_metadata = self.updates_context || M::keeps_metadata(&self.tables);
+        let (outcome, bare_relocs) =
+            (!needs_metadata).then(|| self.pass.align_bytes(code, task)).flatten().unzip();
         let Outcome { blob, gap, probes, is_cold, mut report } =
-            self.pass.align_compiled(code, task)?;
+            outcome.map_or_else(|| self.pass.align_compiled(code, task), Ok)?;
         name.as_ref().clone_into(&mut report.name);
         if let Some(blob) = blob {
             self.install(context, &blob)?;
@@ -274,9 +292,10 @@ impl<M: Backend> Module for AlignedModule<M> {
         self.pass.add_times_to(&mut self.report);
 
         let code = context.compiled_code().expect("just compiled");
-        let mut relocs: Vec<_> = code
-            .buffer
-            .relocs()
+        let bytes =
+            if bare_relocs.is_some() { &self.pass.last().1.bytes } else { code.code_buffer() };
+        let own_relocs = bare_relocs.as_deref().unwrap_or(code.buffer.relocs());
+        let mut relocs: Vec<_> = own_relocs
             .iter()
             .map(|reloc| ModuleReloc::from_mach_reloc(reloc, &context.func, id))
             .collect();
@@ -284,16 +303,14 @@ impl<M: Backend> Module for AlignedModule<M> {
             relocs.extend(self.inner.relocate_probes(&mut self.tables, probes)?);
         }
         let alignment = code.buffer.alignment.max(report.alignment.bytes()).into();
-        let definition = Definition {
-            id,
-            gap: &gap,
-            alignment,
-            bytes: code.code_buffer(),
-            relocs: &relocs,
-            is_cold,
-        };
+        let definition = Definition { id, gap: &gap, alignment, bytes, relocs: &relocs, is_cold };
         (report.address, report.gap) = self.inner.place(&mut self.tables, definition)?;
-        self.inner.keep(&mut self.tables, id, report.address, code)?;
+        if bare_relocs.is_none() {
+            self.inner.keep(&mut self.tables, id, report.address, code)?;
+        }
+        if !self.updates_context {
+            context.take_compiled_code();
+        }
         // A function's own profile is not the module's, and numbers its records apart.
         if rules.is_some() {
             report.matches = Default::default();

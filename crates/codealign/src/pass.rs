@@ -12,7 +12,7 @@ use codealign_core::profile::{FunctionKey, Identity};
 use codealign_core::target::{CounterAt, CounterField};
 use codealign_core::{Aligner, Cfg, Code, Extras, Host, Start};
 use cranelift_codegen::isa::TargetIsa;
-use cranelift_codegen::{CompiledCode, incremental_cache, ir};
+use cranelift_codegen::{CompiledCode, FinalizedMachReloc, incremental_cache, ir};
 use std::cell::Cell;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -78,6 +78,8 @@ pub(crate) struct Task<'a> {
     pub keeps_relocation_order: bool,
     /// Whether the host reads its block starts and edges. If not, they are not worth moving.
     pub needs_blocks: bool,
+    /// The same for its source ranges.
+    pub needs_source_ranges: bool,
     /// Adds what the host knows of its source.
     pub describe: Option<&'a dyn Fn(&mut Code)>,
 }
@@ -115,6 +117,7 @@ impl<'a> Task<'a> {
             rules: None,
             keeps_relocation_order: false,
             needs_blocks: true,
+            needs_source_ranges: true,
         }
     }
 }
@@ -275,6 +278,31 @@ impl Pass {
         Ok(outcome)
     }
 
+    /// The same for a host that reads only the bytes, which are [`last`](Self::last)'s, and the relocations.
+    /// `None` if the function needs [`align_compiled`](Self::align_compiled) after all.
+    pub(crate) fn align_bytes(
+        &mut self,
+        code: &CompiledCode,
+        task: Task,
+    ) -> Option<(Outcome, Vec<FinalizedMachReloc>)> {
+        let (own, marks) = (self.rules.clone(), std::mem::take(&mut self.marks));
+        let aligned = self.timed(|pass| {
+            let mut mirror = Mirror::borrow(code)
+                .filter(|_| !pass.is_idle(task.rules) && pass.spacing.is_none())?;
+            let task = Task { needs_blocks: false, needs_source_ranges: false, ..task };
+            let outcome =
+                pass.align_mirror(&mut mirror, task.rules.unwrap_or(&own), &marks, task).ok()?;
+            mirror.relocs.sort_by_key(|reloc| reloc.offset);
+            Some((outcome, mirror.relocs))
+        });
+        let Some((mut outcome, relocs)) = aligned else {
+            self.marks = marks;
+            return None;
+        };
+        outcome.report = self.aligner.report(self.detail);
+        Some((outcome, relocs))
+    }
+
     pub(crate) fn align_blob(&mut self, blob: &[u8], task: Task) -> Result<Outcome, Error> {
         let _function = tracing::debug_span!("function", name = task.extras.name).entered();
         let (own, marks) = (self.rules.clone(), std::mem::take(&mut self.marks));
@@ -313,6 +341,9 @@ impl Pass {
         marks.describe(mirror, &mut self.cfg.source);
         marks.remove_from_ranges(mirror);
         task.describe.into_iter().for_each(|describe| describe(&mut self.cfg.source));
+        if !task.needs_source_ranges {
+            mirror.source_ranges.clear();
+        }
         if !task.needs_blocks {
             mirror.drop_blocks();
         }

@@ -50,7 +50,13 @@ fn main() -> Result<()> {
                     &format!("set enable_verifier=false\n{text}"),
                     &Target::host()?,
                 )?;
-                compare(&format!("{name}, JIT"), &ways, |policy| in_jit(&program, policy))?;
+                for (interface, reads_code) in
+                    [("JIT", true), ("JIT, without_compiled_code", false)]
+                {
+                    compare(&format!("{name}, {interface}"), &ways, |policy| {
+                        in_jit(&program, policy, reads_code)
+                    })?;
+                }
             }
             Source::Wasm(module) => {
                 for (threads, is_parallel) in [("one thread", false), ("all cores", true)] {
@@ -90,10 +96,13 @@ fn built_in() -> Result<Vec<Input>> {
     Ok(named("sort").chain([huge[0].inputs()[0].clone(), many]).chain(named("sieve")).collect())
 }
 
-fn in_jit(program: &Program, policy: &Policy) -> Result<Report> {
+fn in_jit(program: &Program, policy: &Policy, reads_code: bool) -> Result<Report> {
     let isa = program.settings[0].isa(&Target::host()?, policy, Linking::Jit)?;
     let jit = JITModule::new(JITBuilder::with_isa(isa, cranelift_module::default_libcall_names()));
     let mut module = AlignedModule::new(jit, policy.clone())?;
+    if !reads_code {
+        module = module.without_compiled_code();
+    }
     program.define(&mut module)?;
     let report = module.report().clone();
     // SAFETY: none of its code has been run, or will be.

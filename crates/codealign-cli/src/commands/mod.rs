@@ -28,27 +28,34 @@ fn example(line: &str) -> String {
     format!("Example:\n  {}codealign {line}", if line.contains(" - ") { module } else { "" })
 }
 
-/// The same, for a command that takes policy flags.
-fn with_policy(line: &str) -> String {
-    format!("{}\n{}", Policy::HELP, example(line))
+/// How the help of a command that takes policy flags starts.
+pub const TAKES_POLICY: &str = "Policy flags";
+const FOR_INPUTS: &str = "--preset=fit, -fprofile-use=FILE and -malign-loops=N";
+
+/// The same, for a command that takes policy flags such as `some`.
+fn with_policy(some: &str, line: &str) -> String {
+    format!(
+        "{TAKES_POLICY} may be given too, such as {some}.\n`codealign explain --help` lists them.\n\n{}",
+        example(line)
+    )
 }
 
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Compile CLIF to an object file, or Wasm to a .cwasm, under a policy
-    #[command(after_help = with_policy("compile - --preset=fit -S"))]
+    #[command(after_help = with_policy(FOR_INPUTS, "compile - --preset=fit -S"))]
     Compile(compile::Options),
     /// Run a CLIF file's `; run:` lines, or a Wasm module or component, under a policy
-    #[command(after_help = with_policy("run - --preset=fit"))]
+    #[command(after_help = with_policy("--preset=fit and -fprofile-generate=FILE", "run - --preset=fit"))]
     Run(run::Options),
     /// Show what a set of flags resolves to, which flag gave each value, and what a profile matches
-    #[command(after_help = with_policy("explain --preset=gcc -malign-loops=5"))]
+    #[command(after_help = format!("{}\n{}", Policy::HELP, example("explain --preset=gcc -malign-loops=5")))]
     Explain(explain::Options),
     /// Read profiles, and add them up
     #[command(subcommand, after_help = example("run - -fprofile-generate && codealign profile show default.profile"))]
     Profile(profile::Command),
     /// Show how much of a binary is padding, why, and what another policy would cost
-    #[command(after_help = with_policy("audit /bin/sh --what-if '--preset=none'"))]
+    #[command(after_help = with_policy(FOR_INPUTS, "audit /bin/sh --what-if '--preset=none'"))]
     Audit(audit::Options),
     /// Check that alignments survive the compiler, the object, the linker and the loader
     #[command(after_help = example("compile - -falign-functions=64 -o /dev/stdout |\n    codealign chain - --require -falign-functions=64"))]
@@ -57,7 +64,7 @@ pub enum Command {
     #[command(after_help = example("diff - -b '--preset=fit'"))]
     Diff(diff::Options),
     /// Draw a function's blocks, edges, loops and padding
-    #[command(after_help = with_policy("cfg - --preset=fit"))]
+    #[command(after_help = with_policy(FOR_INPUTS, "cfg - --preset=fit"))]
     Cfg(cfg::Options),
     /// Say whether a new build is faster than an old one, with the luck of layout averaged out
     #[command(
@@ -74,7 +81,7 @@ pub enum Command {
     #[command(hide = true, name = kernels::WORKER)]
     BenchWorker,
     /// Re-pad an existing Alpha object or archive
-    #[command(after_help = with_policy("realign \"$(alpha-linux-gnu-gcc -print-file-name=libm.a)\" --preset=none -o /dev/null"))]
+    #[command(after_help = with_policy("--preset=none and -malign-functions=N", "realign \"$(alpha-linux-gnu-gcc -print-file-name=libm.a)\" --preset=none -o /dev/null"))]
     Realign(realign::Options),
     /// Print a shell's completion script
     #[command(after_help = example("completions bash"))]

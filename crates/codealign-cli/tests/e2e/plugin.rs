@@ -26,6 +26,7 @@ pub fn add(suite: &mut Suite) {
         jit_addresses_hold_and_the_context_has_the_aligned_code,
         the_serialised_layout_is_the_one_that_we_mirror,
         metadata_follows_its_instruction,
+        the_code_is_the_same_without_the_context,
         metadata_follows_its_block,
         the_jit_keeps_exception_tables,
         a_function_that_cannot_be_lifted_keeps_its_bytes,
@@ -482,4 +483,28 @@ fn a_hosts_weights_reach_the_planner() {
     let reasons =
         [(); 2].map(|()| pass.run("sum", &mut stock.clone()).unwrap().loop_decisions[0].reason);
     assert_eq!(reasons, [Reason::Cold, Reason::Moved]);
+}
+
+fn the_code_is_the_same_without_the_context() {
+    for triple in &TRIPLES[..2] {
+        let text = crate::support::program("features.clif")
+            + &crate::random::program(&mut crate::random::seeded(3), 6);
+        let (target, flags) =
+            (triple.parse().unwrap(), policy("--preset=fit -malign-jumps=4 --strict"));
+        let program = Program::parse(&text, &target).unwrap();
+        let [full, bare] = [true, false].map(|reads_code| {
+            let isa = program.settings[0].isa(&target, &flags, Linking::Object).unwrap();
+            let builder = cranelift_object::ObjectBuilder::new(
+                isa,
+                "o",
+                cranelift_module::default_libcall_names(),
+            )
+            .unwrap();
+            let module = AlignedModule::packed(builder, flags.clone()).unwrap().unwind_info(false);
+            let mut module = if reads_code { module } else { module.without_compiled_code() };
+            program.define(&mut module).unwrap();
+            module.finish().emit().unwrap()
+        });
+        assert!(full == bare, "{triple}");
+    }
 }

@@ -93,7 +93,11 @@ fn refuse_block_flags(rules: &Rules) -> Result<()> {
         }
         None => line.explicit && line.name.starts_with("block"),
     };
-    let Some(line) = rules.explanations().iter().filter(is_for_blocks).min_by_key(|it| !it.explicit) else { return Ok(()) };
+    let Some(line) =
+        rules.explanations().iter().filter(is_for_blocks).min_by_key(|it| !it.explicit)
+    else {
+        return Ok(());
+    };
     let instead = match line.setting.filter(|_| line.explicit) {
         Some(Setting::Loops) => ": give GCC or Clang -falign-loops=BYTES",
         Some(Setting::Jumps) => ": give GCC -falign-jumps=BYTES",

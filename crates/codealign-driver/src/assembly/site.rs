@@ -63,9 +63,7 @@ impl Site {
                     .zip(&texts)
                     .map(|(visit, text)| format!("; .if {count} == {visit}; {text}; .endif"))
                     .collect();
-                format!(
-                    ".ifndef {count}; {count} = 0; .endif; {count} = {count} + 1{cases}"
-                )
+                format!(".ifndef {count}; {count} = 0; .endif; {count} = {count} + 1{cases}")
             }
             first => first.cloned().unwrap_or_default(),
         };

@@ -31,7 +31,8 @@ impl Jit {
         policy: &Policy,
     ) -> Result<(Self, Counters)> {
         let builder = builder(program, settings.isa(target, policy, Linking::Jit)?)?;
-        let mut module = AlignedModule::new(JITModule::new(builder), policy.clone())?;
+        let mut module =
+            AlignedModule::new(JITModule::new(builder), policy.clone())?.without_compiled_code();
         module.counters().allocate_with(crate::saving::shared_counters);
         program.define(&mut module)?;
         module.finalize_definitions()?;

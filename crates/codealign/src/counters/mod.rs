@@ -169,6 +169,12 @@ impl Counters {
         }
     }
 
+    /// Forgets its functions, whose code was thrown away before it could run.
+    #[cfg(feature = "wasmtime")]
+    pub(crate) fn clear(&self) {
+        self.with_state(|state| state.functions.clear());
+    }
+
     /// In a forked child: what was counted before is the parent's to save.
     fn leave_to_parent(&self) {
         self.with_state(|state| {

@@ -42,6 +42,10 @@ impl Placing for ObjectModule {
         ObjectTables { keeps_unwind_info, frames: Vec::new(), packed: None, counting: None }
     }
 
+    fn keeps_metadata(tables: &ObjectTables) -> bool {
+        tables.keeps_unwind_info != Some(false)
+    }
+
     fn next_offsets(tables: &ObjectTables) -> Option<[u64; 2]> {
         tables.packed.as_ref().map(PackedText::ends)
     }

@@ -145,6 +145,7 @@ impl Recording<'_> {
             // the replay depends on that order.
             keeps_relocation_order: true,
             needs_blocks: false,
+            needs_source_ranges: true,
             describe: Some(&describe),
         };
         pass.align_blob(source, task)

@@ -24,13 +24,13 @@ pub(super) struct Symbol {
 }
 
 /// The bytes of a function, and the ranges that Wasmtime rewrites in it.
-struct Pattern<'a> {
-    bytes: &'a [u8],
+pub(super) struct Pattern<'a> {
+    pub bytes: &'a [u8],
     rewritten: Vec<(u32, u32)>,
 }
 
 impl<'a> Pattern<'a> {
-    fn of(blob: &'a [u8]) -> Result<Self, Error> {
+    pub fn of(blob: &'a [u8]) -> Result<Self, Error> {
         let (head, _) = postcard::take_from_bytes::<Head>(blob)?;
         // Wasmtime's relocations are calls, of four bytes, and it blanks its patchable calls.
         let calls = head.relocs.iter().map(|reloc| (reloc.offset, reloc.offset + 4));
@@ -44,7 +44,7 @@ impl<'a> Pattern<'a> {
     }
 
     /// Whether `text` starts with it.
-    fn starts(&self, text: &[u8]) -> bool {
+    pub fn starts(&self, text: &[u8]) -> bool {
         let (mut from, end) = (0, self.bytes.len() as u32);
         self.rewritten.iter().chain([&(end, end)]).all(|&(start, end)| {
             let between = from as usize..start.max(from) as usize;
@@ -61,33 +61,39 @@ fn text_of<'a>(file: &object::File<'a>) -> Option<(object::SectionIndex, &'a [u8
 
 const UNREADABLE: Error = Error::Replay("its output has no readable text section");
 
-/// The functions of `cwasm` in address order. `blobs` answered its look-ups.
-pub(super) fn symbols(cwasm: &[u8], blobs: &[Blob]) -> Result<Vec<Symbol>, Error> {
+/// The text of `cwasm`, and its functions in address order. Their look-ups are yet to be found.
+pub(super) fn functions(cwasm: &[u8]) -> Result<(&[u8], Vec<Symbol>), Error> {
     let file = object::File::parse(cwasm).map_err(|_| UNREADABLE)?;
     let (section, text) = text_of(&file).ok_or(UNREADABLE)?;
-    let mut by_size: HashMap<u64, VecDeque<_>> = HashMap::new();
+    let functions = file
+        .symbols()
+        .filter(|it| it.kind() == SymbolKind::Text && it.section_index() == Some(section));
+    let describe = |symbol: object::Symbol| Symbol {
+        name: String::from_utf8_lossy(symbol.name_bytes().unwrap_or_default()).into_owned(),
+        lookup: 0,
+        stock: symbol.address() as u32..(symbol.address() + symbol.size()) as u32,
+    };
+    let mut symbols: Vec<_> = functions.map(describe).collect();
+    symbols.sort_by_key(|symbol| symbol.stock.start);
+    Ok((text, symbols))
+}
+
+/// The functions of `cwasm` in address order. `blobs` answered its look-ups.
+pub(super) fn symbols(cwasm: &[u8], blobs: &[Blob]) -> Result<Vec<Symbol>, Error> {
+    let ((text, symbols), mut by_size) = (functions(cwasm)?, HashMap::<_, VecDeque<_>>::new());
     for (lookup, blob) in blobs.iter().enumerate() {
         let pattern = Pattern::of(blob)?;
-        by_size.entry(pattern.bytes.len() as u64).or_default().push_back((lookup, pattern));
+        by_size.entry(pattern.bytes.len()).or_default().push_back((lookup, pattern));
     }
-    let is_function = |symbol: &object::Symbol| {
-        symbol.kind() == SymbolKind::Text && symbol.section_index() == Some(section)
-    };
-    let mut symbols: Vec<_> = file.symbols().filter(is_function).collect();
-    symbols.sort_by_key(ObjectSymbol::address);
-    let find = |symbol: &object::Symbol| {
+    let find = |symbol: Symbol| {
         let (candidates, linked) =
-            (by_size.get_mut(&symbol.size())?, text.get(symbol.address() as usize..)?);
+            (by_size.get_mut(&symbol.stock.len())?, text.get(symbol.stock.start as usize..)?);
         let (lookup, _) = candidates
             .remove(candidates.iter().position(|(_, pattern)| pattern.starts(linked))?)?;
-        Some(Symbol {
-            name: String::from_utf8_lossy(symbol.name_bytes().ok()?).into_owned(),
-            lookup,
-            stock: symbol.address() as u32..(symbol.address() + symbol.size()) as u32,
-        })
+        Some(Symbol { lookup, ..symbol })
     };
     let found = symbols
-        .iter()
+        .into_iter()
         .map(find)
         .collect::<Option<Vec<_>>>()
         .filter(|found| found.len() == blobs.len());

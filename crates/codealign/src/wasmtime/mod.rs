@@ -18,6 +18,7 @@ mod align;
 mod bodies;
 mod code;
 mod counting;
+mod guess;
 mod host;
 mod locate;
 mod store;
@@ -32,9 +33,9 @@ pub use counting::CountingCode;
 use host::{HostConfig, Run};
 use locate::Symbol;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
-use store::{Blob, Identities, Recorder, Replayer};
+use store::{Blob, Identities, Log, Recorder, Replayer};
 use wasmtime::{CacheStore, Config};
 
 /// A compiled module or component.
@@ -103,6 +104,8 @@ pub struct Recording<'a> {
     address_map: Arc<[u8]>,
     codegen_time: Duration,
     spacing: Option<Arc<dyn Spacing>>,
+    /// If the order is a guess: the place for a recording that has learnt it, should the guess fail.
+    learnt: Option<Arc<OnceLock<Self>>>,
 }
 
 impl<'a> Recording<'a> {
@@ -126,38 +129,57 @@ impl<'a> Recording<'a> {
         wasm: &'a [u8],
         cache: Option<Arc<dyn CacheStore>>,
     ) -> Result<Self, Error> {
-        let arch = host.arch()?;
         mirror::verify_layout()?;
         if cache.is_none() && host.has_cache() {
             return Err(Error::Config(
                 "the cache of `enable_incremental_compilation` cannot be read from a `Config`: give it to `Recording::with_cache`",
             ));
         }
+        Self::record(host, wasm, cache, true)
+    }
+
+    fn record(
+        host: HostConfig,
+        wasm: &'a [u8],
+        cache: Option<Arc<dyn CacheStore>>,
+        may_guess: bool,
+    ) -> Result<Self, Error> {
+        let arch = host.arch()?;
         let record = |known, run| {
             let recorder = Recorder::new(known, cache.clone());
             Ok::<_, Error>((host.compile(wasm, recorder.clone(), run)?, recorder.finish()?))
         };
+        let blobs_of =
+            |log: &Log| Vec::from_iter(log.functions.iter().map(|(_, blob)| blob.clone()));
         let (mut stock, mut log) = record(Vec::new(), Run::Record)?;
         let codegen_time = log.codegen_time;
-        if host.is_parallel() {
+        let guess = (host.is_parallel() && may_guess)
+            .then(|| guess::guess(arch, &stock, &blobs_of(&log)))
+            .flatten();
+        if host.is_parallel() && guess.is_none() {
             drop(stock);
             (stock, log) = record(log.functions, Run::LearnOrder)?;
         }
-        let (keys, blobs): (_, Vec<_>) = log.functions.into_iter().unzip();
-        let identities = Identities::new(keys, &blobs).into();
-        let (symbols, bodies) =
-            (locate::symbols(&stock, &blobs)?.into(), Bodies::read(wasm).into());
+        let learnt = guess.as_ref().map(|_| Arc::default());
+        let (symbols, lookups) = match guess {
+            Some(guess) => (guess.symbols, guess.lookups),
+            None => (
+                locate::symbols(&stock, &blobs_of(&log))?,
+                blobs_of(&log).into_iter().map(|blob| (blob, true)).collect(),
+            ),
+        };
         Ok(Self {
             host,
             arch,
             wasm,
-            bodies,
-            blobs,
-            identities,
-            symbols,
+            bodies: Bodies::read(wasm).into(),
+            identities: Identities::new(&log.functions, &lookups).into(),
+            blobs: lookups.into_iter().map(|(blob, _)| blob).collect(),
+            symbols: symbols.into(),
             address_map: locate::address_map(&stock).unwrap_or_default().into(),
             codegen_time,
             spacing: None,
+            learnt,
         })
     }
 
@@ -195,6 +217,30 @@ impl<'a> Recording<'a> {
     }
 
     fn replay(
+        self,
+        rules: Rules,
+        detail: Detail,
+        counters: Option<Counters>,
+    ) -> Result<Precompiled, Error> {
+        let Some(learnt) = self.learnt.clone() else {
+            return self.replay_in_order(rules, detail, counters);
+        };
+        let (host, wasm, spacing) = (self.host.clone(), self.wasm, self.spacing.clone());
+        if learnt.get().is_none() {
+            match self.replay_in_order(rules.clone(), detail, counters.clone()) {
+                Err(Error::Replay(reason)) => {
+                    tracing::debug!(reason, "the guessed order was wrong")
+                }
+                outcome => return outcome,
+            }
+            counters.iter().for_each(Counters::clear);
+            let _ = learnt.set(Self::record(host, wasm, None, false)?);
+        }
+        Self { spacing, ..learnt.get().expect("it was just set").clone() }
+            .replay_in_order(rules, detail, counters)
+    }
+
+    fn replay_in_order(
         mut self,
         rules: Rules,
         detail: Detail,

@@ -84,14 +84,31 @@ impl CacheStore for Recorder {
 /// A checksum of the stock function that each look-up asked for, and that each key stood for.
 #[derive(Debug)]
 pub(super) struct Identities {
-    by_lookup: Vec<u32>,
+    /// With whether the function is known to be the one, even if its key is new.
+    by_lookup: Vec<(u32, bool)>,
     by_key: HashMap<Key, u32>,
 }
 
 impl Identities {
-    pub fn new(keys: Vec<Key>, blobs: &[Blob]) -> Self {
-        let by_lookup: Vec<_> = blobs.iter().map(|blob| crc32fast::hash(blob)).collect();
-        Self { by_key: keys.into_iter().zip(by_lookup.iter().copied()).collect(), by_lookup }
+    pub fn new(recorded: &[(Key, Blob)], lookups: &[(Blob, bool)]) -> Self {
+        Self {
+            by_key: recorded
+                .iter()
+                .map(|(key, blob)| (key.clone(), crc32fast::hash(blob)))
+                .collect(),
+            by_lookup: lookups
+                .iter()
+                .map(|(blob, is_certain)| (crc32fast::hash(blob), *is_certain))
+                .collect(),
+        }
+    }
+
+    #[cfg(test)]
+    pub fn reordered(&self, blobs: &[Blob]) -> Self {
+        Self {
+            by_key: self.by_key.clone(),
+            by_lookup: blobs.iter().map(|blob| (crc32fast::hash(blob), true)).collect(),
+        }
     }
 }
 
@@ -137,11 +154,12 @@ impl Replayer {
 impl CacheStore for Replayer {
     fn get(&self, key: &[u8]) -> Option<Cow<'_, [u8]>> {
         let lookup = self.lookups.fetch_add(1, Relaxed);
-        let expected = self.identities.by_lookup.get(lookup)?;
-        if self.identities.by_key.get(key).is_some_and(|known| known != expected) {
+        let (expected, is_certain) = self.identities.by_lookup.get(lookup)?;
+        if !self.identities.by_key.get(key).map_or(*is_certain, |known| known == expected) {
             self.is_out_of_order.store(true, Relaxed);
         }
-        Some(Cow::Borrowed(&self.blobs[lookup]))
+        // The output is lost anyway, and Wasmtime may not survive a function that is not the one it asked for.
+        Some(Cow::Borrowed(&*self.blobs[lookup])).filter(|_| !self.is_out_of_order.load(Relaxed))
     }
 
     fn insert(&self, _: &[u8], _: Vec<u8>) -> bool {

@@ -1,0 +1,161 @@
+//! Guesses the order of Wasmtime's look-ups from the text that it made on many threads, which saves
+//! translating the module once more to learn it.
+//!
+//! The guess is then tested. In the replay each key that is known must ask for the function that we
+//! expect, and the finished text must hold each function in its place.
+
+use super::locate::{self, Pattern, Symbol};
+use super::store::Blob;
+use crate::Arch;
+use crate::mirror::{Head, Mirror};
+use codealign_core::names::WasmSymbol;
+use codealign_core::target::word_at;
+use std::collections::{HashMap, HashSet};
+
+pub(super) struct Guess {
+    /// In address order.
+    pub symbols: Vec<Symbol>,
+    /// Each look-up's function, and whether no other could be the one in its place.
+    pub lookups: Vec<(Blob, bool)>,
+}
+
+/// `None` for a component, and for anything else that is not as expected.
+pub(super) fn guess(arch: Arch, cwasm: &[u8], recorded: &[Blob]) -> Option<Guess> {
+    let (text, mut symbols) =
+        locate::functions(cwasm).ok().filter(|it| it.1.len() == recorded.len())?;
+    let ranks = symbols.iter().map(|it| rank(&it.name)).collect::<Option<Vec<_>>>()?;
+    let found = identify(text, locate::address_map(cwasm)?, &symbols, recorded)?;
+    let (mut order, builtins): (Vec<_>, Vec<_>) =
+        (0..symbols.len()).partition(|&it| ranks[it] != BUILTIN);
+    order.sort_by_key(|&index| ranks[index]);
+
+    // Builtins come last, in the order in which the others first call them.
+    let mut builtins: HashMap<_, _> =
+        builtins.into_iter().map(|index| (symbols[index].stock.start, index)).collect();
+    for caller in 0..order.len() {
+        if builtins.is_empty() {
+            break;
+        }
+        let (head, _) = postcard::take_from_bytes::<Head>(&found[order[caller]].0).ok()?;
+        let calls =
+            head.relocs.iter().map(|reloc| symbols[order[caller]].stock.start + reloc.offset);
+        let called: Vec<_> =
+            calls.filter_map(|at| builtins.remove(&callee(arch, at, word_at(text, at)?))).collect();
+        order.extend(called);
+    }
+    order.iter().enumerate().for_each(|(lookup, &index)| symbols[index].lookup = lookup);
+    builtins.is_empty().then(|| Guess {
+        symbols,
+        lookups: order.into_iter().map(|index| found[index].clone()).collect(),
+    })
+}
+
+const BUILTIN: [usize; 3] = [usize::MAX; 3];
+
+/// Wasmtime takes each function and then its trampoline, then a module's start-up code, and after all the
+/// modules the trampolines for signatures. Equal ranks keep their order in the text.
+fn rank(symbol: &str) -> Option<[usize; 3]> {
+    let mut numbers = symbol.split(['[', ']']).filter_map(|part| part.parse::<usize>().ok());
+    match WasmSymbol::parse(symbol) {
+        Some(function) => Some([function.module, function.function as usize, 0]),
+        None if symbol.contains("]::array_to_wasm_trampoline[") => {
+            Some([numbers.next()?, numbers.next()?, 1])
+        }
+        None if symbol.starts_with("module_start[") => {
+            Some([numbers.next()?, usize::MAX, symbol.ends_with("Array").into()])
+        }
+        None if symbol.starts_with("signatures[") => Some([usize::MAX, 0, 0]),
+        None => symbol.starts_with("wasmtime_builtin_").then_some(BUILTIN),
+    }
+}
+
+/// Where the call whose relocated `field` is at `at` leads.
+fn callee(arch: Arch, at: u32, field: u32) -> u32 {
+    match arch {
+        Arch::X86_64 => (at + 4).wrapping_add(field),
+        _ => at.wrapping_add_signed((field as i32) << 6 >> 4),
+    }
+}
+
+/// The recorded function for each symbol, and whether it is the only one that fits.
+fn identify(
+    text: &[u8],
+    address_map: &[u8],
+    symbols: &[Symbol],
+    recorded: &[Blob],
+) -> Option<Vec<(Blob, bool)>> {
+    // Functions may have the same code and other metadata, and a size has a list of each kind of code.
+    let (mut seen, mut twins, mut by_size) =
+        (HashSet::new(), HashMap::<_, Vec<_>>::new(), HashMap::<_, (usize, Vec<_>)>::new());
+    for blob in recorded.iter().filter(|&blob| seen.insert(&blob[..])) {
+        let pattern = Pattern::of(blob).ok()?;
+        let own = twins.entry(pattern.bytes).or_default();
+        own.push(blob);
+        if own.len() == 1 {
+            by_size.entry(pattern.bytes.len()).or_default().1.push(pattern);
+        }
+    }
+    let identify = |symbol: &Symbol| {
+        // Each thread records in the order of the text, so the next is seldom far from the last.
+        let ((last, patterns), code) =
+            (by_size.get_mut(&symbol.stock.len())?, text.get(symbol.stock.start as usize..)?);
+        *last =
+            (*last..patterns.len()).chain(0..*last).find(|&index| patterns[index].starts(code))?;
+        let twins = &twins[patterns[*last].bytes];
+        let mut fitting = twins
+            .iter()
+            .filter(|blob| twins.len() == 1 || has_locations_of(blob, symbol, address_map));
+        Some(((*fitting.next()?).clone(), fitting.next().is_none()))
+    };
+    symbols.iter().map(identify).collect()
+}
+
+/// Whether the source locations in `blob` lie as far apart as those that Wasmtime mapped for `symbol`.
+fn has_locations_of(blob: &[u8], symbol: &Symbol, address_map: &[u8]) -> bool {
+    let Ok(Mirror { source_ranges, .. }) = Mirror::read(blob) else { return false };
+    let mut bases =
+        source_ranges.iter().filter(|it| it.2 != u32::MAX).map(|&(start, _, location)| {
+            let mapped = wasmtime_environ::lookup_file_pos(
+                address_map,
+                (symbol.stock.start + start) as usize,
+            );
+            mapped.and_then(|it| it.file_offset()).map(|offset| offset.wrapping_sub(location))
+        });
+    let first = bases.next();
+    bases.all(|base| Some(base) == first)
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::wasmtime::Recording;
+    use crate::{Detail, Policy};
+
+    /// Twins with other source locations, twins with other traps, trampolines, start-up code and builtins.
+    const MODULE: &str = r#"(module (import "a" "b" (func (param f32))) (memory 1) (table 1 funcref) (data (i32.const 0) "x")
+        (func (export "a") (result i32) (memory.grow (i32.const 1)))
+        (func (param i32) (result i32) (i32.load (local.get 0)))
+        (func (export "c") (param i32) (result i32) local.get 0 i32.load nop nop)
+        (func (memory.fill (i32.const 0) (i32.const 0) (memory.size)) (call_indirect (i32.const 0))))"#;
+
+    #[test]
+    fn a_guess_holds_and_a_wrong_one_is_mended() {
+        let (wasm, policy) = (
+            wat::parse_str(MODULE).unwrap(),
+            "--preset=fit -malign-functions=6".parse::<Policy>().unwrap(),
+        );
+        let record = |threads| {
+            Recording::new(wasmtime::Config::new().parallel_compilation(threads), &wasm).unwrap()
+        };
+        let expected = record(false).finish(&policy, Detail::Sizes).unwrap().bytes;
+        rayon::ThreadPoolBuilder::new().num_threads(3).build().unwrap().install(|| {
+            for swapped in [None, Some([0, 1]), Some([2, 3])] {
+                let mut recording = record(true);
+                let learnt = recording.learnt.clone().unwrap();
+                swapped.into_iter().for_each(|[first, second]| recording.blobs.swap(first, second));
+                recording.identities = recording.identities.reordered(&recording.blobs).into();
+                assert!(recording.finish(&policy, Detail::Sizes).unwrap().bytes == expected);
+                assert_eq!(learnt.get().is_some(), swapped.is_some());
+            }
+        });
+    }
+}
