@@ -90,7 +90,10 @@ fn function_flags_give_what_was_predicted(arch: Arch) {
         );
         let actual = number(&crate::audit::audit(&folder, "out.o")["text_bytes"]);
         // The audit cannot see the attribute.
-        assert!((actual - predicted).abs() <= 128.0, "{flags}: {actual}, and {predicted} predicted");
+        assert!(
+            (actual - predicted).abs() <= 128.0,
+            "{flags}: {actual}, and {predicted} predicted"
+        );
         folder.link_and_run(arch, "g++", "out.o");
     }
 }

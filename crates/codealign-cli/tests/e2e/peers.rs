@@ -227,7 +227,8 @@ fn llc() {
             if file == "nest.c" && flags.contains("all-blocks") {
                 continue;
             }
-            compare(arch, &compile(""), &compile(flags), flags);
+            let padded = compare(arch, &compile(""), &compile(flags), flags);
+            assert!(!padded.pads.is_empty() || flags != "-align-all-blocks=4", "{file}");
         }
     }
 }

@@ -5,11 +5,12 @@
 //! expect, and the finished text must hold each function in its place.
 
 use super::locate::{self, Pattern, Symbol};
-use super::store::Blob;
+use super::store::{Blob, are_alike};
 use crate::Arch;
 use crate::mirror::{Head, Mirror};
 use codealign_core::names::WasmSymbol;
 use codealign_core::target::word_at;
+use crc32fast::hash as fingerprint;
 use std::collections::{HashMap, HashSet};
 
 pub(super) struct Guess {
@@ -36,7 +37,7 @@ pub(super) fn guess(arch: Arch, cwasm: &[u8], recorded: &[Blob]) -> Option<Guess
         if builtins.is_empty() {
             break;
         }
-        let (head, _) = postcard::take_from_bytes::<Head>(&found[order[caller]].0).ok()?;
+        let (head, _) = postcard::take_from_bytes::<Head>(found[order[caller]][0]).ok()?;
         let calls =
             head.relocs.iter().map(|reloc| symbols[order[caller]].stock.start + reloc.offset);
         let called: Vec<_> =
@@ -44,10 +45,23 @@ pub(super) fn guess(arch: Arch, cwasm: &[u8], recorded: &[Blob]) -> Option<Guess
         order.extend(called);
     }
     order.iter().enumerate().for_each(|(lookup, &index)| symbols[index].lookup = lookup);
-    builtins.is_empty().then(|| Guess {
-        symbols,
-        lookups: order.into_iter().map(|index| found[index].clone()).collect(),
-    })
+    // Of several that fit, the likeliest is the one that some thread compiled right after the function before.
+    let successions: HashSet<_> =
+        recorded.windows(2).map(|pair| (fingerprint(&pair[0]), fingerprint(&pair[1]))).collect();
+    let mut lookups = Vec::<(Blob, bool)>::new();
+    for fitting in order.into_iter().map(|index| &found[index]) {
+        let follows = |blob: &&&Blob| {
+            lookups.last().is_some_and(|(last, _)| {
+                successions.contains(&(fingerprint(last), fingerprint(blob)))
+            })
+        };
+        let likeliest = fitting[1..].iter().find(follows).unwrap_or(&fitting[0]);
+        lookups.push((
+            (*likeliest).clone(),
+            fitting[1..].iter().all(|other| are_alike(other, fitting[0])),
+        ));
+    }
+    builtins.is_empty().then_some(Guess { symbols, lookups })
 }
 
 const BUILTIN: [usize; 3] = [usize::MAX; 3];
@@ -77,13 +91,13 @@ fn callee(arch: Arch, at: u32, field: u32) -> u32 {
     }
 }
 
-/// The recorded function for each symbol, and whether it is the only one that fits.
-fn identify(
+/// The recorded functions that fit each symbol, of which there is at least one.
+fn identify<'a>(
     text: &[u8],
     address_map: &[u8],
     symbols: &[Symbol],
-    recorded: &[Blob],
-) -> Option<Vec<(Blob, bool)>> {
+    recorded: &'a [Blob],
+) -> Option<Vec<Vec<&'a Blob>>> {
     // Functions may have the same code and other metadata, and a size has a list of each kind of code.
     let (mut seen, mut twins, mut by_size) =
         (HashSet::new(), HashMap::<_, Vec<_>>::new(), HashMap::<_, (usize, Vec<_>)>::new());
@@ -102,10 +116,11 @@ fn identify(
         *last =
             (*last..patterns.len()).chain(0..*last).find(|&index| patterns[index].starts(code))?;
         let twins = &twins[patterns[*last].bytes];
-        let mut fitting = twins
+        let fitting = twins
             .iter()
+            .copied()
             .filter(|blob| twins.len() == 1 || has_locations_of(blob, symbol, address_map));
-        Some(((*fitting.next()?).clone(), fitting.next().is_none()))
+        Some(Vec::from_iter(fitting)).filter(|it| !it.is_empty())
     };
     symbols.iter().map(identify).collect()
 }
@@ -127,7 +142,7 @@ fn has_locations_of(blob: &[u8], symbol: &Symbol, address_map: &[u8]) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use crate::wasmtime::Recording;
+    use crate::wasmtime::{Identities, Recording};
     use crate::{Detail, Policy};
 
     /// Twins with other source locations, twins with other traps, trampolines, start-up code and builtins.
@@ -152,7 +167,9 @@ mod tests {
                 let mut recording = record(true);
                 let learnt = recording.learnt.clone().unwrap();
                 swapped.into_iter().for_each(|[first, second]| recording.blobs.swap(first, second));
-                recording.identities = recording.identities.reordered(&recording.blobs).into();
+                let lookups = recording.blobs.iter().map(|blob| (blob.clone(), true)).collect();
+                recording.identities =
+                    Identities::new(recording.identities.recorded(), lookups).into();
                 assert!(recording.finish(&policy, Detail::Sizes).unwrap().bytes == expected);
                 assert_eq!(learnt.get().is_some(), swapped.is_some());
             }

@@ -135,14 +135,15 @@ impl<'a> Recording<'a> {
                 "the cache of `enable_incremental_compilation` cannot be read from a `Config`: give it to `Recording::with_cache`",
             ));
         }
-        Self::record(host, wasm, cache, true)
+        Self::record(host, wasm, cache, None)
     }
 
+    /// With the functions of an `earlier` recording, it only learns their order.
     fn record(
         host: HostConfig,
         wasm: &'a [u8],
         cache: Option<Arc<dyn CacheStore>>,
-        may_guess: bool,
+        earlier: Option<&Identities>,
     ) -> Result<Self, Error> {
         let arch = host.arch()?;
         let record = |known, run| {
@@ -151,12 +152,14 @@ impl<'a> Recording<'a> {
         };
         let blobs_of =
             |log: &Log| Vec::from_iter(log.functions.iter().map(|(_, blob)| blob.clone()));
-        let (mut stock, mut log) = record(Vec::new(), Run::Record)?;
+        let (mut stock, mut log) = match earlier {
+            Some(earlier) => record(earlier.recorded(), Run::LearnOrder)?,
+            None => record(Vec::new(), Run::Record)?,
+        };
+        let is_in_order = earlier.is_some() || !host.is_parallel();
         let codegen_time = log.codegen_time;
-        let guess = (host.is_parallel() && may_guess)
-            .then(|| guess::guess(arch, &stock, &blobs_of(&log)))
-            .flatten();
-        if host.is_parallel() && guess.is_none() {
+        let guess = (!is_in_order).then(|| guess::guess(arch, &stock, &blobs_of(&log))).flatten();
+        if !is_in_order && guess.is_none() {
             drop(stock);
             (stock, log) = record(log.functions, Run::LearnOrder)?;
         }
@@ -173,8 +176,8 @@ impl<'a> Recording<'a> {
             arch,
             wasm,
             bodies: Bodies::read(wasm).into(),
-            identities: Identities::new(&log.functions, &lookups).into(),
-            blobs: lookups.into_iter().map(|(blob, _)| blob).collect(),
+            blobs: lookups.iter().map(|(blob, _)| blob.clone()).collect(),
+            identities: Identities::new(log.functions, lookups).into(),
             symbols: symbols.into(),
             address_map: locate::address_map(&stock).unwrap_or_default().into(),
             codegen_time,
@@ -193,7 +196,7 @@ impl<'a> Recording<'a> {
         self.clone().finish(policy, detail)
     }
 
-    /// Like [`precompile`](Self::precompile), freeing each recorded function once aligned.
+    /// Like [`precompile`](Self::precompile), for the last use of a recording.
     pub fn finish(self, policy: &Policy, detail: Detail) -> Result<Precompiled, Error> {
         let rules = self.host.rules(policy, self.arch)?;
         if rules.counts_any() { Err(NOT_PORTABLE) } else { self.replay(rules, detail, None) }
@@ -225,7 +228,7 @@ impl<'a> Recording<'a> {
         let Some(learnt) = self.learnt.clone() else {
             return self.replay_in_order(rules, detail, counters);
         };
-        let (host, wasm, spacing) = (self.host.clone(), self.wasm, self.spacing.clone());
+        let Self { host, wasm, spacing, identities, codegen_time, .. } = self.clone();
         if learnt.get().is_none() {
             match self.replay_in_order(rules.clone(), detail, counters.clone()) {
                 Err(Error::Replay(reason)) => {
@@ -234,7 +237,8 @@ impl<'a> Recording<'a> {
                 outcome => return outcome,
             }
             counters.iter().for_each(Counters::clear);
-            let _ = learnt.set(Self::record(host, wasm, None, false)?);
+            let _ = learnt
+                .set(Self { codegen_time, ..Self::record(host, wasm, None, Some(&identities))? });
         }
         Self { spacing, ..learnt.get().expect("it was just set").clone() }
             .replay_in_order(rules, detail, counters)

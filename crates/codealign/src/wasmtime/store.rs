@@ -19,10 +19,18 @@ pub(super) type Key = Box<[u8]>;
 /// What one compilation took from a [`Recorder`] or gave it.
 #[derive(Debug, Default)]
 pub(super) struct Log {
-    /// Each look-up's key and function. On one thread, they are in order.
+    /// Each look-up's key and function: by thread, and within a thread in order.
     pub functions: Vec<(Key, Blob)>,
     pub codegen_time: Duration,
     lookups: usize,
+    threads: Vec<Option<usize>>,
+}
+
+impl Log {
+    fn add(&mut self, key: &[u8], blob: Blob) {
+        self.functions.push((key.into(), blob));
+        self.threads.push(rayon::current_thread_index());
+    }
 }
 
 /// Keeps each function that is compiled, or that it already has.
@@ -45,7 +53,10 @@ impl Recorder {
     }
 
     pub fn finish(&self) -> Result<Log, Error> {
-        let log = std::mem::take(&mut *self.log());
+        let mut log = std::mem::take(&mut *self.log());
+        let mut by_thread: Vec<_> = log.threads.iter().zip(log.functions).collect();
+        by_thread.sort_by_key(|&(thread, _)| thread);
+        log.functions = by_thread.into_iter().map(|(_, function)| function).collect();
         if log.lookups == log.functions.len() {
             Ok(log)
         } else {
@@ -66,7 +77,7 @@ impl CacheStore for Recorder {
         let kept = known.cloned().or_else(|| found.as_deref().map(Blob::from));
         let mut log = self.log();
         log.lookups += 1;
-        log.functions.extend(kept.map(|blob| (key.into(), blob)));
+        kept.into_iter().for_each(|blob| log.add(key, blob));
         MISSED_AT.set(found.is_none().then(Instant::now));
         found
     }
@@ -76,39 +87,36 @@ impl CacheStore for Recorder {
         self.behind.as_ref().map(|cache| cache.insert(key, blob));
         let mut log = self.log();
         log.codegen_time += elapsed.unwrap_or_default();
-        log.functions.push((key.into(), kept));
+        log.add(key, kept);
         true
     }
 }
 
-/// A checksum of the stock function that each look-up asked for, and that each key stood for.
+/// Whether two functions differ at most in the blocks that their code came from, which Wasmtime does not read.
+pub(super) fn are_alike(first: &Blob, second: &Blob) -> bool {
+    let without_blocks = |blob: &Blob| {
+        let mut mirror = Mirror::read(blob).ok()?;
+        mirror.drop_blocks();
+        mirror.write(blob.len()).ok()
+    };
+    first == second || without_blocks(first).is_some_and(|it| Some(it) == without_blocks(second))
+}
+
+/// The stock function that each look-up should ask for, and that each key stood for.
 #[derive(Debug)]
 pub(super) struct Identities {
-    /// With whether the function is known to be the one, even if its key is new.
-    by_lookup: Vec<(u32, bool)>,
-    by_key: HashMap<Key, u32>,
+    /// With whether it is known to be the one, even if its key is new.
+    by_lookup: Vec<(Blob, bool)>,
+    by_key: HashMap<Key, Blob>,
 }
 
 impl Identities {
-    pub fn new(recorded: &[(Key, Blob)], lookups: &[(Blob, bool)]) -> Self {
-        Self {
-            by_key: recorded
-                .iter()
-                .map(|(key, blob)| (key.clone(), crc32fast::hash(blob)))
-                .collect(),
-            by_lookup: lookups
-                .iter()
-                .map(|(blob, is_certain)| (crc32fast::hash(blob), *is_certain))
-                .collect(),
-        }
+    pub fn new(recorded: Vec<(Key, Blob)>, by_lookup: Vec<(Blob, bool)>) -> Self {
+        Self { by_key: recorded.into_iter().collect(), by_lookup }
     }
 
-    #[cfg(test)]
-    pub fn reordered(&self, blobs: &[Blob]) -> Self {
-        Self {
-            by_key: self.by_key.clone(),
-            by_lookup: blobs.iter().map(|blob| (crc32fast::hash(blob), true)).collect(),
-        }
+    pub fn recorded(&self) -> Vec<(Key, Blob)> {
+        self.by_key.clone().into_iter().collect()
     }
 }
 
@@ -155,11 +163,20 @@ impl CacheStore for Replayer {
     fn get(&self, key: &[u8]) -> Option<Cow<'_, [u8]>> {
         let lookup = self.lookups.fetch_add(1, Relaxed);
         let (expected, is_certain) = self.identities.by_lookup.get(lookup)?;
-        if !self.identities.by_key.get(key).map_or(*is_certain, |known| known == expected) {
+        let known = self.identities.by_key.get(key);
+        if !known.map_or(*is_certain, |known| are_alike(known, expected)) {
+            tracing::debug!(
+                lookup,
+                is_certain,
+                is_known = known.is_some(),
+                bytes = expected.len(),
+                "another function was asked for"
+            );
             self.is_out_of_order.store(true, Relaxed);
         }
-        // The output is lost anyway, and Wasmtime may not survive a function that is not the one it asked for.
-        Some(Cow::Borrowed(&*self.blobs[lookup])).filter(|_| !self.is_out_of_order.load(Relaxed))
+        // The output is then lost, but Wasmtime must still get the functions that it asks for.
+        let answer = if self.is_out_of_order.load(Relaxed) { known? } else { &self.blobs[lookup] };
+        Some(Cow::Borrowed(answer))
     }
 
     fn insert(&self, _: &[u8], _: Vec<u8>) -> bool {
