@@ -84,6 +84,7 @@ impl Producer {
             (Self::Rustc, Arch::X86_64) => {
                 Some("-Cllvm-args=-x86-experimental-pref-innermost-loop-alignment=6")
             }
+            (Self::Rustc, _) => Some("-Cllvm-args=-align-loops=64"),
             _ => None,
         }
     }
@@ -167,6 +168,7 @@ impl Producer {
             ),
             Self::Rustc => (
                 &[
+                    "-Cllvm-args=-align-loops=32",
                     "-Cllvm-args=-align-all-functions=5",
                     "-Cllvm-args=-align-all-functions=6",
                     "-Cllvm-args=-align-all-functions=2",

@@ -43,7 +43,15 @@ impl Experiment {
         let kernels = 0..lab.kernels.len();
         let mut schedules = kernels
             .clone()
-            .map(|kernel| Schedule::rehearse(lab, kernel, &self.policies))
+            .map(|kernel| {
+                let links = lab
+                    .builds(kernel, &self.policies)
+                    .filter(|_| !self.is_as_built)
+                    .map(|build| build.link_time)
+                    .max();
+                Ok(Schedule::rehearse(lab, kernel, &self.policies)?
+                    .with_links(links.unwrap_or_default()))
+            })
             .collect::<Result<Vec<_>>>()?;
         let least = began.elapsed()
             + schedules.iter().map(|it| it.least_time(self.policies.len() + 1)).sum::<Duration>();

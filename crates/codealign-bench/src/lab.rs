@@ -246,15 +246,24 @@ impl<'a> Lab<'a> {
         for (number, group) in groups.iter().enumerate() {
             let mut own = Vec::<std::path::PathBuf>::new();
             for (index, variant) in group.iter().enumerate() {
-                let folder = all.join(format!("{number:03}-{index:03}"));
-                own.push(match own.get(variant.first_like(group)) {
-                    Some(like) => crate::native::copy_placed(like, &folder)?,
-                    None => self
-                        .builds
-                        .get_mut(&arms[variant.policy])
-                        .expect("it was built")
-                        .place(variant.placement, &folder)?,
-                });
+                let original = match own.get(variant.first_like(group)) {
+                    Some(like) => like.clone(),
+                    None => {
+                        let (build, folder) = (
+                            self.builds.get_mut(&arms[variant.policy]).expect("it was built"),
+                            all.join("linked"),
+                        );
+                        if folder.exists() {
+                            std::fs::remove_dir_all(&folder)?;
+                        }
+                        build.place(variant.placement, &folder)?
+                    }
+                };
+                // A file starts sooner or later by how it was written, so every variant is a copy.
+                own.push(crate::native::copy_placed(
+                    &original,
+                    &all.join(format!("{number:03}-{index:03}")),
+                )?);
             }
             programs.push(own);
         }

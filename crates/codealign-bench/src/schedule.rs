@@ -41,8 +41,6 @@ impl Schedule {
         let times = measured.iter().map(|variant| Duration::from_nanos(variant.nanoseconds[0]));
         let (fastest, all) = (times.clone().min().unwrap_or_default(), times.sum::<Duration>());
 
-        let link_time =
-            lab.builds(kernel, policies).map(|build| build.link_time).max().unwrap_or_default();
         let (kernel, first) = (&lab.kernels[kernel], measured[0].answers[0]);
         let is_repeatable = first == measured[policies.len()].answers[0];
         let answer = match kernel.output_check {
@@ -71,11 +69,16 @@ impl Schedule {
             turns: 1,
             answer,
             run_time: all * repeats / measured.len() as u32,
-            build_time: began.elapsed().saturating_sub(all) / measured.len() as u32 + link_time,
+            build_time: began.elapsed().saturating_sub(all) / measured.len() as u32,
         };
         (0..policies.len())
             .try_for_each(|policy| schedule.check(&measured[policy], kernel, policy, policies))?;
         Ok(schedule)
+    }
+
+    /// The same for placements, each of which takes `link_time` more to make than the code as built.
+    pub fn with_links(self, link_time: Duration) -> Self {
+        Self { build_time: self.build_time + link_time, ..self }
     }
 
     /// Makes units smaller until `share` has room for enough of them, since it is units that

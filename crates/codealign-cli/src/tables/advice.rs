@@ -66,7 +66,7 @@ impl Findings {
                 format!("{finding} {flag} moves such loops.")
             }
             Some(flag) => format!(
-                "{finding} {}'s {flag} moves most hot loops, and `codealign bench --build` shows whether that pays.",
+                "{finding} {}'s {flag} moves many of them, and `codealign bench --build` shows whether that pays.",
                 self.producer
             ),
             None if self.producer == Producer::Unknown => format!(
@@ -91,10 +91,9 @@ impl Findings {
         let sizes = [Cause::Function, Cause::Loop, Cause::JumpTarget]
             .map(|cause| (self.total.padding_by_cause.0[cause as usize], cause));
         let (bytes, cause) = sizes.into_iter().max().filter(|&(bytes, _)| bytes > 0)?;
-        let cure = self
-            .producer
-            .flag_for_less(cause, self.arch)
-            .map(|flag| format!(" {}'s {flag} saves much of that.", self.producer));
+        let cure = self.producer.flag_for_less(cause, self.arch).map(|flag| {
+            format!(" {}'s {flag} saves much of that, in the code that it compiles.", self.producer)
+        });
         Some(format!(
             "Aligning each {cause} takes {}.{}",
             self.share(bytes),
