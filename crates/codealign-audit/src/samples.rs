@@ -73,12 +73,13 @@ impl Audit<'_> {
             .functions()
             .filter(|(section, it)| section.samples_in(it, 0..it.size) > Some(0))
             .collect();
-        let ranked = |places: &dyn Fn(&FunctionReport) -> Vec<(u32, u32)>| {
+        // A place has an offset, a span and a size. A loop's size leaves out its own padding.
+        let ranked = |places: &dyn Fn(&FunctionReport) -> Vec<(u32, u32, u32)>| {
             let mut found = Vec::new();
             for (section, function) in &ran {
-                for (offset, bytes) in places(function) {
+                for (offset, span, bytes) in places(function) {
                     let samples =
-                        section.samples_in(function, offset..offset + bytes).filter(|&it| it > 0);
+                        section.samples_in(function, offset..offset + span).filter(|&it| it > 0);
                     found.extend(samples.map(|samples| SampledPlace {
                         function: demangle(&function.name),
                         address: function.address + u64::from(offset),
@@ -94,19 +95,23 @@ impl Audit<'_> {
         };
         Some(Sampled {
             recorded_samples,
-            hot_functions: ranked(&|it| vec![(0, it.size)]),
+            hot_functions: ranked(&|it| vec![(0, it.size, it.size)]),
             hot_loops: ranked(&|it| {
-                it.loops.iter().map(|found| (found.offset, found.span)).collect()
+                it.loops.iter().map(|found| (found.offset, found.span, found.size)).collect()
             }),
             hot_crossings: ranked(&|it| {
                 it.loops
                     .iter()
                     .filter(|found| found.crosses_needlessly(it.address))
-                    .map(|found| (found.offset, found.span))
+                    .map(|found| (found.offset, found.span, found.size))
                     .collect()
             }),
             hot_padding: ranked(&|it| {
-                it.pads.iter().filter(|pad| pad.executed).map(|pad| (pad.offset, pad.len)).collect()
+                it.pads
+                    .iter()
+                    .filter(|pad| pad.executed)
+                    .map(|pad| (pad.offset, pad.len, pad.len))
+                    .collect()
             }),
         })
     }

@@ -124,7 +124,8 @@ impl Analysis {
         let (policies, kernels) = (&samples.setup.policies, &samples.kernels);
         let arms = 1..=policies.len();
         // Bonferroni's correction, over every row and geomean. One kernel's geomean is its row.
-let risk = RISK / (policies.len() * (kernels.len() + usize::from(kernels.len() > 1))) as f64;
+        let risk =
+            RISK / (policies.len() * (kernels.len() + usize::from(kernels.len() > 1))) as f64;
         let interval = |estimate: Estimate| estimate.interval(risk).map(f64::exp);
         let name = |arm: usize| policies.get(arm).map_or(CONTROL, String::as_str).to_owned();
         let by_unit = |kernel: &KernelSamples, arm: usize| -> Vec<_> {
@@ -140,7 +141,10 @@ let risk = RISK / (policies.len() * (kernels.len() + usize::from(kernels.len() >
             let (by_unit, sizes) = (by_unit(kernel, arm), kernel.sizes[arm % policies.len()]);
             let estimate = Estimate::of(&by_unit);
             // The baseline's own noise is in each ratio, so another run of it tells the speed.
-            let speed = |unit| log_seconds(unit, policies.len());
+            let speed = |unit: &Unit| {
+                log_seconds(unit, policies.len())
+                    - unit.repeats.map_or(0.0, |it| f64::from(it.get()).ln())
+            };
             let times: Vec<_> =
                 kernel.units.iter().filter(|_| arm < policies.len()).map(speed).collect();
             let ratios: Vec<_> =

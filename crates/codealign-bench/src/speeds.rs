@@ -13,7 +13,7 @@ const LEAST_RATIO_FACTOR: f64 = 1.01;
 /// A ratio at one of the machine's speeds.
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Speed {
-    /// The baseline's time for one timing.
+    /// The baseline's time for one run.
     pub baseline_seconds: f64,
     /// The ratio in the units that ran at about that speed.
     pub ratio: f64,

@@ -74,7 +74,7 @@ pub fn run(options: &Options, policy: &Policy) -> Result<ExitCode> {
     match matched {
         Some(it) => {
             text += &format!(
-                "the profile matches {} functions; {} of its own match nothing; {:.1}% of its counts found their branch\n",
+                "the profile matches {} functions; {} functions in the profile were not found; {:.1}% of its counts found their branch\n",
                 it.profiled_functions,
                 it.stale_functions,
                 (it.profile_coverage * 1000.0).floor() / 10.0

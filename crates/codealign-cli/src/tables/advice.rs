@@ -66,7 +66,7 @@ impl Findings {
                 format!("{finding} {flag} moves such loops.")
             }
             Some(flag) => format!(
-                "{finding} {}'s {flag} moves many of them, and `codealign bench --build` shows whether that pays.",
+                "{finding} {}'s {flag} moves many such loops, and `codealign bench --build` shows whether that pays.",
                 self.producer
             ),
             None if self.producer == Producer::Unknown => format!(

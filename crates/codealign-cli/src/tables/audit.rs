@@ -43,8 +43,10 @@ fn sampled_tables(sampled: &Sampled) -> [(String, Table); 4] {
             shorten(&it.function)
         ]
     };
+    let functions =
+        format!("Hot functions, of the recording's {} samples", count(sampled.recorded_samples));
     let lists = [
-        ("Hot functions", &sampled.hot_functions),
+        (&*functions, &sampled.hot_functions),
         ("Hot inner loops", &sampled.hot_loops),
         ("Hot loops that cross a line needlessly", &sampled.hot_crossings),
         ("Padding that ran", &sampled.hot_padding),

@@ -87,6 +87,15 @@ pub(super) fn complete(
     for decision in open {
         let known: f64 = counts[shape.counters_of(decision)].iter().filter(|it| !it.is_nan()).sum();
         let mut rest = junctions[decision].inflow - known;
+        // The ways of a check such as that for fuel meet again. What follows then says how often it ran,
+        // though what leads to it may be unknown too.
+        let ways = shape.counters_of(decision);
+        let meeting = junctions[next(ways.start)];
+        if meeting.unknown_inflows as usize == ways.len()
+            && ways.clone().all(|it| next(it) == next(ways.start) && counts[it].is_nan())
+        {
+            rest = meeting.lacks().unwrap_or(rest);
+        }
         guessed.clear();
         for counter in shape.counters_of(decision).filter(|&it| counts[it].is_nan()) {
             let junction = junctions[next(counter)];
