@@ -19,7 +19,10 @@ pub fn binaries(data: &[u8]) {
         assert!(diff::diff(&audit, &audit, 3).is_empty());
     }
     let _ = chain::follow(&subject, &policy, None, &|_| true);
-    let _ = realign::realign(data, &policy);
+    // Any file may be refused, but what was accepted must be re-padded rightly.
+    if let Err(error) = realign::realign(data, &policy) {
+        assert!(!format!("{error:#}").contains("the checker refused"), "{error:#}");
+    }
 }
 
 /// Any bytes are refused, or are a profile that is written as it is read. Chance would never get

@@ -37,6 +37,9 @@ pub struct SampledPlace {
     pub percent: f64,
 }
 
+/// An offset, a span and a size. A loop's size leaves out its own padding.
+type Place = (u32, u32, u32);
+
 impl Section<'_> {
     /// The samples at these `offsets` of `function`, if the audit has any.
     pub fn samples_in(&self, function: &FunctionReport, offsets: Range<u32>) -> Option<u64> {
@@ -73,8 +76,8 @@ impl Audit<'_> {
             .functions()
             .filter(|(section, it)| section.samples_in(it, 0..it.size) > Some(0))
             .collect();
-        // A place has an offset, a span and a size. A loop's size leaves out its own padding.
-        let ranked = |places: &dyn Fn(&FunctionReport) -> Vec<(u32, u32, u32)>| {
+
+        let ranked = |places: &dyn Fn(&FunctionReport) -> Vec<Place>| {
             let mut found = Vec::new();
             for (section, function) in &ran {
                 for (offset, span, bytes) in places(function) {

@@ -1,8 +1,8 @@
 //! Profiles: how often each way through each function ran, and how those counts find their code again.
 //!
 //! A counting function has a *counter* for its calls and for each way out of each *decision*, a
-//! two-way branch or a jump table. Its *record* holds the counts, the [`Shape`] that they belong to,
-//! and a [`Description`] by which the decisions can be recognised once the shape has changed.
+//! two-way branch or a jump table. Its *record* holds the counts, the *shape* that they belong to,
+//! and a *description* by which the decisions can be recognised once the shape has changed.
 
 mod description;
 mod files;
