@@ -123,9 +123,8 @@ impl Analysis {
     pub fn new(samples: &Samples, trusts_identical: bool) -> Self {
         let (policies, kernels) = (&samples.setup.policies, &samples.kernels);
         let arms = 1..=policies.len();
-        // Bonferroni's correction, over every row and geomean. One kernel's geomean is its row.
-        let risk =
-            RISK / (policies.len() * (kernels.len() + usize::from(kernels.len() > 1))) as f64;
+        // Bonferroni's correction, over every row and geomean.
+        let risk = RISK / (policies.len() * (kernels.len() + 1)) as f64;
         let interval = |estimate: Estimate| estimate.interval(risk).map(f64::exp);
         let name = |arm: usize| policies.get(arm).map_or(CONTROL, String::as_str).to_owned();
         let by_unit = |kernel: &KernelSamples, arm: usize| -> Vec<_> {
