@@ -19,9 +19,10 @@ pub fn binaries(data: &[u8]) {
         assert!(diff::diff(&audit, &audit, 3).is_empty());
     }
     let _ = chain::follow(&subject, &policy, None, &|_| true);
-    // Any file may be refused, but what was accepted must be re-padded rightly.
-    if let Err(error) = realign::realign(data, &policy) {
-        assert!(!format!("{error:#}").contains("the checker refused"), "{error:#}");
+    // Damage may show only to the checker, which then refuses the file. What it accepts must be final.
+    if let Ok(once) = realign::realign(data, &policy) {
+        let twice = realign::realign(&once.bytes, &policy).expect("its own output is sound");
+        assert_eq!(twice.text_bytes, once.text_bytes);
     }
 }
 

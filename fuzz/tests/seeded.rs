@@ -89,8 +89,9 @@ fn binaries() {
 
 #[test]
 fn profiles() {
-    let saved = std::fs::read(program("loops-1.profile")).unwrap();
-    run(3000, codealign_fuzz::profiles, damage(vec![saved], vec![0, 0, 1, 2, 4, 5, 0x80, 0xff]));
+    let saved =
+        ["loops-1.profile", "loops-2.profile"].map(|name| std::fs::read(program(name)).unwrap());
+    run(6000, codealign_fuzz::profiles, damage(saved.into(), vec![0, 0, 1, 2, 4, 5, 0x80, 0xff]));
 }
 
 #[test]
