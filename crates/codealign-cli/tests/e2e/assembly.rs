@@ -112,7 +112,15 @@ fn errors_name_the_users_line() {
         let said = folder.fail("codealign compile in.s -o out.o", 2);
         assert!(said.contains("in.s:3:") && said.contains(cause), "{said}");
     }
-    folder.write("in.s", "nop\n");
+    // Data is no function, whatever its name.
+    folder.write(
+        "in.s",
+        ".data\n.type a_function, @object\n.p2align 4\na_function: .byte 1\n.size a_function, 1\n",
+    );
+    assert_eq!(
+        folder.run("codealign compile in.s -prefalign=4 --strict -S").as_bytes(),
+        folder.read("in.s")
+    );
     assert!(
         folder.fail("codealign compile in.s -malign-loops=5 -o out.o", 2).contains("-falign-loops")
     );

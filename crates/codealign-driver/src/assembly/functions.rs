@@ -67,11 +67,13 @@ pub(super) fn find<'a>(
     arch: Arch,
 ) -> (Vec<Function<'a>>, Vec<&'a str>) {
     let once = || statements.iter().enumerate().filter(|(_, it)| !it.is_repeated);
-    let is_declaration = |it: &Statement| {
-        it.is(&[".ent"])
-            || (it.is(&[".type"])
-                && (it.operands.contains("function") || it.operands.contains("STT_FUNC")))
+    let is_function = |it: &Statement| {
+        let kind = it.operands.rsplit([',', ' ', '\t']).next().unwrap_or_default();
+        ["function", "gnu_indirect_function", "STT_FUNC", "STT_GNU_IFUNC"]
+            .contains(&kind.trim_matches(['@', '%', '#', '"']))
     };
+    let is_declaration =
+        |it: &Statement| it.is(&[".ent"]) || (it.is(&[".type"]) && is_function(it));
     let name_in =
         |it: &'a Statement| it.operands.split([',', ' ', '\t']).next().unwrap_or_default();
     let mut ends: HashMap<_, _> =
