@@ -154,7 +154,7 @@ impl Phases {
             }
             edits.extend(piece.case_test.map(|it| Edit {
                 offset,
-                change: Change::CaseTest { first: it.first, last: it.last },
+                change: Change::CaseTest { first: it.first, last: it.last, is_hot: it.is_hot },
             }));
             edits.extend(piece.probe.map(|_| Edit { offset, change: Change::Probe }));
             let change = piece.branch.and_then(|branch| match branch.source_len {

@@ -68,6 +68,21 @@ impl Marks {
         Some(index as u32 * 64 + word.trailing_zeros())
     }
 
+    /// The marks in `range`, which must lie in the function, in order.
+    #[inline]
+    pub fn within(&self, range: Range<u32>) -> impl Iterator<Item = u32> {
+        let (mut words, mut base, mut left) = (masks(range), 0, 0u64);
+        std::iter::from_fn(move || {
+            while left == 0 {
+                let (word, bits) = words.next()?;
+                (base, left) = (word as u32 * 64, self.words[word] & bits);
+            }
+            let bit = left.trailing_zeros();
+            left &= left - 1;
+            Some(base + bit)
+        })
+    }
+
     /// Prepares [`Self::rank`].
     pub(crate) fn index(&mut self) {
         self.ranks.clear();

@@ -25,7 +25,8 @@ pub enum Fate {
     Copied,
     /// It is one branch or jump, and was written anew.
     Rewritten,
-    /// It is padding or one jump, and is gone. Its output is empty, and lies where control goes on.
+    /// It is padding, one jump, or a table that tests have replaced, and is gone. Its output is empty, and lies
+    /// where control goes on.
     Dropped,
 }
 

@@ -5,12 +5,12 @@
 //! branch, which no optimiser moves and every target has. The *near* way is the one whose landmark
 //! comes sooner after the branch in the program.
 
-use crate::cfg::{Cfg, Terminator};
+use crate::cfg::{Block, Cfg, Terminator};
 use crate::code::{Origin, OriginKind};
 use crate::ids::BlockId;
 
-/// How far a way is followed, in blocks.
-const MOST_BLOCKS: usize = 12;
+/// How far a way is followed, in blocks. With explicit bounds checks, each load ends one.
+const MOST_BLOCKS: usize = 96;
 
 pub(crate) fn of_last_instruction(cfg: &Cfg, block: BlockId) -> Option<&Origin> {
     let (origins, last_byte) = (&cfg.source.origins, cfg.blocks[block].end.0.checked_sub(1)?);
@@ -24,35 +24,72 @@ pub(crate) fn position_of_decision(cfg: &Cfg, block: BlockId) -> Option<u32> {
     of_last_instruction(cfg, block).filter(|it| it.kind == OriginKind::Branch).map(|it| it.position)
 }
 
-/// The origins on the way from `start`, up to its landmark.
-fn way(cfg: &Cfg, start: BlockId) -> impl Iterator<Item = &Origin> {
-    let onward = |&block: &BlockId| {
-        match cfg.blocks[block].terminator {
-            Terminator::Falls(next) | Terminator::Jumps(next) => Some(next),
-            // This is a check that the compiler added, and its slow path lies later.
-            Terminator::Branches { taken, otherwise, .. } => {
-                let target = cfg.past_jumps(otherwise);
-                Some(if block < taken && taken < target { taken } else { otherwise })
-            }
-            _ => None,
+/// The block that control goes on to from `block`, unless the program itself decides that.
+fn onward(cfg: &Cfg, block: BlockId) -> Option<BlockId> {
+    let next = match cfg.blocks[block].terminator {
+        Terminator::Falls(next) | Terminator::Jumps(next) => next,
+        // This is a check that the compiler added. Its slow path traps, or lies later.
+        Terminator::Branches { taken, otherwise, .. } => {
+            let target = cfg.past_jumps(otherwise);
+            let is_slow = (cfg.must_trap(target) && landmark_in(cfg, target).is_none())
+                || (block < taken && taken < target);
+            if is_slow { taken } else { otherwise }
         }
-        .filter(|next| next.index() < cfg.blocks.len())
+        _ => return None,
     };
-    let first = Some(start).filter(|start| start.index() < cfg.blocks.len());
-    let blocks = std::iter::successors(first, onward).take(MOST_BLOCKS).map(|id| &cfg.blocks[id]);
+    Some(next).filter(|next| next.index() < cfg.blocks.len())
+}
+
+fn origins_in(cfg: &Cfg, block: BlockId) -> impl Iterator<Item = &Origin> {
+    let (all, block) = (&cfg.source.origins, &cfg.blocks[block]);
     // A lone jump is the second half of the branch before it.
-    let origins = blocks.filter(|block| block.only_jumps().is_none()).flat_map(|block| {
-        let all = &cfg.source.origins;
-        let later = &all[all.partition_point(|it| it.code.end <= block.start.0)..];
-        later.iter().take_while(|it| it.code.start < block.end.0)
+    let end = if block.only_jumps().is_some() { 0 } else { block.end.0 };
+    let later = &all[all.partition_point(|it| it.code.end <= block.start.0)..];
+    later.iter().take_while(move |it| it.code.start < end)
+}
+
+/// Whether the code of `origin` in `block` is the branch or the effect itself. Arithmetic that belongs to one,
+/// such as an address or a count of fuel, may have been moved anywhere.
+fn is_landmark(cfg: &Cfg, block: BlockId, origin: &Origin) -> bool {
+    let Block { start, body_end, end, terminator, .. } = cfg.blocks[block];
+    let is_last = origin.code.end >= end.0;
+    match origin.kind {
+        OriginKind::Other => false,
+        OriginKind::Branch => {
+            is_last && matches!(terminator, Terminator::Branches { .. } | Terminator::Dispatches)
+        }
+        OriginKind::Effect
+            if is_last && matches!(terminator, Terminator::Ends | Terminator::Traps) =>
+        {
+            true
+        }
+        OriginKind::Effect => {
+            let own = origin.code.start.max(start.0)..origin.code.end.min(body_end.0);
+            let mut has_effect = false;
+            cfg.for_each_glance(own, |_, glance| has_effect |= glance.may_have_effect());
+            has_effect
+        }
+    }
+}
+
+fn landmark_in(cfg: &Cfg, block: BlockId) -> Option<&Origin> {
+    origins_in(cfg, block).find(|origin| is_landmark(cfg, block, origin))
+}
+
+/// The positions on the way from `start` up to its landmark, each with whether it is that.
+fn way(cfg: &Cfg, start: BlockId) -> impl Iterator<Item = (u32, bool)> {
+    let first = Some(start).filter(|start| start.index() < cfg.blocks.len());
+    let blocks = std::iter::successors(first, |&block| onward(cfg, block)).take(MOST_BLOCKS);
+    let positions = blocks.flat_map(move |block| {
+        origins_in(cfg, block).map(move |it| (it.position, is_landmark(cfg, block, it)))
     });
     let mut is_past = false;
-    origins.take_while(move |it| !std::mem::replace(&mut is_past, it.kind != OriginKind::Other))
+    positions.take_while(move |&(_, is_landmark)| !std::mem::replace(&mut is_past, is_landmark))
 }
 
 /// The position of the first landmark from `start` on.
 pub(crate) fn landmark(cfg: &Cfg, start: BlockId) -> Option<u32> {
-    way(cfg, start).last().filter(|it| it.kind != OriginKind::Other).map(|it| it.position)
+    way(cfg, start).find(|&(_, is_landmark)| is_landmark).map(|(position, _)| position)
 }
 
 /// For the taken way and the other: how long after `position` its landmark comes, and its nearest
@@ -62,10 +99,10 @@ fn distances(cfg: &Cfg, block: BlockId, position: u32) -> Option<[(u32, u32); 2]
         return None;
     };
     Some([taken, otherwise].map(|start| {
-        way(cfg, start).fold((u32::MAX, u32::MAX), |(_, nearest), origin| {
-            let distance = origin.position.wrapping_sub(position + 1);
-            let nearest = if origin.position > position { nearest.min(distance) } else { nearest };
-            (if origin.kind == OriginKind::Other { u32::MAX } else { distance }, nearest)
+        way(cfg, start).fold((u32::MAX, u32::MAX), |(_, nearest), (own, is_landmark)| {
+            let distance = own.wrapping_sub(position + 1);
+            let nearest = if own > position { nearest.min(distance) } else { nearest };
+            (if is_landmark { distance } else { u32::MAX }, nearest)
         })
     }))
 }

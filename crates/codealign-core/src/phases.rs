@@ -24,14 +24,22 @@ pub(crate) struct Phases {
 impl Phases {
     /// Starts on another function.
     pub fn reset(&mut self) {
-        self.loops.clear();
-        (self.has_loops, self.weights.trust, self.weights.is_dormant) = (false, Trust::None, false);
+        self.forget_loops();
+        (self.weights.trust, self.weights.is_dormant) = (Trust::None, false);
     }
 
+    pub fn forget_loops(&mut self) {
+        self.loops.clear();
+        self.has_loops = false;
+    }
+
+    /// Finds the loops, unless they are known.
     pub fn find_loops(&mut self, cfg: &Cfg) {
-        self.loops.find(cfg.blocks.len(), &cfg.edges);
-        self.has_loops = true;
-        tracing::debug!(loops = self.loops.all.len(), "found");
+        if !std::mem::replace(&mut self.has_loops, true) {
+            let _phase = tracing::debug_span!("loops").entered();
+            self.loops.find(cfg.blocks.len(), &cfg.edges);
+            tracing::debug!(loops = self.loops.all.len(), "found");
+        }
     }
 
     /// Finds the loops for a report, if no phase needed them.

@@ -5,7 +5,7 @@ use crate::check::Checker;
 use crate::emit::Aligned;
 use crate::error::Error;
 use crate::fit::Fitter;
-use crate::order::{self, HotCases};
+use crate::order::{self, Cases};
 use crate::phases::Phases;
 use crate::plan::{self, Opening, Spacer};
 use crate::policy::{Ordering, Rules};
@@ -42,7 +42,7 @@ pub struct Aligner {
     pub(crate) phases: Phases,
     weigher: Weigher,
     pub(crate) tally: Tally,
-    hot_cases: HotCases,
+    cases: Cases,
     pub(crate) fitter: Fitter,
     pub(crate) aligned: Aligned,
     checker: Checker,
@@ -91,32 +91,40 @@ impl Aligner {
 
     fn run_phases(&mut self, job: Job, ordering: Option<Ordering>) -> Result<(), Error> {
         let Job { cfg: hosts_cfg, rules, extras, .. } = job;
-        let Self { phases, weigher, tally, hot_cases, fitter, aligned, checker } = self;
+        let Self { phases, weigher, tally, cases, fitter, aligned, checker } = self;
         phases.reset();
         weigher.reset();
         let is_ordered = ordering.is_some();
-        if is_ordered
+        let needs_loops = is_ordered
             || extras.spacing.is_some()
-            || rules.needs_loops(hosts_cfg.source.requests.len())
-        {
-            debug_span!("loops").in_scope(|| phases.find_loops(hosts_cfg));
+            || rules.needs_loops(hosts_cfg.source.requests.len());
+        if needs_loops && (rules.profile().is_some() || rules.judging_profile().is_some()) {
+            phases.find_loops(hosts_cfg);
         }
         let first_counter = place_counters(weigher, job)?;
         tally.count(weigher, hosts_cfg, &phases.loops, rules, extras.identity, &mut phases.weights);
-        let is_fitted = rules.fitting().is_some() && !phases.loops.all.is_empty();
-        if phases.weights.trust == Trust::None && (is_ordered || is_fitted) {
-            debug_span!("weigh")
-                .in_scope(|| weigher.estimate(hosts_cfg, &phases.loops, &mut phases.weights));
-        }
         phases.weights.is_dormant = tally.never_ran();
         let start = extras.cold_start.filter(|_| tally.never_ran()).unwrap_or(job.start);
 
-        let mut cfg = hosts_cfg;
-        if is_ordered && first_counter.is_none() && hot_cases.choose(hosts_cfg, &phases.weights) {
-            hot_cases.divide_weights(hosts_cfg, &mut phases.weights);
-            tally.divide_weights(hot_cases, hosts_cfg);
-            cfg = &hot_cases.cfg;
+        let tests_cases = ordering.is_some_and(Ordering::tests_cases) && first_counter.is_none();
+        let has_tests = tests_cases && cases.choose(hosts_cfg, &phases.weights);
+        let cfg = if has_tests { &cases.cfg } else { hosts_cfg };
+        if has_tests {
+            cases.divide_weights(hosts_cfg, &mut phases.weights);
+            tally.divide_weights(cases, hosts_cfg);
+            phases.forget_loops();
+            weigher.reset();
+        }
+        if needs_loops {
             phases.find_loops(cfg);
+        }
+        if rules.keeps_branches() {
+            tally.keep_branches(weigher, cfg, &phases.loops);
+        }
+        let is_fitted = rules.fitting().is_some() && !phases.loops.all.is_empty();
+        if phases.weights.trust == Trust::None && (is_ordered || is_fitted) {
+            debug_span!("weigh")
+                .in_scope(|| weigher.estimate(cfg, &phases.loops, &mut phases.weights));
         }
         debug_span!("order").in_scope(|| phases.order.choose(cfg, &phases.weights, ordering));
         let counting = first_counter

@@ -106,12 +106,14 @@ pub enum Change {
     AddedJump,
     /// The code here counts.
     Probe,
-    /// The comparison and branch here take these entries of a jump table, ahead of the table.
+    /// The comparison and branch here take these entries of a jump table.
     CaseTest {
         /// The first entry.
         first: u32,
         /// The last.
         last: u32,
+        /// Whether a profile chose it. If not, it is one of the tests that replace the table.
+        is_hot: bool,
     },
 }
 
@@ -122,10 +124,16 @@ impl fmt::Display for Change {
             Self::Inverted => f.write_str("branch inverted"),
             Self::AddedJump => f.write_str("jump added"),
             Self::Probe => f.write_str("probe"),
-            Self::CaseTest { first, last } if first == last => {
-                write!(f, "hot case {first} tested first")
+            &Self::CaseTest { first, last, is_hot } => {
+                let cases = match first == last {
+                    true => format!("case {first}"),
+                    false => format!("cases {first} to {last}"),
+                };
+                match is_hot {
+                    true => write!(f, "hot {cases} tested first"),
+                    false => write!(f, "{cases} tested in place of a table"),
+                }
             }
-            Self::CaseTest { first, last } => write!(f, "hot cases {first} to {last} tested first"),
         }
     }
 }

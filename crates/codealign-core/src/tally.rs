@@ -4,7 +4,7 @@ use crate::cfg::{Cfg, Terminator};
 use crate::ids::BlockId;
 use crate::loops::Loops;
 use crate::odds::Facts;
-use crate::order::HotCases;
+use crate::order::Cases;
 use crate::policy::Rules;
 use crate::profile::{Identity, Match};
 use crate::report::Counts;
@@ -55,12 +55,13 @@ impl Tally {
             weights.trust = Trust::None;
         }
         self.branches.clear();
-        if rules.keeps_branches() && !self.judged_matches.is_empty() {
-            self.keep_branches(weigher, cfg, loops);
-        }
     }
 
-    fn keep_branches(&mut self, weigher: &mut Weigher, cfg: &Cfg, loops: &Loops) {
+    /// Notes the facts and counts of each branch that ran, to fit the model on.
+    pub fn keep_branches(&mut self, weigher: &mut Weigher, cfg: &Cfg, loops: &Loops) {
+        if self.judged_matches.is_empty() {
+            return;
+        }
         weigher.find_odds(cfg, loops);
         for block in BlockId::all(cfg.blocks.len()).filter(|&it| self.judging.blocks[it] > 0.0) {
             let counts = self.judging.outcomes(cfg, block).into();
@@ -73,9 +74,9 @@ impl Tally {
         self.never_ran
     }
 
-    pub fn divide_weights(&mut self, hot_cases: &HotCases, hosts_cfg: &Cfg) {
+    pub fn divide_weights(&mut self, cases: &Cases, hosts_cfg: &Cfg) {
         if !self.judged_matches.is_empty() {
-            hot_cases.divide_weights(hosts_cfg, &mut self.judging);
+            cases.divide_weights(hosts_cfg, &mut self.judging);
         }
     }
 

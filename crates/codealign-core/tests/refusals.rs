@@ -255,3 +255,59 @@ fn a_rewritten_branch_hides_no_probe_and_has_no_prefix() {
         claim(&[0xf8, 0x66, 0xeb, 0, 0xc3], &[(0..1, 0..1, Copied), (1..2, 4..5, Copied)]);
     assert_eq!(refusal(&code(X86_64, &[0xf8, 0xc3]), "", &prefixed), RunsIntoData(1));
 }
+
+/// `clc; lea rax, [table]; movsxd rcx, [rax + rdi * 4]; add rax, rcx; jmp rax`, its table, and three ways out.
+fn switch(entries: [i32; 3]) -> Code {
+    let dispatch =
+        [0xf8, 0x48, 0x8d, 5, 9, 0, 0, 0, 0x48, 0x63, 0x0c, 0xb8, 0x48, 1, 0xc8, 0xff, 0xe0];
+    let table = words(&entries.map(|target| (target - 17) as u32));
+    let bytes = [&dispatch[..], &table, &[0xf8, 0xc3, 0xf9, 0xc3, 0xf5, 0xc3]].concat();
+    Code { allows_case_tests: true, block_hints: vec![29, 31, 33], ..code(X86_64, &bytes) }
+}
+
+/// Output in which `tests` stand for the dispatch and the table of a [`switch`].
+fn replaced_by(tests: &[u8]) -> Aligned {
+    let end = 1 + tests.len() as u32;
+    claim(
+        &[&[0xf8], tests, &[0xf8, 0xc3, 0xf9, 0xc3, 0xf5, 0xc3]].concat(),
+        &[
+            (0..1, 0..1, Copied),
+            (29..35, end..end + 6, Copied),
+            (1..17, 1..1, Dropped),
+            (17..29, 1..1, Dropped),
+        ],
+    )
+}
+
+#[test]
+fn tests_that_replace_a_table_must_cover_it() {
+    let source = switch([29, 31, 33]);
+    // `cmp rdi, 1; je second; cmp rdi, 2; je third`, and the first case falls through.
+    let tests = [0x48, 0x83, 0xff, 1, 0x74, 8, 0x48, 0x83, 0xff, 2, 0x74, 4];
+    let good = replaced_by(&tests);
+    let checker = accept(&source, "", &good).unwrap();
+    let lands =
+        |old| checker.check_anchor(&source, &good, Anchor { old, new: 1, side: Side::Landing });
+    assert_eq!(lands(8), Err(MovedMetadata(8)));
+
+    assert_eq!(
+        refusal(&source, "", &replaced_by(&[0x48, 0x83, 0xff, 1, 0x74, 2])),
+        WrongTarget(17)
+    );
+    assert_eq!(refusal(&switch([31, 31, 33]), "", &good), WrongTarget(17));
+    assert_eq!(
+        refusal(&Code { allows_case_tests: false, ..source.clone() }, "", &good),
+        WrongTarget(17)
+    );
+    // An endless loop through the table must not vanish.
+    assert_eq!(refusal(&switch([1, 1, 1]), "", &replaced_by(&[])), WrongTarget(17));
+    for entered in [
+        Code { labels: vec![8], ..source.clone() },
+        Code { edges: vec![(1, 12)], ..source.clone() },
+        Code { edges: vec![(12, 29)], ..source.clone() },
+        Code { relocations: vec![21], ..source.clone() },
+        switch([29, 31, 15]),
+    ] {
+        assert_eq!(refusal(&entered, "", &good), Changed(1));
+    }
+}

@@ -160,7 +160,7 @@ fn best_values(feature: usize, table: &[[Slope; UNFIT + 1]; UNFIT + 1]) -> (f64,
 fn it_learns_a_rule_that_needs_two_facts() {
     // The first way is likelier if its `if` is 0, except where `with` is 1.
     let branch = |with: u8, weights| {
-        let mut facts = [Facts::default(); 2];
+        let mut facts = [[0; FEATURES.len()]; 2];
         (facts[1][0], facts[0][1], facts[1][1]) = (1, with, with);
         Branch { facts, weights }
     };

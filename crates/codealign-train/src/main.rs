@@ -27,8 +27,10 @@ struct Options {
 
 /// The branches of a program that ran, for both targets. Their weights add up to 1.
 fn branches_of(program: &Path, profile: &Path) -> Result<Vec<Branch>> {
-    let (input, policy) =
-        (Input::load(program)?, Policy::default().weighed_by(profile).keeping_branches());
+    let (input, policy) = (
+        Input::load(program)?,
+        "-freorder-blocks".parse::<Policy>()?.weighed_by(profile).keeping_branches(),
+    );
     let mut by_facts = BTreeMap::<_, [f64; 2]>::new();
     for target in ["x86_64", "aarch64"] {
         let target = target.parse().map_err(anyhow::Error::msg)?;

@@ -1,4 +1,4 @@
-//! Tests of a jump table's hot cases, and `--weigh-by`, which counts what they save.
+//! Tests of a jump table's cases, and `--weigh-by`, which counts what they save.
 
 use crate::execution::run;
 use crate::support::{Folder, Suite, number};
@@ -6,12 +6,23 @@ use codealign::Arch::{self, Aarch64, X86_64};
 
 pub fn add(suite: &mut Suite) {
     suite.on(&[X86_64, Aarch64], "hot_cases::they_skip_the_table", &[], they_skip_the_table);
+    suite.on(
+        &[X86_64, Aarch64],
+        "hot_cases::small_tables_are_replaced",
+        &[],
+        small_tables_are_replaced,
+    );
     crate::tests!(suite, [], they_are_shown, weighing_changes_no_byte);
 }
 
 /// A loop of 1,000 dispatches. Seven in eight go to the `hot` entries in turn, and the rest to each of
-/// ten, two of which are out of bounds. Entries 3 and 4 have one target.
+/// the first ten. Entries 3 and 4 have one target. The table is too long to be replaced.
 pub fn switch(hot: [u32; 2]) -> String {
+    switch_of(hot, &", block3, block6, block8".repeat(7))
+}
+
+/// The same with `more` entries after the first eight.
+pub fn switch_of(hot: [u32; 2], more: &str) -> String {
     let case = |number: u32| {
         format!(
             "block{number}:\n v{number}0 = iconst.i32 {number}\n v{number}1 = rotl v2, v{number}0\n v{number}2 = iadd v{number}1, v1\n jump block9(v{number}2)\n"
@@ -20,7 +31,7 @@ pub fn switch(hot: [u32; 2]) -> String {
     format!(
         "function %f(i32, i32, i32) -> i32 {{\nblock0(v0: i32, v10: i32, v11: i32):\n v3 = iconst.i32 1\n v4 = iconst.i32 7\n v5 = iconst.i32 10\n jump block1(v0, v0)\n\
          block1(v1: i32, v2: i32):\n v12 = band v1, v3\n v13 = select v12, v10, v11\n v14 = band v1, v4\n v15 = udiv v1, v4\n v16 = urem v15, v5\n v17 = select v14, v13, v16\n\
-         br_table v17, block8, [block2, block3, block4, block5, block5, block6, block7, block3]\n{}\
+         br_table v17, block8, [block2, block3, block4, block5, block5, block6, block7, block3{more}]\n{}\
          block9(v6: i32):\n v8 = isub v1, v3\n brif v8, block1(v8, v6), block10\nblock10:\n return v6\n}}\n; print: %f(1000, {}, {})\n",
         (2..=8).map(case).collect::<String>(),
         hot[0],
@@ -30,7 +41,7 @@ pub fn switch(hot: [u32; 2]) -> String {
 
 fn they_skip_the_table(arch: Arch) {
     let folder = Folder::new();
-    let hots = [[0, 0], [2, 6], [3, 4], [9, 9]];
+    let hots = [[0, 0], [2, 6], [3, 4], [99, 99]];
     // With BTI, a target that is reached directly must still be one that the table may jump to.
     let header = if arch == Aarch64 { "target aarch64 use_bti\n" } else { "" };
     let all_calls: String = hots.map(|[a, b]| format!("; print: %f(999, {a}, {b})\n")).concat();
@@ -49,7 +60,7 @@ fn they_skip_the_table(arch: Arch) {
             [dispatches("--preset=fit"); 2]
         );
         assert!(
-            dispatches(&guided) <= 125.0 && (dispatches("") >= 875.0 || hot[0] == 9),
+            dispatches(&guided) <= 125.0 && (dispatches("") >= 875.0 || hot[0] == 99),
             "{hot:?}"
         );
         for flags in ["", "--preset=fit", "-align-all-blocks=4"] {
@@ -59,6 +70,31 @@ fn they_skip_the_table(arch: Arch) {
                 "{hot:?} {flags}"
             );
         }
+    }
+}
+
+fn small_tables_are_replaced(arch: Arch) {
+    let folder = Folder::new();
+    let header = if arch == Aarch64 { "target aarch64 use_bti\n" } else { "" };
+    let calls: String =
+        (-1..11).map(|index| format!("; print: %f(99, {index}, {index})\n")).collect();
+    for (more, is_small) in [(String::new(), true), (", block2, block4, block6".repeat(6), false)] {
+        folder.write("switch.clif", format!("{header}{}{calls}", switch_of([2, 6], &more)));
+        let expected = run(&folder, "switch.clif", arch, &format!("-fprofile-generate={is_small}"));
+        let guided = format!("-fprofile-use={is_small}");
+        for flags in ["--preset=fit", "-fshuffle-blocks=1 -align-all-blocks=4", &guided] {
+            assert_eq!(run(&folder, "switch.clif", arch, &format!("{flags} --strict")), expected);
+            let listing =
+                folder.run(&format!("codealign compile switch.clif --target {arch} {flags} -S"));
+            assert_eq!(listing.contains(".long"), !is_small, "{flags}: {listing}");
+            assert_eq!(listing.contains("in place of a table"), is_small, "{flags}");
+        }
+        let kept = "--preset=fit -fno-reorder-blocks -S";
+        assert!(
+            folder
+                .run(&format!("codealign compile switch.clif --target {arch} {kept}"))
+                .contains(".long")
+        );
     }
 }
 

@@ -144,7 +144,8 @@ fn mutants(code: &Code, good: &Aligned) -> Vec<(&'static str, Aligned)> {
         });
     }
     for table in good.data.iter().filter(|data| data.kind == DataKind::Table) {
-        for entry in table.range.clone().step_by(4) {
+        let is_kept = good.offsets.ranges(table.range.clone()).next().is_some();
+        for entry in table.range.clone().step_by(4).filter(|_| is_kept) {
             let (old, at) = (code.slice(entry..entry + 4), good.offsets.start(entry) as usize);
             if good.bytes[at..at + 4] != *old {
                 add("a stale table entry", &|wrong| wrong.bytes[at..at + 4].copy_from_slice(old));
@@ -158,7 +159,7 @@ fn each_error_is_caught(arch: Arch) {
     let orders = if arch == Alpha {
         ["", "--preset=fit"]
     } else {
-        ["-fshuffle-blocks=3 -mshort-branches", "--preset=fit -freorder-blocks"]
+        ["-fshuffle-blocks=2 -mshort-branches", "--preset=fit -freorder-blocks"]
     };
     let (mut checker, mut caught) = (Checker::default(), BTreeMap::<_, u32>::new());
     for flags in orders.into_iter().chain(["-align-all-blocks=4"]) {
@@ -194,19 +195,21 @@ fn each_error_is_caught(arch: Arch) {
     );
 }
 
-/// Each bit of each test of a hot case is flipped.
+/// Each bit of each test of a case is flipped, ahead of a table and in place of one.
 fn a_wrong_case_test_is_caught(arch: Arch) {
     let target = arch.to_string().parse().unwrap();
     let (folder, mut flipped) = (crate::support::Folder::new(), 0);
-    for hot in [[0, 0], [2, 6], [3, 4]] {
-        folder.write("switch.clif", crate::hot_cases::switch(hot));
+    let long = [[0, 0], [2, 6], [3, 4]].map(|hot| (hot, crate::hot_cases::switch(hot)));
+    let replaced = ([5, 6], crate::hot_cases::switch_of([5, 6], ""));
+    for (hot, text) in long.into_iter().chain([replaced]) {
+        folder.write("switch.clif", &text);
         let profile = folder.path(&format!("{}.profile", hot[0]));
         folder.run(&format!(
             "codealign run switch.clif --target {arch} -fprofile-generate={}",
             profile.display()
         ));
         let flags = format!("-fprofile-use={} --strict", profile.display());
-        let program = Program::parse(&crate::hot_cases::switch(hot), &target).unwrap();
+        let program = Program::parse(&text, &target).unwrap();
         let isa = program.settings[0].isa(&target, &Policy::default(), Linking::Object).unwrap();
         let isa = with_block_info(&*isa).unwrap();
         let mut context = Context::for_function(program.functions[0].clone());

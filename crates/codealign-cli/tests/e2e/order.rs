@@ -124,9 +124,12 @@ fn a_preset_reorders_a_builder_only_once_allowed() {
         let [top, body] = [(); 2].map(|()| function.label());
         function.code(&[0xf8]);
         function.bind(top);
+        function.weight(100);
         function.refer(&[0x0f, 0x85, 0, 0, 0, 0], body);
+        function.weight(1);
         function.code(&[0xc3]);
         function.bind(body);
+        function.weight(99);
         function.code(&[0xf8]);
         function.refer(&[0xe9, 0, 0, 0, 0], top);
         if is_allowed {

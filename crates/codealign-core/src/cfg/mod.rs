@@ -3,6 +3,7 @@
 //! A front end decodes its own kind of code into an [`Outline`], tells it what only that front
 //! end can know, and has it cut into blocks. No phase after that asks where the code came from.
 
+mod case_tests;
 mod cut;
 mod outline;
 
@@ -10,8 +11,11 @@ use crate::code::{Code, Data, DataKind};
 use crate::error::Error;
 use crate::ids::{BlockId, SourceOffset};
 use crate::marks::Marks;
+use crate::target::glance::{Comparand, Glance};
 use crate::target::{CaseTest, Decoder, Field, Flow, Test};
+pub(crate) use case_tests::{CaseBranch, TestedTable};
 pub use outline::{Outline, Site};
+use std::ops::Range;
 
 /// How a block is joined to the one before it in the host's order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,7 +42,7 @@ pub enum Terminator {
         test: Test,
         /// Where to.
         taken: BlockId,
-        /// The next block in the host's order.
+        /// Where it goes if not. In the host's code that is the next block.
         otherwise: BlockId,
     },
     /// By an indirect jump, along the block's edges.
@@ -89,6 +93,12 @@ impl Block {
     /// Whether it is code.
     pub fn is_code(&self) -> bool {
         self.data.is_none()
+    }
+
+    /// Its code, but for its last branch or jump.
+    #[inline]
+    pub(crate) fn body(&self) -> Range<u32> {
+        self.start.0..if self.is_code() { self.body_end.0 } else { self.start.0 }
     }
 
     /// Whether control can run off its end.
@@ -152,7 +162,7 @@ pub struct Cfg {
     pub(crate) starts: Marks,
     /// Where instructions start.
     instructions: Marks,
-    /// The blocks that were added to test a table's hot cases: their offset, id, test and size. They
+    /// The blocks that were added to test a table's cases: their offset, id, test and size. They
     /// have no source bytes.
     pub(crate) case_tests: Vec<(SourceOffset, BlockId, CaseTest, u32)>,
     /// The places strictly inside a sequence that must stay whole.
@@ -196,27 +206,16 @@ impl Cfg {
         Some((self.case_tests[found].2, self.case_tests[found].3))
     }
 
-    /// Adds a block after the last, with its successors.
-    pub(crate) fn push(
-        &mut self,
-        block: Block,
-        successors: impl IntoIterator<Item = (BlockId, EdgeKind)>,
-    ) {
-        let from = BlockId(self.blocks.len() as u32);
-        self.blocks.push(Block { first_edge: self.edges.len() as u32, ..block });
-        self.edges.extend(successors.into_iter().map(|(to, kind)| Edge { from, to, kind }));
+    /// Calls `visit` with the offset of each instruction that starts in `run`, and a glance at it.
+    #[inline]
+    pub(crate) fn for_each_glance(&self, run: Range<u32>, visit: impl FnMut(u32, Glance)) {
+        self.source.arch.for_each_glance(&self.source.bytes, self.instructions.within(run), visit)
     }
 
-    /// The bytes of each instruction of a block, but for its last branch or jump.
-    #[inline]
-    pub(crate) fn instructions_of(&self, block: BlockId) -> impl Iterator<Item = &[u8]> {
-        let Block { start: SourceOffset(mut at), body_end: SourceOffset(end), data, .. } =
-            self.blocks[block];
-        std::iter::from_fn(move || {
-            let start = Some(at).filter(|&at| at < end && data.is_none())?;
-            at = self.instructions.next_from(start + 1).map_or(end, |next| next.min(end));
-            Some(self.source.slice(start..at))
-        })
+    /// What the comparison at `at` compares with.
+    pub(crate) fn comparand(&self, at: u32) -> Option<Comparand> {
+        let end = self.instructions.next_from(at + 1).unwrap_or(self.source.size());
+        Some((self.source.arch.target().glancing.as_ref()?.comparand)(self.source.slice(at..end)))
     }
 
     /// Where control goes from `block`, past a few that only jump.
@@ -256,7 +255,7 @@ impl Cfg {
 
     /// The indices of a block's edges.
     #[inline]
-    pub(crate) fn edges_of(&self, block: BlockId) -> std::ops::Range<usize> {
+    pub(crate) fn edges_of(&self, block: BlockId) -> Range<usize> {
         let end = self
             .blocks
             .get(block.next().index())
@@ -285,6 +284,12 @@ impl Cfg {
             && block.end - block.start == self.source.arch.trap_len()
     }
 
+    /// Whether a block ends in a trap, or only jumps to one that does.
+    pub(crate) fn must_trap(&self, block: BlockId) -> bool {
+        let target = self.blocks.get(self.past_jumps(block).index());
+        target.is_some_and(|target| target.terminator == Terminator::Traps)
+    }
+
     /// Whether control can run off the function's end, or into data.
     pub(crate) fn runs_off(&self) -> bool {
         let is_code = |index: usize| self.blocks.get(index).is_some_and(Block::is_code);
@@ -292,6 +297,12 @@ impl Cfg {
             .iter()
             .enumerate()
             .any(|(index, block)| block.falls_through() && !is_code(index + 1))
+    }
+
+    /// The blocks that a table follows, in order.
+    pub(crate) fn dispatches(&self) -> impl Iterator<Item = BlockId> {
+        let tables = self.data.iter().filter(|data| data.kind == DataKind::Table);
+        tables.map(|table| self.block_at(SourceOffset(table.range.start - 1)))
     }
 
     /// The targets of the table that follows a block, entry by entry.

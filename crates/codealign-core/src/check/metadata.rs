@@ -51,6 +51,8 @@ impl Checker {
             _ if old > code.size() => side == Side::Within,
             Side::Within => new == self.images.of(at),
             _ if !is_between_instructions => false,
+            // The instructions of a dispatch that was replaced have no place of their own.
+            Side::Start | Side::Landing if self.images.is_replaced(old) => false,
             Side::End if old == 0 => new.0 == 0,
             Side::End => {
                 let Segment { source, output, fate } = self.images.segment(SourceOffset(old - 1));

@@ -8,10 +8,12 @@
 //! table ends. An instruction that has a place in the output is a *node*. [`proof`] then shows:
 //!
 //! 1. the segments cover the source once, do not overlap in the output, and split no instruction;
-//! 2. what was copied is the same but for its distances, and what was dropped is a jump or fill;
+//! 2. what was copied is the same but for its distances, and what was dropped is a jump, fill, or
+//!    a jump through a table together with that table;
 //! 3. from each node, under each outcome of the same test, control reaches the image of the same
 //!    next node, and meets nothing on the way but NOPs, jumps and probes. Ahead of a jump through a
-//!    table it may also meet tests of the index, each of which leads where the table would;
+//!    table it may also meet tests of the index, each of which leads where the table would. If
+//!    the table was dropped, [`cases`] shows the same for the indices that no test takes;
 //! 4. each table entry and operand names the image of its old target;
 //! 5. constants stay whole and aligned, and nothing lies inside a sequence that must stay whole.
 //!
@@ -19,6 +21,7 @@
 //! [`requests`] shows that the boundaries asked for are met, [`probes`] that counting was asked for
 //! and is relocated, and [`metadata`] judges moved offsets.
 
+mod cases;
 mod loops;
 mod metadata;
 mod probes;
@@ -93,10 +96,11 @@ impl Checker {
             Start::Hidden => 0,
         };
         self.survey.make(code)?;
-        if aligned.is_counting {
+        self.images.make(code, aligned)?;
+        let drops_a_table = self.survey.dispatches.iter().any(|it| self.images.is_dropped(it.0));
+        if aligned.is_counting || drops_a_table {
             self.survey.find_edge_ends(code);
         }
-        self.images.make(code, aligned)?;
         self.images.judge_claims(code, aligned)?;
         self.images.follow_dropped(code, &self.survey)?;
         let case = Case { code, aligned, entry, survey: &self.survey, images: &self.images };
@@ -129,7 +133,8 @@ struct Case<'a> {
 #[derive(Debug, Default)]
 struct Images {
     /// The segments in source order, then an empty one for the end. A dropped one's output is
-    /// not the pass's claim, but the image of the node that it leads to.
+    /// not the pass's claim, but the image of the node that it leads to. Only for a dropped table does the
+    /// claim stand, as the place where the proof of its tests begins.
     segments: Vec<Segment>,
     starts: Marks,
     /// The indices of those that were kept, in output order.
@@ -137,6 +142,8 @@ struct Images {
     /// For the dropped ones, whether they have been followed: not, in progress, or to a node.
     states: Vec<u8>,
     path: Vec<usize>,
+    /// Each dispatch that was dropped, with its table. Sorted.
+    replaced: Vec<std::ops::Range<u32>>,
 }
 
 impl Images {
@@ -221,6 +228,13 @@ impl Images {
         const FOLLOWED: u8 = 2;
         crate::ids::refill(&mut self.states, self.segments.len(), 0);
         self.path.clear();
+        self.replaced.clear();
+        for &(at, _, table) in &survey.dispatches {
+            if self.is_dropped(at) {
+                let index = self.judge_dropped_table(code, survey, at, &survey.tables[table])?;
+                self.states[index..index + 2].fill(FOLLOWED);
+            }
+        }
         for first in 0..self.segments.len() {
             let (mut index, mut at) = (first, self.segments[first].source.start);
             while self.segments[index].fate == Fate::Dropped && self.states[index] != FOLLOWED {
@@ -238,6 +252,11 @@ impl Images {
             }
         }
         Ok(())
+    }
+
+    #[inline]
+    fn is_dropped(&self, at: SourceOffset) -> bool {
+        self.segment(at).fate == Fate::Dropped
     }
 
     /// The segment that holds `at`, which must lie in the function or at its end.

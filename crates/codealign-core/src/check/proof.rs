@@ -2,15 +2,14 @@
 
 use super::survey::Naming;
 use super::{Case, CheckError};
-use crate::code::Mobility;
 use crate::ids::{OutputOffset, SourceOffset};
 use crate::marks::Marks;
 use crate::offsets::{Fate, Segment};
-use crate::target::{Decoder, Flow, Inst, MOST_CASE_TESTS, Role, word_at};
+use crate::target::{Decoder, Flow, Inst, MOST_HOT_CASES, Role, word_at};
 use std::ops::Range;
 
 /// The longest way between two nodes is a long branch's jump, a probe, and another jump.
-const MOST_HOPS: usize = 4;
+pub(super) const MOST_HOPS: usize = 4;
 
 /// A jump of the output, direct or not.
 #[derive(Clone, Copy, Debug)]
@@ -24,7 +23,7 @@ pub(super) struct Transfer {
 #[derive(Debug, Default)]
 pub(super) struct Proof {
     /// The bytes of the output's nodes and data.
-    covered: Marks,
+    pub covered: Marks,
     /// The output with each distance that is proved put back as it was.
     restored: Vec<u8>,
     /// Only if asked for: the output's jumps, the nodes that it falls into, and the control flow
@@ -38,16 +37,16 @@ pub(super) struct Proof {
     pub edges: Vec<(SourceOffset, SourceOffset)>,
     /// The source offsets strictly inside a sequence that must stay whole.
     pub glued: Marks,
-    records: bool,
+    pub records: bool,
 }
 
 /// A proof in progress.
-struct Prover<'a> {
-    case: Case<'a>,
-    proof: &'a mut Proof,
-    decoder: Decoder<'a>,
+pub(super) struct Prover<'a> {
+    pub case: Case<'a>,
+    pub proof: &'a mut Proof,
+    pub decoder: Decoder<'a>,
     /// Whether it is following the way from a test to its case, on which no other test may lie.
-    is_after_hit: bool,
+    pub is_after_hit: bool,
 }
 
 impl Proof {
@@ -71,7 +70,12 @@ impl Proof {
         prover.cover()?;
         prover.enters()?;
         survey.namings.iter().try_for_each(|naming| prover.naming(naming))?;
-        survey.tables.iter().try_for_each(|table| prover.table(table.clone()))?;
+        for &(at, _, table) in survey.dispatches.iter().filter(|it| case.images.is_dropped(it.0)) {
+            prover.replaced_table(at, &survey.tables[table])?;
+        }
+        for table in survey.tables.iter().filter(|table| !case.images.is_replaced(table.start)) {
+            prover.table(table.clone())?;
+        }
         prover.copies()?;
         for &(from, to) in code.edges.iter().filter(|_| records) {
             prover.record_indirect(SourceOffset(from - 1), SourceOffset(to));
@@ -183,7 +187,7 @@ impl Prover<'_> {
 
     /// Control that goes on at `from`, after the source instruction at `origin`, reaches `goal`.
     #[inline]
-    fn falls(
+    pub fn falls(
         &mut self,
         origin: SourceOffset,
         from: OutputOffset,
@@ -199,7 +203,7 @@ impl Prover<'_> {
     /// Control at `from` reaches the image of `goal` and does nothing on the way. Returns whether
     /// it jumped.
     #[inline]
-    fn arrives(
+    pub fn arrives(
         &mut self,
         origin: SourceOffset,
         from: OutputOffset,
@@ -262,11 +266,10 @@ impl Prover<'_> {
                     self.record_added_end(at + len);
                     (len, self.record_direct(origin, at, jump)?)
                 }
-                _ if tests < MOST_CASE_TESTS => {
-                    let (len, on_miss, is_taken) =
-                        self.case_test(origin, at, goal)?.ok_or(strays)?;
-                    (hops, tests, has_jumped) = (0, tests + 1, is_taken);
-                    (len, on_miss)
+                _ if tests < MOST_HOT_CASES => {
+                    let test = self.case_test(origin, at, goal)?.ok_or(strays)?;
+                    (hops, tests, has_jumped) = (0, tests + 1, test.jumps_on_miss);
+                    (test.len, test.on_miss)
                 }
                 _ => return Err(strays),
             };
@@ -287,73 +290,7 @@ impl Prover<'_> {
             .is_some_and(|from| goal.0 == from || (origin.0.min(goal.0) >= from && is_edge))
     }
 
-    /// Judges a test at `at` of the index that the jump through a table at `goal` is about to use.
-    /// Returns its size, where control goes if it misses, and whether that takes its branch.
-    ///
-    /// The test writes only the flags and a register that the jump's first instruction overwrites, so
-    /// after a miss the jump does what it did. After a hit, control must reach what the table holds for
-    /// that index. It then differs only in the flags and the jump's own two registers, and the host has
-    /// said that nothing reads those.
-    fn case_test(
-        &mut self,
-        origin: SourceOffset,
-        at: OutputOffset,
-        goal: SourceOffset,
-    ) -> Result<Option<(u32, OutputOffset, bool)>, CheckError> {
-        let Case { code, aligned, survey, .. } = self.case;
-        let is_allowed =
-            code.allows_case_tests && code.mobility != Mobility::Fixed && !self.is_after_hit;
-        let mut recognise = || {
-            let found = survey
-                .dispatches
-                .binary_search_by_key(&goal, |&(at, ..)| at)
-                .ok()
-                .filter(|_| is_allowed)?;
-            let (_, dispatch, table) = survey.dispatches[found];
-            if survey.relocated.contains_any(goal.0..survey.tables[table].end) {
-                return None;
-            }
-            let recognise = code.arch.target().dispatching.as_ref()?.recognise_test;
-            let (len, entries, is_taken_on_hit) =
-                recognise(aligned.bytes.get(at.0 as usize..)?, dispatch)?;
-            let branch = self.decoder.decode(at.0 + len).filter(|it| it.flow == Flow::Branch)?;
-            Some((&survey.tables[table], at + len, branch, entries, is_taken_on_hit))
-        };
-        let Some((table, branch_at, branch, entries, is_taken_on_hit)) = recognise() else {
-            return Ok(None);
-        };
-        let target_of = |entry: u32| {
-            Some(entry)
-                .filter(|&it| it < table.len() as u32 / 4)
-                .and_then(|it| code.table_entry(table.start, table.start + 4 * it))
-        };
-        let case = target_of(*entries.end())
-            .filter(|&last| entries.clone().all(|it| target_of(it) == Some(last)));
-        let case = SourceOffset(case.ok_or(CheckError::WrongTarget(goal.0))?);
-        let (after, taken) = (branch_at + branch.len, Self::target(origin, branch_at, branch)?);
-        // A long form steps over its own jump, which is no jump to a block.
-        let is_long = self
-            .decoder
-            .decode(after.0)
-            .is_some_and(|it| it.flow == Flow::Jump && after + it.len == taken);
-        if !is_long {
-            self.record_direct(origin, branch_at, branch)?;
-        }
-        self.record_added_end(after);
-        self.proof.case_tests.extend(self.proof.records.then_some((at, origin)));
-        let (on_hit, on_miss) = if is_taken_on_hit { (taken, after) } else { (after, taken) };
-        let jump = SourceOffset(table.start - 1);
-        self.is_after_hit = true;
-        let verdict = if is_taken_on_hit && !is_long {
-            self.arrives(jump, on_hit, case).map(drop)
-        } else {
-            self.falls(jump, on_hit, case)
-        };
-        self.is_after_hit = false;
-        verdict.map(|()| Some((after - at, on_miss, !is_taken_on_hit && !is_long)))
-    }
-
-    fn record_added_end(&mut self, end: OutputOffset) {
+    pub fn record_added_end(&mut self, end: OutputOffset) {
         if self.proof.records {
             self.proof.added_ends.insert(end.0);
         }
@@ -361,7 +298,7 @@ impl Prover<'_> {
 
     /// The place that `inst`, at `at` in the output, names.
     #[inline]
-    fn target(
+    pub fn target(
         origin: SourceOffset,
         at: OutputOffset,
         inst: Inst,
@@ -371,7 +308,7 @@ impl Prover<'_> {
     }
 
     #[inline]
-    fn record_direct(
+    pub fn record_direct(
         &mut self,
         origin: SourceOffset,
         from: OutputOffset,
@@ -410,7 +347,9 @@ impl Prover<'_> {
     fn naming(&mut self, naming: &Naming) -> Result<(), CheckError> {
         let &Naming { at, inst: old, target, runs } = naming;
         let (segment, changed) = (self.case.images.segment(at), CheckError::Changed(at.0));
-        if segment.fate == Fate::Dropped {
+        if self.case.images.is_replaced(at.0) {
+            return Ok(());
+        } else if segment.fate == Fate::Dropped {
             // It was read as a jump already. What reached it is judged against where it led.
             self.proof.edges.extend(self.proof.records.then_some((at, target)));
             return if runs { Ok(()) } else { Err(changed) };

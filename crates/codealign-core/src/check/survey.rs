@@ -28,12 +28,14 @@ pub(super) struct Survey {
     /// The bytes of the host's data, and of tables.
     pub data: Marks,
     /// Places where the host says that code starts, or that an instruction reads.
-    bounds: Marks,
+    pub bounds: Marks,
     pub namings: Vec<Naming>,
     pub tables: Vec<Range<u32>>,
     pub table_starts: Marks,
-    /// In code that counts, the places that a branch, a table or the host leads to.
+    /// In code that counts or drops a table, the places that a branch, a table or the host leads to.
     pub edge_ends: Marks,
+    /// Along with those, the places that a call leads to.
+    pub called: Marks,
     /// Where each jump through a table starts, its registers, and the index of its table. Sorted.
     pub dispatches: Vec<(SourceOffset, Dispatch, usize)>,
     /// The host's sequences that must stay whole, and the exclusive accesses.
@@ -83,6 +85,9 @@ impl Survey {
             .chain(cases)
             .chain(code.edges.iter().map(|&(_, to)| to));
         ends.for_each(|end| self.edge_ends.insert(end));
+        self.called.reset(code.size());
+        let calls = self.namings.iter().filter(|it| it.inst.flow == Flow::Call);
+        calls.for_each(|call| self.called.insert(call.target.0));
     }
 
     fn begin(&mut self, code: &Code) -> Result<(), CheckError> {

@@ -2,11 +2,12 @@
 //!
 //! A *way* is the code from one of the branch's successors up to the next decision or join.
 
+use super::work::{Comparison, Lane, Summary, Work};
 use crate::cfg::{Cfg, Terminator};
 use crate::ids::{BlockId, refill};
 use crate::loops::Loops;
 use crate::target::Test;
-use crate::target::glance::{Action, Comparand, Glance, Glancing};
+use crate::target::glance::{Action, Comparand, NO_REGISTER};
 
 /// A fact, and the names of its values.
 #[derive(Clone, Copy, Debug)]
@@ -33,200 +34,166 @@ const LOOP: &[&str] = &["none", "repeats", "leaves", "enters", "stays"];
 const ENDS: &[&str] =
     &["return", "branch", "table", "repeat", "loop", "other-way", "same-join", "join"];
 const CALLS: &[&str] = &["none", "direct", "indirect"];
-const PLACES: &[&str] = &["behind", "next", "near", "far", "very-far"];
+const NO_YES: &[&str] = &["no", "yes"];
+const LENGTHS: &[&str] =
+    &["0", "2", "4", "8", "16", "32", "64", "128", "256", "512", "1024", "2048", "4096"];
 
 /// The features, in the order of [`Facts`]. Those that start with `other` are of the other way.
-pub const FEATURES: [Feature; 28] = [
-    kinds(
-        "if",
-        &["eq", "ne", "ult", "uge", "ugt", "ule", "slt", "sge", "sgt", "sle", "unusual", "usual"],
-    ),
-    kinds(
-        "with",
-        &[
-            "unknown",
-            "zero",
-            "one",
-            "minus-one",
-            "small",
-            "byte",
-            "large",
-            "negative",
-            "bit",
-            "bits",
-            "register",
-            "float",
-        ],
-    ),
-    kinds(
-        "value",
-        &[
-            "earlier",
-            "call",
-            "byte-load",
-            "load",
-            "stack",
-            "add-constant",
-            "add",
-            "mask",
-            "shift",
-            "select",
-            "other",
-        ],
-    ),
-    kinds("wide", &["no", "yes"]),
+#[rustfmt::skip]
+pub const FEATURES: [Feature; OF_BRANCH + 2 * OF_WAY] = [
+    kinds("if", &["eq", "ne", "ult", "uge", "ugt", "ule", "slt", "sge", "sgt", "sle", "unusual", "usual"]),
+    kinds("with", &[
+        "unknown", "zero", "one", "minus-one", "small", "byte", "large", "negative", "bit", "bits", "register", "float",
+        "first-case", "case",
+    ]),
+    kinds("value", &[
+        "earlier", "call", "byte-load", "load", "stack", "add-constant", "add", "mask", "shift", "select", "other",
+    ]),
     kinds("block", &["entry", "loop-header", "join", "after-test", "after-same-test", "plain"]),
     amounts("block-size", POWERS),
     kinds("block-calls", CALLS),
     amounts("block-stores", POWERS),
     amounts("depth", POWERS),
     amounts("loop-blocks", POWERS),
+    amounts("loop-calls", POWERS),
+    amounts("loop-exits", POWERS),
     kinds("loop", LOOP),
     kinds("ends", ENDS),
     kinds("calls", CALLS),
+    kinds("uses-value", NO_YES),
     amounts("size", POWERS),
+    amounts("loads", POWERS),
     amounts("stores", POWERS),
-    amounts("entries", POWERS),
+    amounts("constants", POWERS),
     amounts("owns", POWERS),
-    amounts("place", PLACES),
+    amounts("owns-calls", POWERS),
     amounts("to-return", POWERS),
+    amounts("longest", LENGTHS),
     kinds("other-loop", LOOP),
     kinds("other-ends", ENDS),
     kinds("other-calls", CALLS),
+    kinds("other-uses-value", NO_YES),
     amounts("other-size", POWERS),
+    amounts("other-loads", POWERS),
     amounts("other-stores", POWERS),
-    amounts("other-entries", POWERS),
+    amounts("other-constants", POWERS),
     amounts("other-owns", POWERS),
-    amounts("other-place", PLACES),
+    amounts("other-owns-calls", POWERS),
     amounts("other-to-return", POWERS),
+    amounts("other-longest", LENGTHS),
 ];
-const OF_BRANCH: usize = 10;
-const OF_WAY: usize = 9;
+const OF_BRANCH: usize = 11;
+const OF_WAY: usize = 12;
 
 /// For each of [`FEATURES`], the index of its value for one way of a branch.
 pub type Facts = [u8; FEATURES.len()];
 
-/// What some instructions do.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Work {
-    pub instructions: u32,
-    pub stores: u32,
-    pub calls: u32,
-    has_indirect_call: bool,
-}
-
-impl Work {
-    fn and(self, more: Self) -> Self {
-        Self {
-            instructions: self.instructions + more.instructions,
-            stores: self.stores + more.stores,
-            calls: self.calls + more.calls,
-            has_indirect_call: self.has_indirect_call || more.has_indirect_call,
-        }
-    }
-
-    fn kind_of_calls(self) -> u8 {
-        u8::from(self.calls > 0) + u8::from(self.has_indirect_call)
-    }
-}
-
 #[derive(Clone, Copy, Debug, Default)]
 struct BlockFacts {
-    own: Work,
-    /// The features `with`, `value` and `wide` of its branch.
-    comparison: [u8; 3],
-    compared: Option<u8>,
+    own: Summary,
     predecessors: u32,
     /// One of them.
     predecessor: BlockId,
-    /// The work of the way that starts here, and its last block.
+    /// The work of the way that starts here, the registers that it reads, and its last block.
     way: Work,
+    way_reads: u32,
     last: BlockId,
-    /// The instructions that only this block leads to, up to the joins.
+    /// The instructions that only this block leads to, up to the joins, and the calls among them.
     owns: u32,
-    /// The fewest decisions between it and a return, going forward.
+    owns_calls: u32,
+    /// Going forward to a return: the fewest decisions, and the most instructions.
     to_return: u32,
+    longest: u32,
+}
+
+/// Of a region, without the loops within it or its rare blocks.
+#[derive(Clone, Copy, Debug, Default)]
+struct RegionFacts {
+    blocks: u32,
+    calls: u32,
+    exits: u32,
 }
 
 /// The facts of one function's blocks.
 #[derive(Debug, Default)]
 pub(crate) struct Features {
     blocks: Vec<BlockFacts>,
-    loop_blocks: Vec<u32>,
-    glances: Vec<Glance>,
+    regions: Vec<RegionFacts>,
 }
 
+#[inline]
 fn power(amount: u32) -> u8 {
-    amount.checked_ilog2().map_or(0, |log| log + 1).min(POWERS.len() as u32 - 1) as u8
+    (u32::BITS - amount.leading_zeros()).min(POWERS.len() as u32 - 1) as u8
+}
+
+fn kind_of_calls(work: Work) -> u8 {
+    u8::from(work.count(Lane::Calls) > 0) + u8::from(work.count(Lane::IndirectCalls) > 0)
 }
 
 impl Features {
     pub fn find(&mut self, cfg: &Cfg, loops: &Loops, is_rare: &[bool]) {
         refill(&mut self.blocks, cfg.blocks.len(), BlockFacts::default());
-        refill(&mut self.loop_blocks, loops.all.len() + 1, 0);
-        let glancing = cfg.source.arch.target().glancing.as_ref();
-        for id in BlockId::all(cfg.blocks.len()) {
-            self.loop_blocks[loops.region(id)] += 1;
-            if let Some(glancing) = glancing.filter(|_| cfg.blocks[id].is_code()) {
-                self.read_block(cfg, id, glancing);
-            }
-        }
+        refill(&mut self.regions, loops.all.len() + 1, RegionFacts::default());
         for edge in &cfg.edges {
             self.blocks[edge.to].predecessors += 1;
             self.blocks[edge.to].predecessor = edge.from;
         }
         for id in BlockId::all(cfg.blocks.len()).rev() {
-            self.join_successors(cfg, id, is_rare);
+            self.read_block(cfg, loops, id, is_rare);
         }
     }
 
-    pub fn work_of(&self, block: BlockId) -> Work {
-        self.blocks[block].own
-    }
-
-    fn read_block(&mut self, cfg: &Cfg, id: BlockId, glancing: &Glancing) {
-        let (facts, glances) = (&mut self.blocks[id], &mut self.glances);
-        glances.clear();
-        glances.extend(cfg.instructions_of(id).map(glancing.instruction));
-        for glance in &*glances {
-            facts.own.instructions += 1;
-            facts.own.stores += u32::from(glance.action == Action::Store);
-            facts.own.calls +=
-                u32::from(matches!(glance.action, Action::Call | Action::IndirectCall));
-            facts.own.has_indirect_call |= glance.action == Action::IndirectCall;
-        }
-        if let Terminator::Branches { test, .. } = cfg.blocks[id].terminator {
-            let is_compare = |it: &mut Glance| matches!(it.action, Action::Compare(_));
-            let compare = (glancing.branch)(test).1.or_else(|| glances.pop_if(is_compare));
-            facts.comparison =
-                compare.map_or([0; 3], |compare| describe_comparison(compare, glances));
-            facts.compared = compare.and_then(|compare| compare.register);
-        }
+    pub fn calls_in(&self, block: BlockId) -> u32 {
+        self.blocks[block].own.work.count(Lane::Calls)
     }
 
     /// Successors that lie later are done already.
-    fn join_successors(&mut self, cfg: &Cfg, id: BlockId, is_rare: &[bool]) {
-        let mut facts = self.blocks[id];
-        let usual = cfg.edges[cfg.edges_of(id)]
-            .iter()
-            .filter(|it| !is_rare[it.to.index()] || is_rare[id.index()]);
-        let (mut ways, mut only, mut nearest) = (0, None, u32::MAX);
-        (facts.way, facts.last, facts.owns) = (facts.own, id, facts.own.instructions);
-        for edge in usual {
+    #[inline]
+    fn read_block(&mut self, cfg: &Cfg, loops: &Loops, id: BlockId, is_rare: &[bool]) {
+        // The model never chooses between a trap and going on, so a trap is not worth reading.
+        let traps = cfg.blocks[id].terminator == Terminator::Traps;
+        let own = if traps { Summary::default() } else { Summary::of(cfg, id) };
+        let (instructions, calls) =
+            (own.work.count(Lane::Instructions), own.work.count(Lane::Calls));
+        let mut facts = BlockFacts {
+            own,
+            way: own.work,
+            way_reads: own.reads,
+            last: id,
+            owns: instructions,
+            owns_calls: calls,
+            ..self.blocks[id]
+        };
+        let (mut ways, mut exits, mut only, mut nearest, mut longest) = (0, 0, None, u32::MAX, 0);
+        for edge in &cfg.edges[cfg.edges_of(id)] {
+            if is_rare[edge.to.index()] && !is_rare[id.index()] {
+                continue;
+            }
             ways += 1;
-            if let Some(next) = Some(&self.blocks[edge.to]).filter(|_| edge.to > id) {
-                nearest = nearest.min(next.to_return);
+            exits += u32::from(loops.is_exit(id, edge.to));
+            if edge.to > id {
+                let next = &self.blocks[edge.to];
+                (nearest, longest) = (nearest.min(next.to_return), longest.max(next.longest));
                 if next.predecessors == 1 {
                     facts.owns += next.owns;
+                    facts.owns_calls += next.owns_calls;
                     only = Some(next);
                 }
             }
         }
         if let Some(next) = only.filter(|_| ways == 1) {
-            (facts.way, facts.last) = (facts.own.and(next.way), next.last);
+            (facts.way, facts.last) = (own.work.and(next.way), next.last);
+            facts.way_reads |= next.way_reads;
         }
         facts.to_return = if ways == 0 { 0 } else { nearest.saturating_add(u32::from(ways > 1)) };
+        facts.longest = longest + instructions;
         self.blocks[id] = facts;
+        if !is_rare[id.index()] {
+            let region = &mut self.regions[loops.region(id)];
+            region.blocks += 1;
+            region.calls += calls;
+            region.exits += exits;
+        }
     }
 
     /// The facts of the way that the branch of `block` takes, and of the one that it falls into.
@@ -238,32 +205,7 @@ impl Features {
         test: Test,
         ways: [BlockId; 2],
     ) -> [Facts; 2] {
-        let (own, region) = (&self.blocks[block], loops.region(block));
-        let around = loops.all.get(region);
-        let before = &self.blocks[own.predecessor];
-        let kind = match () {
-            () if around.is_some_and(|it| it.header == block) => 1,
-            () if self.blocks[BlockId::ENTRY].last == block => 0,
-            () if own.predecessors > 1 => 2,
-            () if before.comparison == [0; 3] || before.last != own.predecessor => 5,
-            () if own.compared.is_some() && before.compared == own.compared => 4,
-            () => 3,
-        };
-        let condition =
-            cfg.source.arch.target().glancing.as_ref().map_or(0, |it| (it.branch)(test).0 as u8);
-        let [with, value, wide] = own.comparison;
-        let shared: [u8; OF_BRANCH] = [
-            condition,
-            with,
-            value,
-            wide,
-            kind,
-            power(own.own.instructions),
-            own.own.kind_of_calls(),
-            power(own.own.stores),
-            power(around.map_or(0, |it| it.depth)),
-            power(around.map_or(0, |_| self.loop_blocks[region])),
-        ];
+        let shared = self.of_test(cfg, loops, block, test);
         let starts = ways.map(|way| cfg.past_jumps(way));
         let joins = starts.map(|start| match cfg.blocks[self.blocks[start].last].terminator {
             Terminator::Falls(join) | Terminator::Jumps(join)
@@ -273,16 +215,10 @@ impl Features {
             }
             _ => None,
         });
-        let of_way = |side: usize| {
-            self.of_way(
-                cfg,
-                loops,
-                block,
-                [starts[side], starts[1 - side]],
-                [joins[side], joins[1 - side]],
-            )
-        };
-        let both = [of_way(0), of_way(1)];
+        let both = [
+            self.of_way(cfg, loops, block, starts, joins),
+            self.of_way(cfg, loops, block, [starts[1], starts[0]], [joins[1], joins[0]]),
+        ];
         [0, 1].map(|side| {
             let mut facts = [0; FEATURES.len()];
             facts[..OF_BRANCH].copy_from_slice(&shared);
@@ -293,6 +229,42 @@ impl Features {
         })
     }
 
+    fn compared(&self, block: BlockId) -> Option<u8> {
+        self.blocks[block].own.comparison.map(|it| it.register).filter(|&it| it != NO_REGISTER)
+    }
+
+    #[inline]
+    fn of_test(&self, cfg: &Cfg, loops: &Loops, block: BlockId, test: Test) -> [u8; OF_BRANCH] {
+        let (BlockFacts { own, predecessors, predecessor, .. }, region) =
+            (self.blocks[block], loops.region(block));
+        let (around, before) = (loops.all.get(region), &self.blocks[predecessor]);
+        let kind = match self.compared(block) {
+            _ if around.is_some_and(|it| it.header == block) => 1,
+            _ if self.blocks[BlockId::ENTRY].last == block => 0,
+            _ if predecessors > 1 => 2,
+            _ if before.own.comparison.is_none() || before.last != predecessor => 5,
+            Some(register) if self.compared(predecessor) == Some(register) => 4,
+            _ => 3,
+        };
+        let glancing = cfg.source.arch.target().glancing.as_ref();
+        let [with, value] = own.comparison.map_or([0; 2], describe_comparison);
+        let RegionFacts { blocks, calls, exits } = self.regions[region];
+        [
+            glancing.map_or(0, |it| (it.branch)(test).0 as u8),
+            with,
+            value,
+            kind,
+            power(own.work.count(Lane::Instructions)),
+            kind_of_calls(own.work),
+            power(own.work.count(Lane::Stores)),
+            power(around.map_or(0, |it| it.depth)),
+            power(around.map_or(0, |_| blocks)),
+            power(calls),
+            power(exits),
+        ]
+    }
+
+    #[inline]
     fn of_way(
         &self,
         cfg: &Cfg,
@@ -321,67 +293,52 @@ impl Features {
             _ if join == other_join => 6,
             _ => 7,
         };
-        let place = match start.0.checked_sub(from.0 + 1) {
-            None => 0,
-            Some(0..=1) if start < other || other <= from => 1,
-            Some(0..=4) => 2,
-            Some(5..=32) => 3,
-            Some(_) => 4,
-        };
         [
             in_loop,
             ends,
-            facts.way.kind_of_calls(),
-            power(facts.way.instructions),
-            power(facts.way.stores),
-            power(facts.predecessors),
+            kind_of_calls(facts.way),
+            self.compared(from).is_some_and(|it| facts.way_reads >> it & 1 == 1).into(),
+            power(facts.way.count(Lane::Instructions)),
+            power(facts.way.count(Lane::Loads)),
+            power(facts.way.count(Lane::Stores)),
+            power(facts.way.count(Lane::Constants)),
             power(facts.owns),
-            place,
+            power(facts.owns_calls),
             power(facts.to_return),
+            (facts.longest | 1).ilog2().min(LENGTHS.len() as u32 - 1) as u8,
         ]
     }
 }
 
-/// The features `with`, `value` and `wide` of `compare`, which follows `earlier` in its block.
-fn describe_comparison(compare: Glance, earlier: &[Glance]) -> [u8; 3] {
-    let with = match compare.action {
-        Action::Compare(Comparand::Constant(value)) => match value {
-            0 => 1,
-            1 => 2,
-            -1 => 3,
-            2..16 => 4,
-            16..256 => 5,
-            256.. => 6,
-            _ => 7,
-        },
-        Action::Compare(Comparand::Bits(bits)) => {
-            if bits.is_power_of_two() {
-                8
-            } else {
-                9
-            }
-        }
-        Action::Compare(Comparand::Register) => 10,
-        _ => 11,
+/// The features `with` and `value`.
+fn describe_comparison(Comparison { with, value, .. }: Comparison) -> [u8; 2] {
+    let with = match with {
+        Comparand::Constant(0) => 1,
+        Comparand::Constant(1) => 2,
+        Comparand::Constant(-1) => 3,
+        Comparand::Constant(2..16) => 4,
+        Comparand::Constant(16..256) => 5,
+        Comparand::Constant(256..) => 6,
+        Comparand::Constant(_) => 7,
+        Comparand::Bits(bits) if bits.is_power_of_two() => 8,
+        Comparand::Bits(_) => 9,
+        Comparand::Register => 10,
+        Comparand::Float => 11,
+        Comparand::FirstCase => 12,
+        Comparand::Case => 13,
     };
-    let mut register = compare.register;
-    let mut writers = earlier.iter().rev().filter(|it| !matches!(it.action, Action::Compare(_)));
-    let value = loop {
-        let Some(wanted) = register else { break 3 };
-        match writers.find(|it| it.register == Some(wanted)).map(|it| it.action) {
-            Some(Action::Copy(from)) => register = Some(from),
-            None => break 0,
-            Some(Action::Call | Action::IndirectCall) => break 1,
-            Some(Action::ByteLoad) => break 2,
-            Some(Action::Load) => break 3,
-            Some(Action::Reload) => break 4,
-            Some(Action::AddConstant) => break 5,
-            Some(Action::Add) => break 6,
-            Some(Action::Mask) => break 7,
-            Some(Action::Shift) => break 8,
-            Some(Action::Select) => break 9,
-            Some(_) => break 10,
-        }
+    let value = match value {
+        None => 0,
+        Some(Action::Call | Action::IndirectCall) => 1,
+        Some(Action::ByteLoad) => 2,
+        Some(Action::Load) => 3,
+        Some(Action::Reload) => 4,
+        Some(Action::AddConstant) => 5,
+        Some(Action::Add) => 6,
+        Some(Action::Mask) => 7,
+        Some(Action::Shift) => 8,
+        Some(Action::Select) => 9,
+        Some(_) => 10,
     };
-    [with, value, compare.is_wide.into()]
+    [with, value]
 }

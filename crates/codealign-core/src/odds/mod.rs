@@ -5,6 +5,7 @@
 
 mod features;
 mod model;
+mod work;
 
 use crate::cfg::{Cfg, EdgeKind, Terminator};
 use crate::ids::{BlockId, refill};

@@ -1,185 +1,191 @@
-//! Tests a jump table's commonest cases ahead of the table.
+//! Chooses the cases of jump tables that get a compare and a direct branch.
 //!
-//! A direct branch is cheaper than a load and an indirect jump, and ordering can make it fall
-//! through. Each test becomes a block of its own, just before the instructions that read the table.
-//! So the bounds check, and its guard against speculation, still come first, and the table stays
-//! whole for the other cases.
+//! A direct branch is cheaper than a load and an indirect jump, and ordering can make it fall through. So with
+//! a profile, a table's commonest cases are tested ahead of it. And with or without one, a table that a few tests
+//! can stand for is replaced by them, as a native compiler would never have made it.
 
-use crate::cfg::{Block, Cfg, Edge, EdgeKind, Joint, Terminator};
+use crate::cfg::{CaseBranch, Cfg, EdgeKind, TestedTable};
 use crate::ids::{BlockId, SourceOffset};
-use crate::target::{CaseTest, MOST_CASE_TESTS, Test};
-use crate::weigh::Weights;
+use crate::target::{CaseTest, Dispatch, MOST_HOT_CASES, MOST_REPLACING_TESTS};
+use crate::weigh::{Trust, Weights};
 
-/// A case is tested if it has this share of the dispatches that get as far as its test.
+/// A case is hot if it has this share of the dispatches that get as far as its test.
 const SHARE_OF_REST: f64 = 0.3;
 /// It must also have this share of them all.
 const SHARE_OF_ALL: f64 = 0.05;
+/// A guess at the size of a test's branch, which may turn out short or long.
+const BRANCH_LEN: u32 = 4;
 
+/// Neighbouring entries with one target, which can share a test.
 #[derive(Clone, Copy, Debug)]
-struct HotCase {
-    dispatch: BlockId,
-    /// Where the instructions that read the table start.
-    at: SourceOffset,
-    test: CaseTest,
-    branch: Test,
-    len: u32,
+struct Run {
+    first: u32,
+    last: u32,
     target: BlockId,
+    count: f64,
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct HotCases {
-    /// By dispatch, and then in the order of testing.
-    cases: Vec<HotCase>,
+pub(crate) struct Cases {
+    /// In the order of their dispatches.
+    tables: Vec<TestedTable>,
     /// The function with its tests.
     pub cfg: Cfg,
-    /// The new id of each block's first part.
-    ids: Vec<BlockId>,
+    runs: Vec<Run>,
+    bytes: Vec<u8>,
 }
 
-impl HotCases {
-    /// Chooses the cases to test. Returns whether there are any, and if so makes [`cfg`](Self::cfg).
+impl Cases {
+    /// Chooses the tests, by `weights` if those are a profile's. Returns whether there are any, and if so
+    /// makes [`cfg`](Self::cfg).
     pub fn choose(&mut self, cfg: &Cfg, weights: &Weights) -> bool {
-        self.cases.clear();
-        for &(dispatch, _) in weights.tables.iter().filter(|_| cfg.source.allows_case_tests) {
-            if weights.blocks[dispatch] >= weights.unit {
-                self.choose_for(cfg, dispatch, weights.entries_of(dispatch));
-            }
+        self.tables.clear();
+        for dispatch in cfg.dispatches().filter(|_| cfg.source.allows_case_tests) {
+            let table = self.choose_for(cfg, dispatch, weights);
+            self.tables.extend(table.filter(|table| !table.branches.is_empty()));
         }
-        if !self.cases.is_empty() {
-            self.insert_tests(cfg);
+        if !self.tables.is_empty() {
+            self.cfg.copy_with_tests(cfg, &self.tables);
         }
-        !self.cases.is_empty()
+        !self.tables.is_empty()
     }
 
-    fn choose_for(&mut self, cfg: &Cfg, dispatch: BlockId, counts: &[f64]) -> Option<()> {
-        let (block, testing) =
-            (&cfg.blocks[dispatch], cfg.source.arch.target().dispatching.as_ref()?);
-        let fixups = &cfg.fixups[..cfg.fixups.partition_point(|fixup| fixup.at < block.end)];
-        let at = fixups.last().map(|address| address.at).filter(|&at| at > block.start)?;
-        let registers = (testing.read)(cfg.source.slice(at.0..block.end.0))?;
-        if cfg.glued.contains_any(at.0..block.end.0) || Some(at.0) <= cfg.source.probes_from {
+    fn choose_for(
+        &mut self,
+        cfg: &Cfg,
+        dispatch: BlockId,
+        weights: &Weights,
+    ) -> Option<TestedTable> {
+        let (at, registers) = find_sequence(cfg, dispatch)?;
+        let is_counted = weights.trust == Trust::WithinProgram;
+        self.find_runs(cfg, dispatch, if is_counted { weights.entries_of(dispatch) } else { &[] });
+        let Self { runs, bytes, .. } = self;
+        if runs.iter().any(|run| cfg.is_glued(run.target)) {
             return None;
         }
-        // Neighbouring entries with one target can share a test.
-        let mut runs: Vec<(f64, CaseTest, BlockId)> = Vec::new();
-        for ((entry, target), &count) in (0..).zip(cfg.cases_of(dispatch)).zip(counts) {
-            match runs.last_mut().filter(|run| run.2 == target) {
-                Some((sum, test, _)) => (*sum, test.last) = (*sum + count, entry),
-                None => runs.push((
-                    count,
-                    CaseTest { dispatch: registers, first: entry, last: entry },
-                    target,
-                )),
-            }
-        }
-        runs.sort_by(|a, b| b.0.total_cmp(&a.0));
-        let all: f64 = counts.iter().sum();
-        let (mut rest, mut bytes) = (all, Vec::new());
-
-        for (count, test, target) in runs.into_iter().take(MOST_CASE_TESTS) {
-            if count < rest * SHARE_OF_REST || count < all * SHARE_OF_ALL || cfg.is_glued(target) {
-                break;
-            }
+        let write_test = cfg.source.arch.target().dispatching.as_ref()?.write_test;
+        let mut branch = |&Run { first, last, target, .. }: &Run, is_hot: bool| {
+            let case = CaseTest { dispatch: registers, first, last, is_hot };
             bytes.clear();
-            let branch = (testing.write_test)(&mut bytes, test)?;
-            self.cases.push(HotCase {
-                dispatch,
-                at,
-                test,
-                branch,
-                len: bytes.len() as u32,
-                target,
-            });
-            rest -= count;
-        }
-        Some(())
+            let test = write_test(bytes, case)?;
+            Some(CaseBranch { case, test, len: bytes.len() as u32, target })
+        };
+        let is_hot = is_counted && weights.blocks[dispatch] >= weights.unit;
+        let (hot, others) = runs.split_at(if is_hot { count_hot_cases(runs) } else { 0 });
+        let mut branches = hot.iter().map(|run| branch(run, true)).collect::<Option<Vec<_>>>()?;
+
+        let may_run =
+            !weights.is_dormant && (!is_counted || others.iter().any(|run| run.count > 0.0));
+        let mut replace = || {
+            let default = choose_default(cfg, others).filter(|_| can_drop(cfg, dispatch, at))?;
+            let tested = others.iter().filter(|run| run.target != default);
+            let more = tested.map(|run| branch(run, false)).collect::<Option<Vec<_>>>()?;
+            let size: u32 = more.iter().map(|it| it.len + BRANCH_LEN).sum();
+            (may_run || size <= cfg.blocks[dispatch.next()].end - at).then_some((more, default))
+        };
+        let (more, default) = replace().unzip();
+        branches.extend(more.into_iter().flatten());
+        Some(TestedTable { dispatch, at, branches, default })
     }
 
-    /// Each block of the host's, with its tests.
-    fn by_block(&self, blocks: usize) -> impl Iterator<Item = (BlockId, &[HotCase])> {
-        let mut groups = self.cases.chunk_by(|a, b| a.dispatch == b.dispatch).peekable();
-        BlockId::all(blocks)
-            .map(move |id| (id, groups.next_if(|it| it[0].dispatch == id).unwrap_or_default()))
-    }
-
-    /// Cuts each dispatching block in two, and puts the tests between.
-    fn insert_tests(&mut self, old: &Cfg) {
-        let (mut ids, mut next) = (std::mem::take(&mut self.ids), 0);
-        ids.clear();
-        for (_, cases) in self.by_block(old.blocks.len() + 1) {
-            ids.push(BlockId(next));
-            next += if cases.is_empty() { 1 } else { cases.len() as u32 + 2 };
-        }
-        let mut cfg = std::mem::take(&mut self.cfg);
-        cfg.clone_from(old);
-        cfg.blocks.clear();
-        cfg.edges.clear();
-        for (id, cases) in self.by_block(old.blocks.len()) {
-            let mut block =
-                Block { terminator: old.blocks[id].terminator.renumbered(&ids), ..old.blocks[id] };
-            if let Some(&HotCase { at, .. }) = cases.first() {
-                let head = ids[id];
-                cfg.push(
-                    Block {
-                        body_end: at,
-                        end: at,
-                        terminator: Terminator::Falls(head.next()),
-                        ..block
-                    },
-                    [(head.next(), EdgeKind::Falls)],
-                );
-                block = Block { start: at, is_target: false, joint: Joint::Inner, ..block };
-                for case in cases {
-                    let (taken, otherwise) =
-                        (ids[case.target], BlockId(cfg.blocks.len() as u32 + 1));
-                    let terminator = Terminator::Branches { test: case.branch, taken, otherwise };
-                    cfg.case_tests.push((
-                        at,
-                        BlockId(cfg.blocks.len() as u32),
-                        case.test,
-                        case.len,
-                    ));
-                    cfg.push(
-                        Block { body_end: at, end: at, terminator, ..block },
-                        [(otherwise, EdgeKind::Falls), (taken, EdgeKind::Taken)],
-                    );
-                    block.joint = Joint::Leader;
-                }
-                cfg.starts.insert(at.0);
+    /// Finds the runs of a table: the commonest first, and those that trap last.
+    fn find_runs(&mut self, cfg: &Cfg, dispatch: BlockId, counts: &[f64]) {
+        self.runs.clear();
+        for (entry, target) in (0..).zip(cfg.cases_of(dispatch)) {
+            let count = counts.get(entry as usize).copied().unwrap_or(0.0);
+            match self.runs.last_mut().filter(|run| run.target == target) {
+                Some(run) => (run.last, run.count) = (entry, run.count + count),
+                None => self.runs.push(Run { first: entry, last: entry, target, count }),
             }
-            cfg.push(
-                block,
-                old.edges[old.edges_of(id)].iter().map(|&Edge { to, kind, .. }| (ids[to], kind)),
-            );
         }
-        cfg.starts.index();
-        (self.cfg, self.ids) = (cfg, ids);
+        let traps = |run: &Run| cfg.must_trap(run.target);
+        self.runs.sort_by(|a, b| b.count.total_cmp(&a.count).then_with(|| traps(a).cmp(&traps(b))));
     }
 
-    /// Makes `weights`, which are of the host's blocks in `old`, those of the function with its tests.
+    /// If `weights` are a profile's, for the host's blocks in `old`, makes them those of the function with its tests.
     pub fn divide_weights(&self, old: &Cfg, weights: &mut Weights) {
+        if weights.trust != Trust::WithinProgram {
+            return;
+        }
         let (mut blocks, mut edges) = (Vec::new(), Vec::new());
-        for (id, cases) in self.by_block(old.blocks.len()) {
+        let (mut tables, mut is_dropped_table) = (self.tables.iter().peekable(), false);
+        for id in BlockId::all(old.blocks.len()) {
             let mut rest = weights.blocks[id];
-            if !cases.is_empty() {
+            let table = tables.next_if(|table| table.dispatch == id);
+            if let Some(table) = table {
                 blocks.push(rest);
                 edges.push(rest);
+                for &CaseBranch { case, target, .. } in &table.branches {
+                    let entries =
+                        weights.entries_of(id).get(case.first as usize..=case.last as usize);
+                    let hits = entries.unwrap_or_default().iter().sum::<f64>().round();
+                    let edge = old.edge(id, target, EdgeKind::Case);
+                    let through_table =
+                        &mut weights.edges[edge.expect("a table's entry is an edge")];
+                    *through_table = (*through_table - hits).max(0.0).round();
+                    blocks.push(rest);
+                    rest = (rest - hits).max(0.0).round();
+                    edges.extend([rest, hits]);
+                }
             }
-            for &HotCase { test, target, .. } in cases {
-                let entries = weights.entries_of(id).get(test.first as usize..=test.last as usize);
-                let hits: f64 = entries.unwrap_or_default().iter().sum();
-                let case =
-                    old.edge(id, target, EdgeKind::Case).expect("a table's entry is an edge");
-                weights.edges[case] = (weights.edges[case] - hits).max(0.0).round();
-                blocks.push(rest);
-                rest = (rest - hits).max(0.0).round();
-                edges.extend([rest, hits.round()]);
+            let is_dropped = is_dropped_table || table.is_some_and(|table| table.default.is_some());
+            blocks.push(if is_dropped { 0.0 } else { rest });
+            if !is_dropped {
+                edges.extend_from_slice(&weights.edges[old.edges_of(id)]);
             }
-            blocks.push(rest);
-            edges.extend_from_slice(&weights.edges[old.edges_of(id)]);
+            is_dropped_table = is_dropped && table.is_some();
         }
         (weights.blocks, weights.edges) = (blocks, edges);
         weights.tables.clear();
         weights.finish_counts();
     }
+}
+
+/// Where the instructions that read the table start, and their registers, if tests may stand before them.
+fn find_sequence(cfg: &Cfg, dispatch: BlockId) -> Option<(SourceOffset, Dispatch)> {
+    let block = &cfg.blocks[dispatch];
+    let fixups = &cfg.fixups[..cfg.fixups.partition_point(|fixup| fixup.at < block.end)];
+    let at = fixups.last().map(|address| address.at).filter(|&at| at > block.start)?;
+    let read = cfg.source.arch.target().dispatching.as_ref()?.read;
+    let is_open = !cfg.glued.contains_any(at.0..block.end.0) && Some(at.0) > cfg.source.probes_from;
+    Some((at, read(cfg.source.slice(at.0..block.end.0)).filter(|_| is_open)?))
+}
+
+/// How many of `runs`, from the first, are hot. One is always left, for the table or for a default.
+fn count_hot_cases(runs: &[Run]) -> usize {
+    let all: f64 = runs.iter().map(|run| run.count).sum();
+    let mut rest = all;
+    let is_hot = |run: &&Run| {
+        let is_hot = run.count > 0.0 && run.count >= (rest * SHARE_OF_REST).max(all * SHARE_OF_ALL);
+        rest -= run.count;
+        is_hot
+    };
+    runs.iter().take(MOST_HOT_CASES.min(runs.len() - 1)).take_while(is_hot).count()
+}
+
+/// The target to leave untested, if few enough tests are then needed for the others of `runs`.
+fn choose_default(cfg: &Cfg, runs: &[Run]) -> Option<BlockId> {
+    // Two runs of one target have another between them, unless that is a hot case.
+    let runs =
+        Some(runs).filter(|runs| runs.len() <= 2 * MOST_REPLACING_TESTS + MOST_HOT_CASES + 1)?;
+    let share = |target: BlockId| runs.iter().filter(|run| run.target == target).count();
+    let default =
+        runs.iter().map(|run| run.target).max_by_key(|&it| (share(it), !cfg.must_trap(it)))?;
+    (runs.len() - share(default) <= MOST_REPLACING_TESTS).then_some(default)
+}
+
+/// Whether nothing else depends on the dispatch at `at`, or on its table.
+fn can_drop(cfg: &Cfg, dispatch: BlockId, at: SourceOffset) -> bool {
+    let (table, source) = (dispatch.next(), &cfg.source);
+    let inside = at.0..cfg.blocks[table].end.0;
+    let is_listed = |offsets: &[u32]| {
+        offsets
+            .get(offsets.partition_point(|&it| it < inside.start))
+            .is_some_and(|it| inside.contains(it))
+    };
+    !cfg.is_glued(table.next())
+        && !cfg.glued.contains_any(inside.clone())
+        && !is_listed(&source.block_hints)
+        && !is_listed(&source.relocations)
+        && cfg.edges[cfg.edges_of(dispatch)].iter().all(|edge| edge.kind == EdgeKind::Case)
 }

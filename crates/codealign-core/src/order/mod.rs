@@ -19,7 +19,7 @@ use crate::policy::{Ordering, Rules};
 use crate::request::{Request, Setting};
 use crate::weigh::Weights;
 
-pub(crate) use cases::HotCases;
+pub(crate) use cases::Cases;
 use graph::Graph;
 use std::hash::{DefaultHasher, Hash, Hasher};
 

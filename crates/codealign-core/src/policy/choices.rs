@@ -12,6 +12,13 @@ pub(crate) enum Ordering {
     Shuffled(u64),
 }
 
+impl Ordering {
+    /// Whether cases of jump tables may get tests. Even seeds leave the tables, so that moving them is tested too.
+    pub fn tests_cases(self) -> bool {
+        !matches!(self, Self::Shuffled(seed) if seed % 2 == 0)
+    }
+}
+
 /// How loops are placed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Fitting {

@@ -8,7 +8,7 @@ use super::stir;
 use crate::cfg::{Cfg, Terminator};
 use crate::ids::BlockId;
 use crate::origins;
-use crate::target::glance::{Action, Comparand};
+use crate::target::glance::{Action, Comparand, Glance};
 use serde::{Deserialize, Serialize};
 
 /// What a profile knows a function by.
@@ -57,7 +57,7 @@ impl Fingerprint {
 pub(super) struct Description {
     /// In the order of the program.
     pub decisions: Vec<Decision>,
-    /// The branches that the compiler added, sorted.
+    /// The branches that the compiler added, but for checks that trap. Sorted.
     pub added: Vec<AddedBranch>,
 }
 
@@ -167,13 +167,18 @@ impl Description {
         let describe_added = |index: usize| {
             let (block, glancing) =
                 (shape.decisions[index], cfg.source.arch.target().glancing.as_ref()?);
-            let Terminator::Branches { test, .. } = cfg.blocks[block].terminator else {
+            let Terminator::Branches { test, taken, otherwise } = cfg.blocks[block].terminator
+            else {
                 return None;
             };
-            let place = (
-                origins::of_last_instruction(cfg, block)?.position,
-                (glancing.branch)(test).0 as u8 / 2,
-            );
+            // Checks come and go with the host's settings, and need no counts.
+            if [taken, otherwise].into_iter().any(|way| cfg.must_trap(way)) {
+                return None;
+            }
+            // An operation that the optimiser rewrote has no origin, and is known by what follows it.
+            let own = origins::of_last_instruction(cfg, block).map(|origin| origin.position);
+            let position = own.or_else(|| origins::landmark(cfg, taken).filter(|_| has_program))?;
+            let place = (position, (glancing.branch)(test).0 as u8 / 2);
             Some(AddedBranch { place, counter: shape.counters_of(index).start as u32 })
         };
         let others = (0..shape.decisions.len()).filter(|&index| new_index[index].is_none());
@@ -226,10 +231,10 @@ fn fingerprint_block(cfg: &Cfg, block: BlockId) -> Fingerprint {
         Terminator::Branches { test, .. } => Some((glancing.branch)(test)).unzip(),
         _ => (None, None),
     };
-    for glance in cfg.instructions_of(block).map(glancing.instruction).chain(own.flatten()) {
+    let mut add = |action: Action, with: Option<Comparand>| {
         // These numbers are stored, by way of the hashes.
-        let (kind, constant) = match glance.action {
-            Action::Copy(_) | Action::Spill | Action::Reload => continue,
+        let (kind, constant) = match action {
+            Action::Copy | Action::Spill | Action::Reload => return,
             Action::Call | Action::IndirectCall => (1, 0),
             Action::Store => (2, 0),
             Action::ByteLoad => (3, 0),
@@ -239,13 +244,19 @@ fn fingerprint_block(cfg: &Cfg, block: BlockId) -> Fingerprint {
             Action::Mask => (7, 0),
             Action::Shift => (8, 0),
             Action::Select => (9, 0),
-            Action::Compare(Comparand::Constant(value)) => (10, value as u32),
-            Action::Compare(Comparand::Bits(bits)) => (11, bits),
-            Action::Compare(_) => (12, 0),
+            Action::Compare => match with {
+                Some(Comparand::Constant(value)) => (10, value as u32),
+                Some(Comparand::Bits(bits)) => (11, bits),
+                _ => (12, 0),
+            },
             Action::Other => (13, 0),
         };
         run.add(kind | u64::from(constant) << 8, Some(kind).filter(|&kind| kind != 5));
-    }
+    };
+    cfg.for_each_glance(cfg.blocks[block].body(), |at, Glance { action, .. }| {
+        add(action, (action == Action::Compare).then(|| cfg.comparand(at)).flatten())
+    });
+    own.flatten().into_iter().for_each(|(_, with)| add(Action::Compare, Some(with)));
     if let Some(test) = condition.map(|condition| 16 + condition as u64 / 2) {
         run.add(test, Some(test));
     }

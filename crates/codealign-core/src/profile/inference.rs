@@ -1,125 +1,189 @@
 //! Mends the counts from an older profile, and infers those of the ways that it does not know.
 //!
-//! What enters a decision leaves it. So a way that alone can make up the total of a known decision gets
-//! just that, and the rest of the flow is divided by the model's odds.
+//! What enters a decision leaves it. So wherever all but one of the ways into and out of a decision are
+//! known, the last is known too. Only when that settles nothing more is a decision divided by its odds.
 
 use super::shape::Shape;
-use crate::cfg::Cfg;
 
 /// A way with lower odds is taken never to have run.
 const NEGLIGIBLE: f64 = 1e-3;
 
+/// The ways into a decision, or those out of it.
+#[derive(Clone, Copy, Default)]
+struct Ways {
+    /// The sum of those that are known.
+    sum: f64,
+    unknown: u32,
+    /// The XOR of the unknown ones' counters, which names the last of them.
+    last_unknown: usize,
+}
+
+impl Ways {
+    fn add(&mut self, counter: usize, count: f64) {
+        if count.is_nan() {
+            (self.unknown, self.last_unknown) = (self.unknown + 1, self.last_unknown ^ counter);
+        } else {
+            self.sum += count;
+        }
+    }
+
+    fn learn(&mut self, counter: usize, count: f64) {
+        (self.unknown, self.last_unknown) = (self.unknown - 1, self.last_unknown ^ counter);
+        self.sum += count;
+    }
+}
+
 /// A decision, or last of all the function's exits.
 #[derive(Clone, Copy, Default)]
 struct Junction {
-    /// The sum of the known ways into it, and the number of the others.
-    inflow: f64,
-    unknown_inflows: u32,
-    /// How often it runs, if that is known.
-    total: Option<f64>,
+    inward: Ways,
+    outward: Ways,
 }
 
 impl Junction {
+    /// What has yet to flow in, if it is known how often it runs.
     fn lacks(self) -> Option<f64> {
-        self.total.map(|total| (total - self.inflow).max(0.0))
+        (self.outward.unknown == 0).then_some((self.outward.sum - self.inward.sum).max(0.0))
     }
 
     /// How far it would be from balance with `more` flowing in.
     fn imbalance(self, more: f64) -> f64 {
-        let excess = self.total.map_or(0.0, |total| self.inflow + more - total);
-        if self.unknown_inflows == 0 { excess.abs() } else { excess.max(0.0) }
-    }
-}
-
-/// A compiler may have turned a branch round in a way that its fingerprints do not show. Its counts are
-/// swapped if most of their difference then balances the decisions that follow.
-fn turn_branches(shape: &Shape, junctions: &mut [Junction], counts: &mut [f64]) {
-    let exits = shape.decisions.len();
-    for ways in
-        (0..exits).map(|decision| shape.counters_of(decision)).filter(|ways| ways.len() == 2)
-    {
-        let [first, second] = [ways.start, ways.start + 1]
-            .map(|way| shape.leads_to[way].map_or(exits, |it| it as usize));
-        let moved = counts[ways.start + 1] - counts[ways.start];
-        let imbalance =
-            |moved: f64| junctions[first].imbalance(moved) + junctions[second].imbalance(-moved);
-        if first != second && imbalance(0.0) - imbalance(moved) > 0.5 * moved.abs() {
-            junctions[first].inflow += moved;
-            junctions[second].inflow -= moved;
-            counts.swap(ways.start, ways.start + 1);
+        match (self.inward.sum + more - self.outward.sum, self.inward.unknown) {
+            _ if self.outward.unknown > 0 => 0.0,
+            (excess, 0) => excess.abs(),
+            (excess, _) => excess.max(0.0),
         }
     }
 }
 
-/// Replaces each NaN in `counts`. If they are of another version of the program, it `may_turn` branches too.
+struct Network<'a> {
+    shape: &'a Shape,
+    counts: &'a mut [f64],
+    junctions: Vec<Junction>,
+    /// For each counter, the decision that it is a way out of.
+    origins: Vec<Option<usize>>,
+    /// The junctions that have learnt a count since they were last looked at.
+    pending: Vec<usize>,
+}
+
+/// Replaces each NaN in `counts`. If they are of other machine code, it `may_turn` branches too.
+///
+/// `odds` gives a counter's estimated probability, and a better one if the profile has it.
 pub(super) fn complete(
-    cfg: &Cfg,
     shape: &Shape,
-    probabilities: &[f32],
+    odds: impl Fn(usize) -> (f64, Option<f64>),
     counts: &mut [f64],
     may_turn: bool,
 ) {
-    let exits = shape.decisions.len();
-    let next = |counter: usize| shape.leads_to[counter].map_or(exits, |next| next as usize);
-    // Handlers are taken not to have run.
-    for counter in shape.arrivals.iter().flatten().map(|&counter| counter as usize) {
-        counts[counter] = if counts[counter].is_nan() { 0.0 } else { counts[counter] };
+    // Handlers have no edge, so they too are taken not to have run.
+    for (counter, count) in counts.iter_mut().enumerate() {
+        if count.is_nan() && odds(counter).0 < NEGLIGIBLE {
+            *count = 0.0;
+        }
     }
-    let mut junctions = vec![Junction::default(); exits + 1];
-    for (counter, &count) in counts.iter().enumerate() {
-        let junction = &mut junctions[next(counter)];
-        if count.is_nan() { junction.unknown_inflows += 1 } else { junction.inflow += count }
-    }
-    for (decision, junction) in junctions.iter_mut().enumerate() {
-        let total = if decision == exits {
-            counts[0]
-        } else {
-            counts[shape.counters_of(decision)].iter().sum()
-        };
-        junction.total = Some(total).filter(|total| !total.is_nan());
-    }
+    let mut network = Network::new(shape, counts);
     if may_turn {
-        turn_branches(shape, &mut junctions, counts);
+        network.turn_branches();
     }
-    let mut open: Vec<_> = (0..exits).filter(|&it| junctions[it].total.is_none()).collect();
-    open.sort_unstable_by_key(|&decision| shape.decisions[decision]);
-    let mut guessed = Vec::new();
-    for decision in open {
-        let known: f64 = counts[shape.counters_of(decision)].iter().filter(|it| !it.is_nan()).sum();
-        let mut rest = junctions[decision].inflow - known;
-        // The ways of a check such as that for fuel meet again. What follows then says how often it ran,
-        // though what leads to it may be unknown too.
-        let ways = shape.counters_of(decision);
-        let meeting = junctions[next(ways.start)];
-        if meeting.unknown_inflows as usize == ways.len()
-            && ways.clone().all(|it| next(it) == next(ways.start) && counts[it].is_nan())
-        {
-            rest = meeting.lacks().unwrap_or(rest);
-        }
-        guessed.clear();
-        for counter in shape.counters_of(decision).filter(|&it| counts[it].is_nan()) {
-            let junction = junctions[next(counter)];
-            let odds =
-                shape.counters[counter].edge(cfg).map_or(0.0, |edge| probabilities[edge].into());
-            let odds = if odds < NEGLIGIBLE { 0.0 } else { odds };
-            guessed.push((counter, junction.lacks(), junction.unknown_inflows == 1, odds));
-        }
-        // The ways with a limit come first, so that the others can take what those cannot.
-        guessed.sort_by_key(|&(_, limit, is_alone, _)| {
-            (!(is_alone && limit.is_some()), limit.is_none())
-        });
-        let mut odds_left: f64 = guessed.iter().map(|&(.., odds)| odds).sum();
-        for &(counter, limit, is_alone, odds) in &guessed {
-            let share = rest.max(0.0) * odds / odds_left.max(odds).max(f64::MIN_POSITIVE);
-            let junction = &mut junctions[next(counter)];
-            counts[counter] = match junction.lacks() {
-                Some(lacking) if is_alone => lacking,
-                _ => share.min(limit.unwrap_or(f64::INFINITY)),
+    network.balance();
+    let mut in_order: Vec<_> = (0..shape.decisions.len()).collect();
+    in_order.retain(|&decision| network.junctions[decision].outward.unknown > 0);
+    in_order.sort_unstable_by_key(|&decision| shape.decisions[decision]);
+    for decision in in_order {
+        network.divide(decision, |way| odds(way).1.unwrap_or(odds(way).0));
+        network.balance();
+    }
+}
+
+impl<'a> Network<'a> {
+    fn new(shape: &'a Shape, counts: &'a mut [f64]) -> Self {
+        let exits = shape.decisions.len();
+        let mut network = Self {
+            shape,
+            junctions: vec![Junction::default(); exits + 1],
+            origins: vec![None; counts.len()],
+            pending: (0..=exits).collect(),
+            counts,
+        };
+        for decision in 0..exits {
+            for way in shape.counters_of(decision) {
+                network.origins[way] = Some(decision);
+                network.junctions[decision].outward.add(way, network.counts[way]);
             }
-            .round();
-            (rest, odds_left) = (rest - counts[counter], odds_left - odds);
-            junction.inflow += counts[counter];
-            junction.unknown_inflows -= 1;
+        }
+        for way in 0..network.counts.len() {
+            let next = network.next(way);
+            network.junctions[next].inward.add(way, network.counts[way]);
+        }
+        network.junctions[exits].outward.sum = network.counts[0];
+        network
+    }
+
+    /// The junction that a way leads to.
+    fn next(&self, way: usize) -> usize {
+        self.shape.leads_to[way].map_or(self.shape.decisions.len(), |next| next as usize)
+    }
+
+    fn learn(&mut self, way: usize, count: f64) {
+        let (count, next) = (count.max(0.0).round(), self.next(way));
+        self.counts[way] = count;
+        self.junctions[next].inward.learn(way, count);
+        self.pending.push(next);
+        if let Some(origin) = self.origins[way] {
+            self.junctions[origin].outward.learn(way, count);
+            self.pending.push(origin);
+        }
+    }
+
+    /// Finds each count that follows from the others.
+    fn balance(&mut self) {
+        while let Some(junction) = self.pending.pop() {
+            let Junction { inward, outward } = self.junctions[junction];
+            match (inward.unknown, outward.unknown) {
+                (0, 1) => self.learn(outward.last_unknown, inward.sum - outward.sum),
+                (1, 0) => self.learn(inward.last_unknown, outward.sum - inward.sum),
+                _ => {}
+            }
+        }
+    }
+
+    /// Shares what enters a decision among its unknown ways, by their `odds`.
+    fn divide(&mut self, decision: usize, odds: impl Fn(usize) -> f64) {
+        let mut ways: Vec<_> =
+            self.shape.counters_of(decision).filter(|&way| self.counts[way].is_nan()).collect();
+        let Some(&first) = ways.first() else { return };
+        let (own, meeting) = (self.junctions[decision], self.junctions[self.next(first)]);
+        // If the ways meet again, what follows says how often they ran, even where what leads here is unknown.
+        let do_meet = meeting.inward.unknown as usize == ways.len()
+            && ways.iter().all(|&way| self.next(way) == self.next(first));
+        let mut rest =
+            meeting.lacks().filter(|_| do_meet).unwrap_or(own.inward.sum - own.outward.sum);
+        // The ways with a limit come first, so that the others can take what those cannot.
+        ways.sort_by_key(|&way| self.junctions[self.next(way)].lacks().is_none());
+        let mut odds_left: f64 = ways.iter().map(|&way| odds(way)).sum();
+        for way in ways {
+            let share = rest * odds(way) / odds_left.max(odds(way));
+            let limit = self.junctions[self.next(way)].lacks().unwrap_or(f64::INFINITY);
+            self.learn(way, share.min(limit));
+            (rest, odds_left) = (rest - self.counts[way], odds_left - odds(way));
+        }
+    }
+
+    /// A compiler may have turned a branch round in a way that its fingerprints do not show. Its counts are
+    /// swapped if most of their difference then balances the decisions that follow.
+    fn turn_branches(&mut self) {
+        let decisions = (0..self.shape.decisions.len()).map(|it| self.shape.counters_of(it));
+        for ways in decisions.filter(|ways| ways.len() == 2) {
+            let [first, second] = [ways.start, ways.start + 1].map(|way| self.next(way));
+            let moved = self.counts[ways.start + 1] - self.counts[ways.start];
+            let imbalance = |moved: f64| {
+                self.junctions[first].imbalance(moved) + self.junctions[second].imbalance(-moved)
+            };
+            if first != second && imbalance(0.0) - imbalance(moved) > 0.5 * moved.abs() {
+                self.junctions[first].inward.sum += moved;
+                self.junctions[second].inward.sum -= moved;
+                self.counts.swap(ways.start, ways.start + 1);
+            }
         }
     }
 }

@@ -52,8 +52,10 @@ pub(crate) struct Matcher {
     description: Option<(Description, bool)>,
     /// For each counter; NaN where no record knows it.
     counts: Vec<f64>,
-    /// Whether some of them are of another version of the program.
+    /// Whether some of them are of other machine code.
     is_inexact: bool,
+    /// For some counters with no count, the probability that a record gives their way.
+    shares: BTreeMap<usize, f64>,
 }
 
 /// The function in hand.
@@ -85,7 +87,12 @@ impl Matcher {
 
     /// Infers the counts that no record knows, from those around them and the `probabilities` of edges.
     pub fn infer(&mut self, cfg: &Cfg, probabilities: &[f32]) {
-        inference::complete(cfg, &self.shape, probabilities, &mut self.counts, self.is_inexact);
+        let odds = |counter: usize| {
+            let estimate =
+                self.shape.counters[counter].edge(cfg).map_or(0.0, |it| probabilities[it]);
+            (f64::from(estimate), self.shares.get(&counter).copied())
+        };
+        inference::complete(&self.shape, odds, &mut self.counts, self.is_inexact);
     }
 
     /// The key that the function's counts are stored under. Its build is for the host to fill in.
@@ -107,6 +114,7 @@ impl Matcher {
         let sought = self.begin(cfg, identity);
         refill(&mut self.counts, self.shape.counters.len(), f64::NAN);
         self.is_inexact = false;
+        self.shares.clear();
         let mut matches = Vec::new();
         for candidates in self.candidates(sought, profile).chunk_by(|a, b| a.0 == b.0) {
             let (build, evidence, _) = candidates[0];
@@ -348,16 +356,16 @@ impl Matcher {
         Match { record, share: 1.0 }
     }
 
-    /// One probe counts for a run of entries with one target, or in format 1 for all with that target.
-    /// They share its count evenly.
+    /// In a long table one probe counts for a run of entries with one target, and in format 1 for all with that
+    /// target. They share its count evenly.
     fn take_exactly(&mut self, cfg: &Cfg, counts: &[u64], is_format_1: bool) {
         let mut own: Vec<_> = counts.iter().map(|&count| count as f64).collect();
-        for decision in 0..self.shape.decisions.len() {
-            let mut counters: Vec<_> = self
-                .shape
-                .counters_of(decision)
-                .filter(|&it| matches!(self.shape.counters[it], Counter::Case(..)))
-                .collect();
+        for ways in (0..self.shape.decisions.len()).map(|it| self.shape.counters_of(it)) {
+            let is_table = matches!(self.shape.counters[ways.start], Counter::Case(..));
+            if !is_table || !(is_format_1 || Shape::shares_probes(ways.len())) {
+                continue;
+            }
+            let mut counters = Vec::from_iter(ways);
             let target = |counter: &usize| self.shape.counters[*counter].target(cfg);
             if is_format_1 {
                 counters.sort_by_key(target);
@@ -378,7 +386,7 @@ impl Matcher {
         pairs: &Pairs,
         is_same_program: bool,
     ) -> Match {
-        self.is_inexact |= !is_same_program;
+        self.is_inexact = true;
         let counts = profile.counts(record);
         let (new, _) = self.description.as_ref().expect("it was described in order to be paired");
         let ways = pairs.all().flat_map(|(before, after)| {
@@ -393,8 +401,14 @@ impl Matcher {
             + counts[0] as f64;
         let found: f64 = moves.iter().map(|&(_, count)| count).sum();
         // These are not the program's own, so they count neither for coverage nor against it.
-        let added = is_same_program.then(|| pairing::pair_added(old, new)).into_iter().flatten();
-        let added = added.map(|(old, new)| (new as usize, counts[old as usize] as f64));
+        let added = if is_same_program { pairing::pair_added(old, new) } else { Vec::new() };
+        let moved = is_same_program.then(|| pairing::pair_moved(old, new, &added));
+        for (old, new) in moved.into_iter().flatten() {
+            let ways = [0, 1].map(|way| counts[old as usize + way] as f64 + 1.0);
+            let share = |way: usize| (new as usize + way, ways[way] / (ways[0] + ways[1]));
+            self.shares.extend([share(0), share(1)]);
+        }
+        let added = added.into_iter().map(|(old, new)| (new as usize, counts[old as usize] as f64));
         moves.into_iter().chain(added).for_each(|(counter, count)| self.add(counter, count));
         Match { record, share: if all > 0.0 { (found / all).min(1.0) } else { 1.0 } }
     }

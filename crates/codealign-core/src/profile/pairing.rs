@@ -5,7 +5,7 @@
 //! its neighbours, in the text and in the control flow. The time is linear.
 
 use super::description::{Decision, Description, Fingerprint, Way};
-use foldhash::{HashMap, HashMapExt};
+use foldhash::{HashMap, HashMapExt, HashSet};
 use std::hash::Hash;
 
 /// For each item on one side, its partner on the other.
@@ -111,6 +111,23 @@ pub(super) fn pair_added(old: &Description, new: &Description) -> Vec<(u32, u32)
         }
     }
     pairs
+}
+
+/// The first counters of added branches that are not among those `paired`, but are likely to be the same. The
+/// optimiser may hoist a choice out of a loop in one compilation, and copy it in another. So if only one
+/// old branch with some kind of test is left, it stands for each new one with that test.
+pub(super) fn pair_moved(
+    old: &Description,
+    new: &Description,
+    paired: &[(u32, u32)],
+) -> Vec<(u32, u32)> {
+    let (olds, news): (HashSet<u32>, HashSet<u32>) = paired.iter().copied().unzip();
+    let mut only = HashMap::new();
+    for left in old.added.iter().filter(|it| !olds.contains(&it.counter)) {
+        only.entry(left.place.1).and_modify(|it| *it = None).or_insert(Some(left.counter));
+    }
+    let left = new.added.iter().filter(|it| !news.contains(&it.counter));
+    left.filter_map(|it| Some(((*only.get(&it.place.1)?)?, it.counter))).collect()
 }
 
 pub(super) fn pair_by_fingerprint(old: &Description, new: &Description) -> Pairs {

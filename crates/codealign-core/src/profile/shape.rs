@@ -147,6 +147,12 @@ impl Shape {
         self.hash = stir(self.hash, decision.map_or(0, |number| 1 + u64::from(number)));
     }
 
+    /// Whether a table is so long that neighbouring entries with one target share a probe, which counts for the
+    /// first. Otherwise each has its own, since in another build they may have different targets.
+    pub fn shares_probes(entries: usize) -> bool {
+        entries > 1024
+    }
+
     /// The counters of a decision, by its index.
     pub fn counters_of(&self, decision: usize) -> Range<usize> {
         self.ways[decision].clone()

@@ -4,7 +4,7 @@ use super::{Counting, Parts, Piece, Sequence};
 use crate::cfg::{Joint, Terminator};
 use crate::code::DataKind;
 use crate::ids::{BlockId, SourceOffset};
-use crate::profile::Counter;
+use crate::profile::{Counter, Shape};
 
 impl Sequence {
     pub(super) fn begin_probes(&mut self, parts: Parts) {
@@ -91,10 +91,10 @@ impl Sequence {
                 let Some(first) = shape.outcomes[dispatch] else { return false };
                 self.pieces.push(*piece);
                 let mut previous = None;
-                // Neighbouring entries with one target share a probe, which counts for the first.
+                let are_shared = Shape::shares_probes(cfg.cases_of(dispatch).count());
                 for (entry, target) in (0..)
                     .zip(cfg.cases_of(dispatch))
-                    .filter(|&(_, it)| previous.replace(it) != Some(it))
+                    .filter(|&(_, it)| previous.replace(it) != Some(it) || !are_shared)
                 {
                     self.cases.push(((dispatch, entry), self.pieces.len() as u32));
                     self.push_jump(

@@ -14,8 +14,7 @@ pub(crate) enum Action {
     Reload,
     /// To the stack.
     Spill,
-    /// From this register.
-    Copy(u8),
+    Copy,
     Constant,
     AddConstant,
     Add,
@@ -24,8 +23,32 @@ pub(crate) enum Action {
     /// It makes a value of the flags.
     Select,
     /// It sets only the flags.
-    Compare(Comparand),
+    Compare,
     Other,
+}
+
+impl Action {
+    pub const ALL: [Self; 16] = {
+        use Action::*;
+        [
+            Call,
+            IndirectCall,
+            Store,
+            ByteLoad,
+            Load,
+            Reload,
+            Spill,
+            Copy,
+            Constant,
+            AddConstant,
+            Add,
+            Mask,
+            Shift,
+            Select,
+            Compare,
+            Other,
+        ]
+    };
 }
 
 /// What a value is compared with.
@@ -36,18 +59,34 @@ pub(crate) enum Comparand {
     Bits(u32),
     Register,
     Float,
+    /// Entries of a jump table, in a test that we added: from the first on, or later ones.
+    FirstCase,
+    Case,
 }
+
+/// Stands where a register might, for memory or for nothing.
+pub(crate) const NO_REGISTER: u8 = 32;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Glance {
     pub action: Action,
-    /// The register that it writes, or that it compares. `None` for memory.
-    pub register: Option<u8>,
-    pub is_wide: bool,
+    /// The register that it writes, or that it compares.
+    pub register: u8,
+    /// The register that it copies, if it is a copy.
+    pub source: u8,
+    /// A bit for each register that it may read.
+    pub reads: u32,
 }
 
 impl Glance {
-    pub const OTHER: Self = Self { action: Action::Other, register: None, is_wide: false };
+    /// Whether it may call, or write to memory other than the stack.
+    pub fn may_have_effect(self) -> bool {
+        match self.action {
+            Action::Call | Action::IndirectCall => true,
+            Action::Spill | Action::Compare => false,
+            _ => self.register == NO_REGISTER,
+        }
+    }
 }
 
 /// When a branch is taken. Each even value is the opposite of the next.
@@ -70,8 +109,8 @@ pub(crate) enum Condition {
 
 /// How a target's instructions are glanced at.
 pub(crate) struct Glancing {
-    /// The instruction that these bytes start with.
-    pub instruction: fn(&[u8]) -> Glance,
-    /// A branch's condition, and the comparison if the branch makes that itself.
-    pub branch: fn(super::Test) -> (Condition, Option<Glance>),
+    /// What a whole [`Action::Compare`] instruction compares with.
+    pub comparand: fn(&[u8]) -> Comparand,
+    /// A branch's condition, and if it makes the comparison itself, the register and the comparand.
+    pub branch: fn(super::Test) -> (Condition, Option<(u8, Comparand)>),
 }

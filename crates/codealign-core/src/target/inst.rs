@@ -165,6 +165,13 @@ pub fn word_at(bytes: &[u8], offset: u32) -> Option<u32> {
     bytes.get(offset as usize..)?.first_chunk().copied().map(u32::from_le_bytes)
 }
 
+/// The first eight of `bytes` as a little-endian number, with zeros past their end.
+#[inline]
+pub(crate) fn window(bytes: &[u8]) -> u64 {
+    let padded = || std::array::from_fn(|index| bytes.get(index).copied().unwrap_or(0));
+    u64::from_le_bytes(bytes.first_chunk().copied().unwrap_or_else(padded))
+}
+
 pub(super) fn word(inst: &[u8]) -> u32 {
     word_at(inst, 0).expect("fixed-width instructions have four bytes")
 }

@@ -9,7 +9,8 @@ mod x86_64;
 
 use crate::boundary::Boundary;
 use crate::request::Fill;
-use glance::Glancing;
+use glance::{Glance, Glancing};
+use inst::window;
 pub use inst::{Field, Flow, Inst, Operand, Role, signed_bits, word_at};
 use std::fmt;
 use std::ops::RangeInclusive;
@@ -114,8 +115,10 @@ impl Branching {
     }
 }
 
-/// The most tests ahead of one jump table.
-pub(crate) const MOST_CASE_TESTS: usize = 4;
+/// The most tests of hot cases ahead of one jump table.
+pub(crate) const MOST_HOT_CASES: usize = 4;
+/// The most tests after those that replace the table. `rfcs/0009-learnt-odds.md` has the experiment.
+pub(crate) const MOST_REPLACING_TESTS: usize = 8;
 
 /// The registers of a jump through a table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -132,6 +135,8 @@ pub(crate) struct CaseTest {
     pub dispatch: Dispatch,
     pub first: u32,
     pub last: u32,
+    /// Whether it is made for its count, and not only to replace the table.
+    pub is_hot: bool,
 }
 
 /// The size of a test up to its branch, the entries that it is for, and whether those take the branch.
@@ -227,6 +232,25 @@ impl Arch {
         }
     }
 
+    /// Calls `visit` with a glance at the instruction at each of `starts` in `code`. This is a `match`, and no
+    /// pointer in [`Target`], so that each target's loop is compiled as one.
+    #[inline]
+    pub(crate) fn for_each_glance(
+        self,
+        code: &[u8],
+        starts: impl Iterator<Item = u32>,
+        mut visit: impl FnMut(u32, Glance),
+    ) {
+        let windows = starts.map(|at| (at, window(&code[at as usize..])));
+        match self {
+            Self::X86_64 => windows.for_each(|(at, it)| visit(at, x86_64::glance::instruction(it))),
+            Self::Aarch64 => {
+                windows.for_each(|(at, it)| visit(at, aarch64::glance::instruction(it)))
+            }
+            Self::Alpha => {}
+        }
+    }
+
     /// The boundary that every instruction lies on.
     #[inline]
     pub const fn instruction_boundary(self) -> Boundary {
@@ -309,10 +333,7 @@ impl<'a> Decoder<'a> {
             && let Decoding::X86 = self.target.decoding
         {
             let rest = self.bytes.get(offset as usize..)?;
-            let window = rest.first_chunk().copied().unwrap_or_else(|| {
-                std::array::from_fn(|index| rest.get(index).copied().unwrap_or(0))
-            });
-            if let Some(inst) = x86_64::common::decode(&window) {
+            if let Some(inst) = x86_64::common::decode(&window(rest).to_le_bytes()) {
                 return (inst.len as usize <= rest.len()).then_some(inst);
             }
         }

@@ -54,7 +54,7 @@ pub(crate) struct Weights {
 impl Weights {
     /// Sets every weight to zero, for whoever has the counts.
     pub fn begin(&mut self, cfg: &Cfg, trust: Trust) {
-        (self.trust, self.calls, self.unit, self.is_dormant) = (trust, 1.0, 1.0, false);
+        (self.trust, self.calls, self.unit) = (trust, 1.0, 1.0);
         refill(&mut self.blocks, cfg.blocks.len(), 0.0);
         refill(&mut self.edges, cfg.edges.len(), 0.0);
         self.tables.clear();

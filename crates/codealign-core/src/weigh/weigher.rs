@@ -88,7 +88,7 @@ impl Weigher {
         let chance = |id: BlockId| if odds.is_cold[id] { 0.0 } else { flow.chances[id].min(1.0) };
         refill(lengths, loops.all.len() + 1, LEAST_LENGTH);
         for (id, block) in BlockId::all(cfg.blocks.len()).zip(&cfg.blocks) {
-            let calls = odds.features.work_of(id).calls as f32;
+            let calls = odds.features.calls_in(id) as f32;
             lengths[loops.region(id)] +=
                 chance(id) * ((block.end - block.start) as f32 + calls * CALL_LENGTH);
         }

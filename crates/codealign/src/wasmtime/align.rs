@@ -54,8 +54,7 @@ impl Recording<'_> {
         report: &mut Report,
     ) -> Result<Aligned, Error> {
         let began = Instant::now();
-        let needs_origins =
-            job.rules.needs_identities() || self.honours_hints() || self.host.consumes_fuel();
+        let needs_origins = job.rules.needs_identities() || self.honours_hints();
         let entries =
             wasmtime_environ::iterate_address_map(&self.address_map).filter(|_| needs_origins);
         let origins: Vec<_> = entries
@@ -117,6 +116,8 @@ impl Recording<'_> {
             foreign_builds: job.foreign_builds,
         });
         let describe = |code: &mut Code| {
+            let refuelling = self.refuelling_calls.get(symbol.lookup).into_iter().flatten();
+            code.cold.extend(refuelling.map(|&at| at..at + 1));
             let Some(Body { code: Some(wasm), hints, .. }) =
                 body.as_ref().filter(|_| !origins.is_empty())
             else {
@@ -128,9 +129,6 @@ impl Recording<'_> {
             );
             if self.host.honours_branch_hints() && !hints.is_empty() {
                 wasm.describe_hints(hints, code);
-            }
-            if self.host.consumes_fuel() {
-                wasm.mark_refuelling(code);
             }
         };
         let task = Task {

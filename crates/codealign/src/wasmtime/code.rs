@@ -21,7 +21,6 @@ const BR_TABLE: u8 = 0x0e;
 const RETURN: u8 = 0x0f;
 const TRY_TABLE: u8 = 0x1f;
 const GLOBAL_SET: u8 = 0x24;
-const BULK_PREFIX: u8 = 0xfc;
 
 /// A function's body.
 #[derive(Clone, Copy, Debug)]
@@ -72,23 +71,6 @@ impl<'a> WasmCode<'a> {
                 Some(_) => OriginKind::Other,
             };
             code.origins.push(Origin { code: start..end, position, kind });
-        }
-    }
-
-    /// Marks the calls for more fuel cold, which Wasmtime does not. They are all the calls of a `loop`, and
-    /// all but the last of a bulk operation.
-    pub fn mark_refuelling(self, code: &mut Code) {
-        let first = self.first_position();
-        for Origin { code: range, position, .. } in &code.origins {
-            let others = match self.opcode_at(*position, first) {
-                Some(LOOP) => 0,
-                Some(BULK_PREFIX) => 1,
-                _ => continue,
-            };
-            let [from, to] = [range.start, range.end]
-                .map(|end| code.relocations.partition_point(|&at| at < end));
-            code.cold
-                .extend(code.relocations[from..to].iter().rev().skip(others).map(|&at| at..at + 1));
         }
     }
 

@@ -9,7 +9,6 @@ use super::store::{Blob, are_alike};
 use crate::Arch;
 use crate::mirror::{Head, Mirror};
 use codealign_core::names::WasmSymbol;
-use codealign_core::target::word_at;
 use crc32fast::hash as fingerprint;
 use std::collections::{HashMap, HashSet};
 
@@ -41,7 +40,7 @@ pub(super) fn guess(arch: Arch, cwasm: &[u8], recorded: &[Blob]) -> Option<Guess
         let calls =
             head.relocs.iter().map(|reloc| symbols[order[caller]].stock.start + reloc.offset);
         let called: Vec<_> =
-            calls.filter_map(|at| builtins.remove(&callee(arch, at, word_at(text, at)?))).collect();
+            calls.filter_map(|at| builtins.remove(&locate::callee(arch, text, at)?)).collect();
         order.extend(called);
     }
     order.iter().enumerate().for_each(|(lookup, &index)| symbols[index].lookup = lookup);
@@ -80,14 +79,6 @@ fn rank(symbol: &str) -> Option<[usize; 3]> {
         }
         None if symbol.starts_with("signatures[") => Some([usize::MAX, 0, 0]),
         None => symbol.starts_with("wasmtime_builtin_").then_some(BUILTIN),
-    }
-}
-
-/// Where the call whose relocated `field` is at `at` leads.
-fn callee(arch: Arch, at: u32, field: u32) -> u32 {
-    match arch {
-        Arch::X86_64 => (at + 4).wrapping_add(field),
-        _ => at.wrapping_add_signed((field as i32) << 6 >> 4),
     }
 }
 

@@ -50,10 +50,6 @@ impl HostConfig {
         self.engine.get_parallel_compilation() && rayon::current_num_threads() > 1
     }
 
-    pub fn consumes_fuel(&self) -> bool {
-        self.engine.get_consume_fuel()
-    }
-
     pub fn honours_branch_hints(&self) -> bool {
         self.engine.get_wasm_branch_hinting()
     }

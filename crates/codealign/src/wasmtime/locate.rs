@@ -5,8 +5,9 @@
 //! and a place in the text. The aligned output must then hold each aligned function in that place.
 
 use super::store::Blob;
-use crate::Error;
 use crate::mirror::Head;
+use crate::{Arch, Error};
+use codealign_core::target::word_at;
 use object::{Object, ObjectSection, ObjectSymbol, SymbolKind};
 use std::collections::{HashMap, VecDeque};
 
@@ -98,6 +99,33 @@ pub(super) fn symbols(cwasm: &[u8], blobs: &[Blob]) -> Result<Vec<Symbol>, Error
         .collect::<Option<Vec<_>>>()
         .filter(|found| found.len() == blobs.len());
     found.ok_or(Error::Replay("its output does not hold the functions that it compiled"))
+}
+
+/// Where the call whose relocated field is at `at` in `text` leads.
+pub(super) fn callee(arch: Arch, text: &[u8], at: u32) -> Option<u32> {
+    word_at(text, at).map(|field| match arch {
+        Arch::X86_64 => (at + 4).wrapping_add(field),
+        _ => at.wrapping_add_signed((field as i32) << 6 >> 4),
+    })
+}
+
+/// For each look-up, the offsets in its function of the calls for more fuel. Wasmtime does not mark those cold.
+pub(super) fn refuelling_calls(
+    arch: Arch,
+    cwasm: &[u8],
+    symbols: &[Symbol],
+    blobs: &[Blob],
+) -> Option<Vec<Vec<u32>>> {
+    let builtin = symbols.iter().rfind(|it| it.name == "wasmtime_builtin_out_of_gas")?.stock.start;
+    let (_, text) = text_of(&object::File::parse(cwasm).ok()?)?;
+    let mut calls = vec![Vec::new(); blobs.len()];
+    for Symbol { lookup, stock, .. } in symbols {
+        let (head, _) = postcard::take_from_bytes::<Head>(&blobs[*lookup]).ok()?;
+        let offsets = head.relocs.iter().map(|reloc| reloc.offset);
+        calls[*lookup]
+            .extend(offsets.filter(|at| callee(arch, text, stock.start + at) == Some(builtin)));
+    }
+    Some(calls)
 }
 
 /// Wasmtime's map from offsets in the text of `cwasm` to offsets in the Wasm, still encoded.

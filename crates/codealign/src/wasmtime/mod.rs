@@ -102,6 +102,8 @@ pub struct Recording<'a> {
     symbols: Arc<[Symbol]>,
     /// Of the stock text. The cache has source locations only as distances from one that it leaves out.
     address_map: Arc<[u8]>,
+    /// By look-up; empty with no fuel.
+    refuelling_calls: Arc<[Vec<u32>]>,
     codegen_time: Duration,
     spacing: Option<Arc<dyn Spacing>>,
     /// If the order is a guess: the place for a recording that has learnt it, should the guess fail.
@@ -171,12 +173,15 @@ impl<'a> Recording<'a> {
                 blobs_of(&log).into_iter().map(|blob| (blob, true)).collect(),
             ),
         };
+        let blobs: Vec<_> = lookups.iter().map(|(blob, _)| blob.clone()).collect();
+        let refuelling_calls = locate::refuelling_calls(arch, &stock, &symbols, &blobs);
         Ok(Self {
             host,
             arch,
             wasm,
             bodies: Bodies::read(wasm).into(),
-            blobs: lookups.iter().map(|(blob, _)| blob.clone()).collect(),
+            blobs,
+            refuelling_calls: refuelling_calls.unwrap_or_default().into(),
             identities: Identities::new(log.functions, lookups).into(),
             symbols: symbols.into(),
             address_map: locate::address_map(&stock).unwrap_or_default().into(),

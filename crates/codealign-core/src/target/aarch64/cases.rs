@@ -24,7 +24,7 @@ pub(super) fn write_test(out: &mut Vec<u8>, test: CaseTest) -> Option<Test> {
     const CMP: u32 = 0x7100_001f;
     const EQUAL: Test = Test(0x5400_0000);
     const LOWER_OR_SAME: Test = Test(0x5400_0009);
-    let CaseTest { first, last, dispatch } = Some(test).filter(|test| test.last < 4096)?;
+    let CaseTest { first, last, dispatch, .. } = Some(test).filter(|test| test.last < 4096)?;
     let [index, scratch] = [dispatch.index, dispatch.scratch].map(u32::from);
     let mut push = |word: u32| out.extend(word.to_le_bytes());
     if first == last || first == 0 {

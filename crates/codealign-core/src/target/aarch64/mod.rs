@@ -1,7 +1,7 @@
 //! aarch64: the encodings that branch or name a place, the long conditional branch, and the probe.
 
 mod cases;
-mod glance;
+pub(super) mod glance;
 
 use super::inst::word;
 use super::{
@@ -25,7 +25,7 @@ pub(super) static TARGET: Target = Target {
         write_test: cases::write_test,
         recognise_test: cases::recognise_test,
     }),
-    glancing: Some(Glancing { instruction: glance::instruction, branch: glance::branch }),
+    glancing: Some(Glancing { comparand: glance::comparand, branch: glance::branch }),
     branching: Branching { read, forms, write, sense_bit, compare },
     trap_len: 4,
     breakpoint: &BRK.to_le_bytes(),

@@ -67,6 +67,8 @@ macro_rules! table {
     }};
 }
 
+pub(super) use table;
+
 static FORMS: [Form; 512] = table!(form, 512);
 static MODRM_LENS: [u8; 256] = table!(modrm_len, 256);
 

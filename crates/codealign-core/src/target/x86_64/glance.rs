@@ -1,9 +1,11 @@
 //! The instructions that Cranelift uses most, told apart by their opcode and ModRM byte.
 
-use crate::target::Test;
-use crate::target::glance::{Action, Comparand, Condition, Glance};
+use super::common::table;
+use crate::target::glance::{Action, Comparand, Condition, Glance, NO_REGISTER};
+use crate::target::{Test, window};
+use std::hint::select_unpredictable;
 
-pub(super) fn branch(Test(code): Test) -> (Condition, Option<Glance>) {
+pub(super) fn branch(Test(code): Test) -> (Condition, Option<(u8, Comparand)>) {
     use Condition::*;
     const BY_CODE: [Condition; 16] = [
         Unusual,
@@ -26,75 +28,137 @@ pub(super) fn branch(Test(code): Test) -> (Condition, Option<Glance>) {
     (BY_CODE[code as usize & 15], None)
 }
 
-#[inline]
-pub(super) fn instruction(bytes: &[u8]) -> Glance {
-    let byte = |at: usize| bytes.get(at).copied().unwrap_or(0);
-    let mut at = usize::from(matches!(byte(0), 0x66 | 0xf2 | 0xf3));
-    let rex = if byte(at) & 0xf0 == 0x40 { byte(at) } else { 0 };
-    at += usize::from(rex != 0);
-    // VEX stands for the prefixes and the escape.
-    let (escape, skipped) = match byte(at) {
-        0x0f => (0x100, 1),
-        0xc5 => (0x100, 2),
-        0xc4 => (u16::from(byte(at + 1) & 3) << 8, 3),
-        _ => (0, 0),
-    };
-    at += skipped;
-    let (opcode, modrm) = (escape | u16::from(byte(at)), byte(at + 1));
-    let (reg, extension) = (Some(modrm >> 3 & 7 | (rex & 4) << 1), modrm >> 3 & 7);
-    let rm = (modrm >= 0xc0).then_some(modrm & 7 | (rex & 1) << 3);
-    let is_stack = rm.is_none() && modrm & 7 == 4 && byte(at + 2) == 0x24 && rex & 3 == 0;
-    let long = |from_end: usize| i32::from_le_bytes([0, 1, 2, 3].map(|it| byte(from_end + it)));
-    let last = || i32::from(bytes.last().copied().unwrap_or(0) as i8);
-    let last_four = || long(bytes.len().saturating_sub(4));
-    let compare = |with| Action::Compare(with);
-    let (action, register) = match opcode {
-        0xe8 => (Action::Call, Some(0)),
-        0xff if extension == 2 => (Action::IndirectCall, Some(0)),
-        0x88 | 0x89 | 0xc6 | 0xc7 | 0x111 | 0x17f if is_stack => (Action::Spill, None),
-        0x88 | 0x89 | 0xc6 | 0xc7 | 0x111 | 0x17f if rm.is_none() => (Action::Store, None),
-        0x88 | 0x89 => (Action::Copy(reg.unwrap_or(0)), rm),
-        0x8b | 0x63 | 0x1b6 | 0x1b7 | 0x1be | 0x1bf => match rm {
-            Some(from) => (Action::Copy(from), reg),
-            None if is_stack => (Action::Reload, reg),
-            None if opcode > 0x100 => (Action::ByteLoad, reg),
-            None => (Action::Load, reg),
+/// What the ModRM byte's `rm` field names.
+const REGISTER: usize = 0;
+/// The register that the `reg` field names too.
+const SAME_REGISTER: usize = 1;
+const STACK: usize = 2;
+const MEMORY: usize = 3;
+
+/// Where an instruction names the register that it writes or compares.
+#[derive(Clone, Copy)]
+enum Named {
+    InReg,
+    InRm,
+    InOpcode,
+    AsRax,
+    Nowhere,
+}
+
+/// `opcode` has 0x100 added after an escape. `extension` is the ModRM byte's `reg` field.
+const fn classify(opcode: usize, extension: usize, operand: usize) -> (Action, Named) {
+    use Named::*;
+    let is_register = operand <= SAME_REGISTER;
+    match opcode {
+        0xe8 => (Action::Call, AsRax),
+        0xff if extension == 2 => (Action::IndirectCall, AsRax),
+        0x88 | 0x89 | 0xc6 | 0xc7 | 0x111 | 0x17f if operand == STACK => (Action::Spill, Nowhere),
+        0x88 | 0x89 | 0xc6 | 0xc7 | 0x111 | 0x17f if !is_register => (Action::Store, Nowhere),
+        0x88 | 0x89 => (Action::Copy, InRm),
+        0x8b | 0x63 | 0x1b6 | 0x1b7 | 0x1be | 0x1bf => match operand {
+            STACK => (Action::Reload, InReg),
+            MEMORY if opcode > 0x100 => (Action::ByteLoad, InReg),
+            MEMORY => (Action::Load, InReg),
+            _ => (Action::Copy, InReg),
         },
-        0xb8..=0xbf => (Action::Constant, Some(opcode as u8 & 7 | (rex & 1) << 3)),
-        0xc7 => (Action::Constant, rm),
-        0x31 | 0x33 if reg == rm => (Action::Constant, rm),
-        0x8d if modrm & 7 != 4 || byte(at + 2) & 0x38 == 0x20 => (Action::AddConstant, reg),
-        0x8d | 0x03 | 0x2b => (Action::Add, reg),
-        0x01 | 0x29 => (Action::Add, rm),
-        0x0b | 0x23 | 0x33 => (Action::Mask, reg),
-        0x09 | 0x21 | 0x31 => (Action::Mask, rm),
-        0x05 | 0x2d => (Action::AddConstant, Some(0)),
-        0x0d | 0x25 | 0x35 => (Action::Mask, Some(0)),
+        0xb8..=0xbf => (Action::Constant, InOpcode),
+        0xc7 => (Action::Constant, InRm),
+        0x31 | 0x33 if operand == SAME_REGISTER => (Action::Constant, InRm),
+        0x8d => (Action::AddConstant, InReg),
+        0x03 | 0x2b => (Action::Add, InReg),
+        0x01 | 0x29 => (Action::Add, InRm),
+        0x0b | 0x23 | 0x33 => (Action::Mask, InReg),
+        0x09 | 0x21 | 0x31 => (Action::Mask, InRm),
+        0x05 | 0x2d => (Action::AddConstant, AsRax),
+        0x0d | 0x25 | 0x35 => (Action::Mask, AsRax),
         0x80 | 0x81 | 0x83 => match extension {
-            7 => (
-                compare(Comparand::Constant(if opcode == 0x81 { last_four() } else { last() })),
-                rm,
-            ),
-            0 | 5 => (Action::AddConstant, rm),
-            _ => (Action::Mask, rm),
+            7 => (Action::Compare, InRm),
+            0 | 5 => (Action::AddConstant, InRm),
+            _ => (Action::Mask, InRm),
         },
-        0x3c => (compare(Comparand::Constant(last())), Some(0)),
-        0x3d => (compare(Comparand::Constant(last_four())), Some(0)),
-        0x38 | 0x39 => (compare(Comparand::Register), rm),
-        0x3a | 0x3b => (compare(Comparand::Register), reg),
-        0x84 | 0x85 if reg == rm => (compare(Comparand::Constant(0)), rm),
-        0x84 | 0x85 => (compare(Comparand::Bits(u32::MAX)), rm),
-        0xa8 => (compare(Comparand::Bits(last() as u8 as u32)), Some(0)),
-        0xa9 => (compare(Comparand::Bits(last_four() as u32)), Some(0)),
-        0xf6 if extension == 0 => (compare(Comparand::Bits(last() as u8 as u32)), rm),
-        0xf7 if extension == 0 => (compare(Comparand::Bits(last_four() as u32)), rm),
-        0x1a3 | 0x1ba => (compare(Comparand::Bits(1)), rm),
-        0x12e | 0x12f => (compare(Comparand::Float), None),
-        0xc0 | 0xc1 | 0xd0..=0xd3 => (Action::Shift, rm),
-        0x140..=0x14f => (Action::Select, reg),
-        0x190..=0x19f => (Action::Select, rm),
-        0x69 | 0x6b | 0x1af => (Action::Other, reg),
-        _ => (Action::Other, None),
-    };
-    Glance { action, register, is_wide: rex & 8 != 0 }
+        0x3c | 0x3d | 0xa8 | 0xa9 => (Action::Compare, AsRax),
+        0x38 | 0x39 | 0x84 | 0x85 | 0x1a3 | 0x1ba => (Action::Compare, InRm),
+        0x3a | 0x3b => (Action::Compare, InReg),
+        0xf6 | 0xf7 if extension == 0 => (Action::Compare, InRm),
+        0x12e | 0x12f => (Action::Compare, Nowhere),
+        0xc0 | 0xc1 | 0xd0..=0xd3 => (Action::Shift, InRm),
+        0x140..=0x14f => (Action::Select, InReg),
+        0x190..=0x19f => (Action::Select, InRm),
+        0x69 | 0x6b | 0x1af => (Action::Other, InReg),
+        _ => (Action::Other, Nowhere),
+    }
+}
+
+const fn class(index: usize) -> (Action, Named) {
+    classify(index >> 5, index >> 2 & 7, index & 3)
+}
+
+/// Mispredicted branches would cost most of the time, so the classes are looked up.
+static CLASSES: [(Action, Named); 512 << 5] = table!(class, 16384);
+
+/// The REX byte or 0, the opcode, and the bytes after that.
+#[inline]
+fn split(mut bytes: u64) -> (u8, usize, u64) {
+    bytes >>= 8 * u32::from(matches!(bytes as u8, 0x66 | 0xf2 | 0xf3));
+    let has_rex = bytes & 0xf0 == 0x40;
+    let rex = bytes as u8 * u8::from(has_rex);
+    bytes >>= 8 * u32::from(has_rex);
+    // VEX stands for the prefixes and the escape. Only its first map holds anything that we know.
+    match bytes as u8 {
+        0xc5 => (0, 0x100 | usize::from((bytes >> 16) as u8), bytes >> 24),
+        0xc4 if bytes >> 8 & 3 == 1 => (0, 0x100 | usize::from((bytes >> 24) as u8), bytes >> 32),
+        first => {
+            let is_escaped = first == 0x0f;
+            bytes >>= 8 * u32::from(is_escaped);
+            (rex, usize::from(is_escaped) << 8 | usize::from(bytes as u8), bytes >> 8)
+        }
+    }
+}
+
+/// The instruction that starts with these eight bytes, which are little-endian.
+#[inline(always)]
+pub(in crate::target) fn instruction(bytes: u64) -> Glance {
+    let (rex, opcode, rest) = split(bytes);
+    let [modrm, sib, ..] = rest.to_le_bytes();
+    let (reg, base) = (modrm >> 3 & 7 | (rex & 4) << 1, modrm & 7 | (rex & 1) << 3);
+    let (is_register, has_sib) = (modrm >= 0xc0, modrm & 7 == 4);
+    let is_stack = has_sib & (sib == 0x24) & (rex & 3 == 0);
+    let (operand, rm) = select_unpredictable(
+        is_register,
+        (REGISTER + usize::from(reg == base), base),
+        (MEMORY - usize::from(is_stack), NO_REGISTER),
+    );
+    let (action, named) =
+        CLASSES[(opcode << 5 | usize::from(reg & 7) << 2 | operand) % CLASSES.len()];
+    let in_opcode = opcode as u8 & 7 | (rex & 1) << 3;
+    let registers = u64::from_le_bytes([reg, rm, in_opcode, 0, NO_REGISTER, 0, 0, 0]);
+    let adds_index = (opcode == 0x8d) & has_sib & (sib & 0x38 != 0x20);
+    let in_sib = 1 << (sib & 7 | (rex & 1) << 3) | 1 << (sib >> 3 & 7 | (rex & 2) << 2);
+    let reads = select_unpredictable(has_sib & !is_register, in_sib, 1 << base)
+        | u32::from(opcode & !1 == 0x88 || opcode < 0x40) << reg;
+    Glance {
+        action: select_unpredictable(adds_index, Action::Add, action),
+        register: (registers >> (8 * named as u32)) as u8,
+        source: select_unpredictable(matches!(named, Named::InReg), rm, reg),
+        reads: select_unpredictable(matches!(named, Named::InOpcode | Named::AsRax), 0, reads),
+    }
+}
+
+pub(super) fn comparand(bytes: &[u8]) -> Comparand {
+    let (rex, opcode, rest) = split(window(bytes));
+    let last = bytes.last().map_or(0, |&byte| byte as i8);
+    let last_four = bytes.last_chunk().map_or(0, |&word| i32::from_le_bytes(word));
+    let is_one_register =
+        rest as u8 >= 0xc0 && rest >> 3 & 7 == rest & 7 && rex >> 2 & 1 == rex & 1;
+    match opcode {
+        0x3c | 0x80 | 0x83 => Comparand::Constant(last.into()),
+        0x3d | 0x81 => Comparand::Constant(last_four),
+        0x84 | 0x85 if is_one_register => Comparand::Constant(0),
+        0x84 | 0x85 => Comparand::Bits(u32::MAX),
+        0xa8 | 0xf6 => Comparand::Bits((last as u8).into()),
+        0xa9 | 0xf7 => Comparand::Bits(last_four as u32),
+        0x1a3 | 0x1ba => Comparand::Bits(1),
+        0x12e | 0x12f => Comparand::Float,
+        _ => Comparand::Register,
+    }
 }

@@ -2,7 +2,7 @@
 
 mod cases;
 pub(super) mod common;
-mod glance;
+pub(super) mod glance;
 
 use super::{
     Branching, CounterAt, CounterField, Customs, Decoding, Dispatching, Field, Flow, Form,
@@ -22,7 +22,7 @@ pub(super) static TARGET: Target = Target {
         write_test: cases::write_test,
         recognise_test: cases::recognise_test,
     }),
-    glancing: Some(Glancing { instruction: glance::instruction, branch: glance::branch }),
+    glancing: Some(Glancing { comparand: glance::comparand, branch: glance::branch }),
     branching: Branching { read, forms, write, sense_bit: |_| 1, compare },
     trap_len: 2,
     breakpoint: &[0xcc],

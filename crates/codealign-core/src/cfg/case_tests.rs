@@ -1,0 +1,105 @@
+//! Puts tests of a jump table's cases into a CFG.
+//!
+//! Each test becomes a block of its own, just before the instructions that read the table. So the bounds
+//! check, and its guard against speculation, still come first.
+
+use super::{Block, Cfg, Edge, EdgeKind, Joint, Terminator};
+use crate::ids::{BlockId, SourceOffset};
+use crate::target::{CaseTest, Test};
+
+/// A comparison of `len` bytes, and the branch to its case.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct CaseBranch {
+    pub case: CaseTest,
+    pub test: Test,
+    pub len: u32,
+    pub target: BlockId,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct TestedTable {
+    pub dispatch: BlockId,
+    /// Where the instructions that read the table start.
+    pub at: SourceOffset,
+    /// In the order of testing. There is at least one.
+    pub branches: Vec<CaseBranch>,
+    /// Where control goes if every test misses, in place of the table, which is then dropped.
+    pub default: Option<BlockId>,
+}
+
+impl Cfg {
+    /// Makes this `old` with the tests of `tables`, which are in the order of their dispatches.
+    pub(crate) fn copy_with_tests(&mut self, old: &Self, tables: &[TestedTable]) {
+        let with_tables = |blocks: usize| {
+            let mut later = tables.iter().peekable();
+            BlockId::all(blocks).map(move |id| (id, later.next_if(|table| table.dispatch == id)))
+        };
+        // The new id of each block's first part.
+        let (mut ids, mut next) = (Vec::with_capacity(old.blocks.len() + 1), 0);
+        for (_, table) in with_tables(old.blocks.len() + 1) {
+            ids.push(BlockId(next));
+            next += table.map_or(1, |table| table.branches.len() as u32 + 2);
+        }
+        self.clone_from(old);
+        self.blocks.clear();
+        self.edges.clear();
+        let mut stand_in = None;
+        for (id, table) in with_tables(old.blocks.len()) {
+            let mut block = old.blocks[id];
+            block.terminator = block.terminator.renumbered(&ids);
+            if let Some(table) = table {
+                block = self.push_tests(block, table, &ids);
+                stand_in = table.default.map(|_| ids[id].next());
+            }
+            match stand_in {
+                // Ordering drops a block that only jumps, and maps its offsets to where it leads.
+                Some(first_test) => {
+                    let terminator = Terminator::Jumps(first_test);
+                    let (body_end, joint) = (block.start, Joint::Leader);
+                    self.push(Block { body_end, data: None, terminator, joint, ..block }, []);
+                    stand_in = stand_in.filter(|_| table.is_some());
+                }
+                None => {
+                    let edges = &old.edges[old.edges_of(id)];
+                    self.push(block, edges.iter().map(|&Edge { to, kind, .. }| (ids[to], kind)));
+                }
+            }
+        }
+        let is_dropped = |at: SourceOffset| {
+            let found = tables.binary_search_by_key(&at, |table| table.at);
+            found.is_ok_and(|index| tables[index].default.is_some())
+        };
+        self.fixups.retain(|fixup| !is_dropped(fixup.at));
+        self.starts.index();
+    }
+
+    /// Adds the part of `block` before the dispatch, and then the tests. Returns the rest.
+    fn push_tests(&mut self, block: Block, table: &TestedTable, ids: &[BlockId]) -> Block {
+        let (at, first_test) = (table.at, ids[table.dispatch.index()].next());
+        let head =
+            Block { body_end: at, end: at, terminator: Terminator::Falls(first_test), ..block };
+        self.push(head, [(first_test, EdgeKind::Falls)]);
+        let mut rest = Block { start: at, is_target: false, joint: Joint::Inner, ..block };
+        for (done, &CaseBranch { case, test, len, target }) in (1..).zip(&table.branches) {
+            let (own, taken) = (BlockId(self.blocks.len() as u32), ids[target.index()]);
+            let default = table.default.filter(|_| done == table.branches.len());
+            let otherwise = default.map_or(own.next(), |default| ids[default.index()]);
+            let terminator = Terminator::Branches { test, taken, otherwise };
+            self.case_tests.push((at, own, case, len));
+            self.push(
+                Block { body_end: at, end: at, terminator, ..rest },
+                [(otherwise, EdgeKind::Falls), (taken, EdgeKind::Taken)],
+            );
+            rest.joint = Joint::Leader;
+        }
+        self.starts.insert(at.0);
+        rest
+    }
+
+    /// Adds a block after the last, with its successors.
+    fn push(&mut self, block: Block, successors: impl IntoIterator<Item = (BlockId, EdgeKind)>) {
+        let from = BlockId(self.blocks.len() as u32);
+        self.blocks.push(Block { first_edge: self.edges.len() as u32, ..block });
+        self.edges.extend(successors.into_iter().map(|(to, kind)| Edge { from, to, kind }));
+    }
+}

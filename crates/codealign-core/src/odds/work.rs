@@ -1,0 +1,114 @@
+//! What one block's instructions do, as far as the model asks.
+
+use crate::cfg::{Cfg, Terminator};
+use crate::ids::BlockId;
+use crate::target::glance::{Action, Comparand, NO_REGISTER};
+
+/// Counts of instructions, each in a lane of one word so that they add up in one step. In a huge block a lane
+/// may spill into the next, which only blurs a guess.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Work(u64);
+
+/// What a lane of [`Work`] counts, and its lowest bit.
+#[derive(Clone, Copy)]
+pub(crate) enum Lane {
+    Instructions = 0,
+    Loads = 14,
+    Stores = 26,
+    Constants = 38,
+    Calls = 48,
+    IndirectCalls = 57,
+}
+
+impl Work {
+    const fn of(action: Action) -> Self {
+        Self(
+            1 | match action {
+                Action::Load | Action::ByteLoad => 1 << Lane::Loads as u32,
+                Action::Store => 1 << Lane::Stores as u32,
+                Action::Constant => 1 << Lane::Constants as u32,
+                Action::Call => 1 << Lane::Calls as u32,
+                Action::IndirectCall => 1 << Lane::Calls as u32 | 1 << Lane::IndirectCalls as u32,
+                _ => 0,
+            },
+        )
+    }
+
+    #[inline]
+    pub fn and(self, more: Self) -> Self {
+        Self(self.0.wrapping_add(more.0))
+    }
+
+    #[inline]
+    pub fn count(self, lane: Lane) -> u32 {
+        let end = match lane {
+            Lane::Instructions => Lane::Loads as u32,
+            Lane::Loads => Lane::Stores as u32,
+            Lane::Stores => Lane::Constants as u32,
+            Lane::Constants => Lane::Calls as u32,
+            Lane::Calls => Lane::IndirectCalls as u32,
+            Lane::IndirectCalls => u64::BITS,
+        };
+        (self.0 << (u64::BITS - end) >> (u64::BITS - end + lane as u32)) as u32
+    }
+}
+
+/// What a block's branch tests.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Comparison {
+    pub register: u8,
+    pub with: Comparand,
+    /// What in the block made the value, past any copies.
+    pub value: Option<Action>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Summary {
+    pub work: Work,
+    /// A bit for each register that it may read before it writes it.
+    pub reads: u32,
+    pub comparison: Option<Comparison>,
+}
+
+impl Summary {
+    #[inline]
+    pub fn of(cfg: &Cfg, block: BlockId) -> Self {
+        static WORK: [Work; Action::ALL.len()] = {
+            let (mut table, mut index) = ([Work(0); Action::ALL.len()], 0);
+            while index < table.len() {
+                table[Action::ALL[index] as usize] = Work::of(Action::ALL[index]);
+                index += 1;
+            }
+            table
+        };
+        let (mut work, mut reads, mut written, mut compare) = (Work::default(), 0, 0u64, None);
+        let mut values = [None; 64];
+        cfg.for_each_glance(cfg.blocks[block].body(), |at, glance| {
+            use std::hint::select_unpredictable as select;
+            let is_compare = glance.action == Action::Compare;
+            work = work.and(WORK[glance.action as usize]);
+            reads |= glance.reads & !(written as u32);
+            compare = select(is_compare, Some((at, glance.register)), compare);
+            let register = select(is_compare, NO_REGISTER, glance.register) % 64;
+            let copied = values[usize::from(glance.source % 64)];
+            values[usize::from(register)] =
+                select(glance.action == Action::Copy, copied, Some(glance.action));
+            written |= 1 << register;
+        });
+        values[usize::from(NO_REGISTER)] = Some(Action::Load);
+        let comparison = || {
+            let Terminator::Branches { test, .. } = cfg.blocks[block].terminator else {
+                return None;
+            };
+            if let Some((test, _)) = cfg.case_test(block) {
+                let with = if test.first == 0 { Comparand::FirstCase } else { Comparand::Case };
+                return Some(Comparison { register: test.dispatch.index, with, value: None });
+            }
+            let own = (cfg.source.arch.target().glancing.as_ref()?.branch)(test).1;
+            let (register, with) =
+                own.or_else(|| Some((compare?.1, cfg.comparand(compare?.0)?)))?;
+            Some(Comparison { register, with, value: values[usize::from(register % 64)] })
+        };
+        Self { work, reads, comparison: comparison() }
+    }
+}
