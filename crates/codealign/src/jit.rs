@@ -69,6 +69,7 @@ impl AlignedModule<JITModule> {
 
     /// As `JITModule::finalize_definitions`.
     pub fn finalize_definitions(&mut self) -> ModuleResult<()> {
+        self.place_waiting()?;
         self.inner.finalize_definitions()
     }
 

@@ -9,10 +9,10 @@ use codealign_core::{Host, Start};
 use cranelift_codegen::control::ControlPlane;
 use cranelift_codegen::incremental_cache::CacheKvStore;
 use cranelift_codegen::isa::{OwnedTargetIsa, TargetIsa};
-use cranelift_codegen::{CompiledCode, Context, ir};
+use cranelift_codegen::{CompiledCode, Context, FinalizedMachReloc, FinalizedRelocTarget, ir};
 use cranelift_module::{
     DataDescription, DataId, FuncId, Linkage, Module, ModuleDeclarations, ModuleError, ModuleReloc,
-    ModuleResult,
+    ModuleRelocTarget, ModuleResult,
 };
 use std::borrow::Cow;
 use std::collections::HashMap;
@@ -101,6 +101,20 @@ struct Wishes {
     is_unprofiled: bool,
 }
 
+/// What is known of a function besides its compiled code.
+struct Compiled {
+    id: FuncId,
+    rules: Option<Rules>,
+    is_unprofiled: bool,
+    marks: BlockMarks,
+    /// In the order of the code's own. Their offsets may be stale.
+    relocs: Vec<ModuleReloc>,
+}
+
+/// A JIT's functions are aligned once they add up to this much. If Cranelift and the pass take turns on each
+/// small function, each finds its own code gone from the processor's caches and predictors.
+const BATCH_BYTES: usize = 16 << 10;
+
 /// Wraps a `JITModule` or an `ObjectModule`, and aligns every function defined through it.
 ///
 /// After `define_function`, `Context::compiled_code` holds the aligned code.
@@ -116,6 +130,9 @@ pub struct AlignedModule<M: Backend> {
     pub(crate) reported: Vec<FuncId>,
     /// Whether the host reads the context's compiled code.
     updates_context: bool,
+    /// The functions that are yet to be aligned, and the size of their code.
+    waiting: Vec<(Compiled, CompiledCode)>,
+    waiting_bytes: usize,
 }
 
 impl<M: Backend> AlignedModule<M> {
@@ -145,6 +162,8 @@ impl<M: Backend> AlignedModule<M> {
             wishes: HashMap::new(),
             reported: Vec::new(),
             updates_context: true,
+            waiting: Vec::new(),
+            waiting_bytes: 0,
         })
     }
 
@@ -195,6 +214,9 @@ impl<M: Backend> AlignedModule<M> {
 
     /// Says that the host does not read `Context::compiled_code`, which is then `None` after
     /// `define_function`. Putting the aligned code there is much of the time that a small function takes.
+    ///
+    /// A JIT then aligns small functions in batches, except under `--strict`. So its report is complete only after
+    /// `finalize_definitions`, and an error in placing a function may come from that or a later `define_function`.
     pub fn without_compiled_code(mut self) -> Self {
         self.updates_context = false;
         self
@@ -215,6 +237,87 @@ impl<M: Backend> AlignedModule<M> {
     fn starts(&self) -> (Start, Option<Start>) {
         M::next_offsets(&self.tables)
             .map_or((Start::Hidden, None), |[warm, cold]| (Start::At(warm), Some(Start::At(cold))))
+    }
+
+    /// Returns the function's relocations too if it was aligned with no serialising, in which case its bytes
+    /// are the pass's last.
+    fn align(
+        &mut self,
+        function: &mut Compiled,
+        code: &CompiledCode,
+    ) -> Result<(Outcome, Option<Vec<FinalizedMachReloc>>), Error> {
+        let name =
+            self.inner.declarations().get_function_decl(function.id).linkage_name(function.id);
+        let mut task = Task {
+            rules: function.rules.as_ref(),
+            keeps_relocation_order: !self.updates_context,
+            ..Task::named(&name)
+        };
+        (task.start, task.extras.cold_start) = self.starts();
+        task.extras.identity.take_if(|_| function.is_unprofiled);
+        self.pass.set_marks(std::mem::take(&mut function.marks));
+        let needs_metadata = self.updates_context || M::keeps_metadata(&self.tables);
+        let (outcome, bare_relocs) =
+            (!needs_metadata).then(|| self.pass.align_bytes(code, task)).flatten().unzip();
+        let mut outcome = outcome.map_or_else(|| self.pass.align_compiled(code, task), Ok)?;
+        name.as_ref().clone_into(&mut outcome.report.name);
+        Ok((outcome, bare_relocs))
+    }
+
+    /// Gives the wrapped module an aligned function. Unless it has `bare_relocs`, that is `code`.
+    fn place(
+        &mut self,
+        Compiled { id, rules, mut relocs, .. }: Compiled,
+        Outcome { gap, probes, is_cold, mut report, .. }: Outcome,
+        bare_relocs: Option<Vec<FinalizedMachReloc>>,
+        code: &CompiledCode,
+    ) -> ModuleResult<()> {
+        self.pass.add_times_to(&mut self.report);
+        let bytes =
+            if bare_relocs.is_some() { &self.pass.last().1.bytes } else { code.code_buffer() };
+        for (reloc, moved) in
+            relocs.iter_mut().zip(bare_relocs.as_deref().unwrap_or(code.buffer.relocs()))
+        {
+            reloc.offset = moved.offset;
+            if let FinalizedRelocTarget::Func(offset) = moved.target {
+                reloc.name = ModuleRelocTarget::FunctionOffset(id, offset);
+            }
+        }
+        relocs.sort_by_key(|reloc| reloc.offset);
+        if let Some(probes) = &probes {
+            relocs.extend(self.inner.relocate_probes(&mut self.tables, probes)?);
+        }
+        let alignment = code.buffer.alignment.max(report.alignment.bytes()).into();
+        let definition = Definition { id, gap: &gap, alignment, bytes, relocs: &relocs, is_cold };
+        (report.address, report.gap) = self.inner.place(&mut self.tables, definition)?;
+        if bare_relocs.is_none() {
+            self.inner.keep(&mut self.tables, id, report.address, code)?;
+        }
+        // A function's own profile is not the module's, and numbers its records apart.
+        if rules.is_some() {
+            report.matches = Default::default();
+        }
+        if self.report.add(report, self.pass.detail()) {
+            self.reported.push(id);
+        }
+        Ok(())
+    }
+
+    /// Aligns and places each function that is waiting. One that fails does not keep the others out.
+    pub(crate) fn place_waiting(&mut self) -> ModuleResult<()> {
+        let (mut waiting, mut verdict) = (std::mem::take(&mut self.waiting), Ok(()));
+        for (mut function, mut code) in waiting.drain(..) {
+            let place = || {
+                let (outcome, bare_relocs) = self.align(&mut function, &code)?;
+                if let Some(blob) = &outcome.blob {
+                    code = self.pass.read(blob)?;
+                }
+                self.place(function, outcome, bare_relocs, &code)
+            };
+            verdict = verdict.and(place());
+        }
+        (self.waiting, self.waiting_bytes) = (waiting, 0);
+        verdict
     }
 
     /// Makes `blob` the context's compiled code. The cache is the only way to set it.
@@ -274,51 +377,27 @@ impl<M: Backend> Module for AlignedModule<M> {
         marks.remove_from(&mut context.func);
         compiled?;
 
-        let name = self.inner.declarations().get_function_decl(id).linkage_name(id);
-        let mut task = Task { rules: rules.as_ref(), ..Task::named(&name) };
-        (task.start, task.extras.cold_start) = self.starts();
-        task.extras.identity.take_if(|_| is_unprofiled);
-        self.pass.set_marks(marks);
         let code = context.compiled_code().expect("just compiled");
-        let needs_metadata = self.updates_context || M::keeps_metadata(&self.tables);
-        let (outcome, bare_relocs) =
-            (!needs_metadata).then(|| self.pass.align_bytes(code, task)).flatten().unzip();
-        let Outcome { blob, gap, probes, is_cold, mut report } =
-            outcome.map_or_else(|| self.pass.align_compiled(code, task), Ok)?;
-        name.as_ref().clone_into(&mut report.name);
-        if let Some(blob) = blob {
-            self.install(context, &blob)?;
+        let relocs_of = |code: &CompiledCode, function: &ir::Function| {
+            let relocs = code.buffer.relocs().iter();
+            relocs.map(|reloc| ModuleReloc::from_mach_reloc(reloc, function, id)).collect()
+        };
+        let mut function = Compiled { id, rules, is_unprofiled, marks, relocs: Vec::new() };
+        if self.updates_context {
+            let (outcome, _) = self.align(&mut function, code)?;
+            if let Some(blob) = &outcome.blob {
+                self.install(context, blob)?;
+            }
+            let code = context.compiled_code().expect("just compiled");
+            function.relocs = relocs_of(code, &context.func);
+            return self.place(function, outcome, None, code);
         }
-        self.pass.add_times_to(&mut self.report);
-
-        let code = context.compiled_code().expect("just compiled");
-        let bytes =
-            if bare_relocs.is_some() { &self.pass.last().1.bytes } else { code.code_buffer() };
-        let own_relocs = bare_relocs.as_deref().unwrap_or(code.buffer.relocs());
-        let mut relocs: Vec<_> = own_relocs
-            .iter()
-            .map(|reloc| ModuleReloc::from_mach_reloc(reloc, &context.func, id))
-            .collect();
-        if let Some(probes) = &probes {
-            relocs.extend(self.inner.relocate_probes(&mut self.tables, probes)?);
-        }
-        let alignment = code.buffer.alignment.max(report.alignment.bytes()).into();
-        let definition = Definition { id, gap: &gap, alignment, bytes, relocs: &relocs, is_cold };
-        (report.address, report.gap) = self.inner.place(&mut self.tables, definition)?;
-        if bare_relocs.is_none() {
-            self.inner.keep(&mut self.tables, id, report.address, code)?;
-        }
-        if !self.updates_context {
-            context.take_compiled_code();
-        }
-        // A function's own profile is not the module's, and numbers its records apart.
-        if rules.is_some() {
-            report.matches = Default::default();
-        }
-        if self.report.add(report, self.pass.detail()) {
-            self.reported.push(id);
-        }
-        Ok(())
+        let rules = function.rules.as_ref().unwrap_or(self.pass.rules());
+        let may_wait = M::RUNS_HERE && !is_idle && !rules.is_strict();
+        function.relocs = relocs_of(code, &context.func);
+        self.waiting_bytes += code.code_buffer().len();
+        self.waiting.push((function, context.take_compiled_code().expect("just compiled")));
+        if may_wait && self.waiting_bytes < BATCH_BYTES { Ok(()) } else { self.place_waiting() }
     }
 
     /// Bytes that the host made itself go in as they are.
@@ -329,6 +408,7 @@ impl<M: Backend> Module for AlignedModule<M> {
         bytes: &[u8],
         relocs: &[ModuleReloc],
     ) -> ModuleResult<()> {
+        self.place_waiting()?;
         let gap = Outcome::unchanged(bytes, alignment as u32, self.starts().0).gap;
         self.inner
             .place(

@@ -219,11 +219,14 @@ impl Pass {
     pub fn run(&mut self, name: &str, code: &mut CompiledCode) -> Result<FunctionReport, Error> {
         let outcome = self.align_compiled(code, Task::named(name))?;
         if let Some(blob) = outcome.blob {
-            let read =
-                self.timed(|pass| incremental_cache::try_finish_recompile(&pass.carrier, &blob));
-            *code = read.map_err(|error| Error::Serialisation(error.to_string()))?;
+            *code = self.read(&blob)?;
         }
         Ok(outcome.report)
+    }
+
+    pub(crate) fn read(&mut self, blob: &[u8]) -> Result<CompiledCode, Error> {
+        let read = self.timed(|pass| incremental_cache::try_finish_recompile(&pass.carrier, blob));
+        read.map_err(|error| Error::Serialisation(error.to_string()))
     }
 
     /// The last function that it aligned, before and after, for a host that checks it again.
@@ -278,7 +281,8 @@ impl Pass {
         Ok(outcome)
     }
 
-    /// The same for a host that reads only the bytes, which are [`last`](Self::last)'s, and the relocations.
+    /// The same for a host that reads only the bytes, which are [`last`](Self::last)'s, and the relocations,
+    /// which stay in their order.
     /// `None` if the function needs [`align_compiled`](Self::align_compiled) after all.
     pub(crate) fn align_bytes(
         &mut self,
@@ -292,7 +296,6 @@ impl Pass {
             let task = Task { needs_blocks: false, needs_source_ranges: false, ..task };
             let outcome =
                 pass.align_mirror(&mut mirror, task.rules.unwrap_or(&own), &marks, task).ok()?;
-            mirror.relocs.sort_by_key(|reloc| reloc.offset);
             Some((outcome, mirror.relocs))
         });
         let Some((mut outcome, relocs)) = aligned else {

@@ -104,6 +104,7 @@ fn in_jit(program: &Program, policy: &Policy, reads_code: bool) -> Result<Report
         module = module.without_compiled_code();
     }
     program.define(&mut module)?;
+    module.finalize_definitions()?;
     let report = module.report().clone();
     // SAFETY: none of its code has been run, or will be.
     unsafe { module.free_memory() };

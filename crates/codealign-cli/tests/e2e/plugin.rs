@@ -26,6 +26,7 @@ pub fn add(suite: &mut Suite) {
         jit_addresses_hold_and_the_context_has_the_aligned_code,
         the_serialised_layout_is_the_one_that_we_mirror,
         metadata_follows_its_instruction,
+        a_jit_aligns_in_batches,
         the_code_is_the_same_without_the_context,
         metadata_follows_its_block,
         the_jit_keeps_exception_tables,
@@ -483,6 +484,43 @@ fn a_hosts_weights_reach_the_planner() {
     let reasons =
         [(); 2].map(|()| pass.run("sum", &mut stock.clone()).unwrap().loop_decisions[0].reason);
     assert_eq!(reasons, [Reason::Cold, Reason::Moved]);
+}
+
+fn a_jit_aligns_in_batches() {
+    let (target, flags) = (codealign_driver::Target::host().unwrap(), policy("--preset=fit"));
+    let text = crate::random::program(&mut crate::random::seeded(4), 43);
+    let program = Program::parse(&text, &target).unwrap();
+    let jit = |reads_code: bool| {
+        let isa = program.settings[0].isa(&target, &flags, Linking::Jit).unwrap();
+        let builder =
+            cranelift_jit::JITBuilder::with_isa(isa, cranelift_module::default_libcall_names());
+        let module =
+            AlignedModule::new(cranelift_jit::JITModule::new(builder), flags.clone()).unwrap();
+        let module = if reads_code { module } else { module.without_compiled_code() };
+        let mut module = module.with_detail(codealign::Detail::Pads);
+        program.define(&mut module).unwrap();
+        module
+    };
+    let (mut each, mut batched) = (jit(true), jit(false));
+    let placed = batched.report().functions.len();
+    assert!((1..43).contains(&placed), "{placed}");
+    let [each_ran, batched_ran] = [&mut each, &mut batched].map(|module| {
+        module.finalize_definitions().unwrap();
+        let call = |function: &codealign::FunctionReport| {
+            // SAFETY: each function of a random program takes three numbers, and returns one.
+            let code: extern "C" fn(i64, i64, i64) -> i64 =
+                unsafe { std::mem::transmute(function.address as usize) };
+            (function.size, code(5, 7, 60))
+        };
+        module.report().functions.iter().map(call).collect::<Vec<_>>()
+    });
+    assert_eq!((each_ran.len(), &each_ran), (43, &batched_ran));
+
+    // A function that is defined twice is refused late, but it is refused.
+    let mut context = cranelift_codegen::Context::for_function(program.functions[0].clone());
+    let defined = batched.define_function(cranelift_module::FuncId::from_u32(0), &mut context);
+    let error = defined.and(batched.finalize_definitions()).unwrap_err();
+    assert!(matches!(error, cranelift_module::ModuleError::DuplicateDefinition(_)), "{error}");
 }
 
 fn the_code_is_the_same_without_the_context() {
