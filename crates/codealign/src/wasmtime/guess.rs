@@ -5,7 +5,7 @@
 //! expect, and the finished text must hold each function in its place.
 
 use super::locate::{self, Pattern, Symbol};
-use super::store::{Blob, are_alike};
+use super::store::{Blob, are_alike, are_alike_after};
 use crate::Arch;
 use crate::mirror::{Head, Mirror};
 use codealign_core::names::WasmSymbol;
@@ -15,8 +15,11 @@ use std::collections::{HashMap, HashSet};
 pub(super) struct Guess {
     /// In address order.
     pub symbols: Vec<Symbol>,
-    /// Each look-up's function, and whether no other could be the one in its place.
+    /// Each look-up's function, and whether no other could be the one in its place, [`bases`](Self::bases) apart.
     pub lookups: Vec<(Blob, bool)>,
+    /// By look-up, for a function whose twins differ only in where their source locations count from: the
+    /// [`base_of`] its locations that makes it the right one.
+    pub bases: HashMap<usize, Option<u32>>,
 }
 
 /// `None` for a component, and for anything else that is not as expected.
@@ -24,7 +27,8 @@ pub(super) fn guess(arch: Arch, cwasm: &[u8], recorded: &[Blob]) -> Option<Guess
     let (text, mut symbols) =
         locate::functions(cwasm).ok().filter(|it| it.1.len() == recorded.len())?;
     let ranks = symbols.iter().map(|it| rank(&it.name)).collect::<Option<Vec<_>>>()?;
-    let found = identify(text, locate::address_map(cwasm)?, &symbols, recorded)?;
+    let address_map = locate::address_map(cwasm)?;
+    let found = identify(text, address_map, &symbols, recorded)?;
     let (mut order, builtins): (Vec<_>, Vec<_>) =
         (0..symbols.len()).partition(|&it| ranks[it] != BUILTIN);
     order.sort_by_key(|&index| ranks[index]);
@@ -47,20 +51,21 @@ pub(super) fn guess(arch: Arch, cwasm: &[u8], recorded: &[Blob]) -> Option<Guess
     // Of several that fit, the likeliest is the one that some thread compiled right after the function before.
     let successions: HashSet<_> =
         recorded.windows(2).map(|pair| (fingerprint(&pair[0]), fingerprint(&pair[1]))).collect();
-    let mut lookups = Vec::<(Blob, bool)>::new();
-    for fitting in order.into_iter().map(|index| &found[index]) {
+    let (mut lookups, mut bases) = (Vec::<(Blob, bool)>::new(), HashMap::new());
+    for (fitting, symbol) in order.into_iter().map(|index| (&found[index], &symbols[index])) {
         let follows = |blob: &&&Blob| {
             lookups.last().is_some_and(|(last, _)| {
                 successions.contains(&(fingerprint(last), fingerprint(blob)))
             })
         };
         let likeliest = fitting[1..].iter().find(follows).unwrap_or(&fitting[0]);
-        lookups.push((
-            (*likeliest).clone(),
-            fitting[1..].iter().all(|other| are_alike(other, fitting[0])),
-        ));
+        if !fitting[1..].iter().all(|other| are_alike(other, fitting[0])) {
+            bases.insert(lookups.len(), base_of(likeliest, symbol.stock.start, address_map));
+        }
+        let is_certain = fitting[1..].iter().all(|other| differ_only_in_base(other, fitting[0]));
+        lookups.push(((*likeliest).clone(), is_certain));
     }
-    builtins.is_empty().then_some(Guess { symbols, lookups })
+    builtins.is_empty().then_some(Guess { symbols, lookups, bases })
 }
 
 const BUILTIN: [usize; 3] = [usize::MAX; 3];
@@ -107,28 +112,41 @@ fn identify<'a>(
         *last =
             (*last..patterns.len()).chain(0..*last).find(|&index| patterns[index].starts(code))?;
         let twins = &twins[patterns[*last].bytes];
-        let fitting = twins
-            .iter()
-            .copied()
-            .filter(|blob| twins.len() == 1 || has_locations_of(blob, symbol, address_map));
+        let fitting = twins.iter().copied().filter(|blob| {
+            twins.len() == 1 || has_locations_of(blob, symbol.stock.start, address_map)
+        });
         Some(Vec::from_iter(fitting)).filter(|it| !it.is_empty())
     };
     symbols.iter().map(identify).collect()
 }
 
-/// Whether the source locations in `blob` lie as far apart as those that Wasmtime mapped for `symbol`.
-fn has_locations_of(blob: &[u8], symbol: &Symbol, address_map: &[u8]) -> bool {
-    let Ok(Mirror { source_ranges, .. }) = Mirror::read(blob) else { return false };
-    let mut bases =
-        source_ranges.iter().filter(|it| it.2 != u32::MAX).map(|&(start, _, location)| {
-            let mapped = wasmtime_environ::lookup_file_pos(
-                address_map,
-                (symbol.stock.start + start) as usize,
-            );
-            mapped.and_then(|it| it.file_offset()).map(|offset| offset.wrapping_sub(location))
-        });
-    let first = bases.next();
-    bases.all(|base| Some(base) == first)
+/// For each source location in `blob`, what Wasmtime must have added to it if that function lies at `address`.
+fn bases(blob: &[u8], address: u32, address_map: &[u8]) -> Vec<Option<u32>> {
+    let ranges = Mirror::read(blob).map(|mirror| mirror.source_ranges).unwrap_or_default();
+    let base = |(start, _, location): (u32, u32, u32)| {
+        let mapped = wasmtime_environ::lookup_file_pos(address_map, (address + start) as usize);
+        mapped?.file_offset().map(|offset| offset.wrapping_sub(location))
+    };
+    ranges.into_iter().filter(|range| range.2 != u32::MAX).map(base).collect()
+}
+
+/// The offset in the Wasm that the source locations of the function at `address` count from.
+pub(super) fn base_of(blob: &[u8], address: u32, address_map: &[u8]) -> Option<u32> {
+    *bases(blob, address, address_map).first()?
+}
+
+/// Whether the source locations in `blob` lie as far apart as those that Wasmtime mapped at `address`.
+fn has_locations_of(blob: &[u8], address: u32, address_map: &[u8]) -> bool {
+    bases(blob, address, address_map).array_windows().all(|[first, second]| first == second)
+}
+
+fn differ_only_in_base(first: &Blob, second: &Blob) -> bool {
+    are_alike_after(first, second, |mirror| {
+        let mut located =
+            mirror.source_ranges.iter_mut().filter(|range| range.2 != u32::MAX).peekable();
+        let base = located.peek().map_or(0, |range| range.2);
+        located.for_each(|range| range.2 = range.2.wrapping_sub(base));
+    })
 }
 
 #[cfg(test)]
@@ -142,6 +160,34 @@ mod tests {
         (func (param i32) (result i32) (i32.load (local.get 0)))
         (func (export "c") (param i32) (result i32) local.get 0 i32.load nop nop)
         (func (memory.fill (i32.const 0) (i32.const 0) (memory.size)) (call_indirect (i32.const 0))))"#;
+
+    #[test]
+    fn twins_are_told_apart_by_where_their_locations_start() {
+        // The constant that is dropped is the first instruction, and the load lies further from it in one.
+        let twin = |gap| {
+            format!("(func (param i32) (result i32) i32.const 0 drop {gap} local.get 0 i32.load)")
+        };
+        let wasm = wat::parse_str(format!("(module (memory 1) {} {})", twin(""), twin("nop nop")))
+            .unwrap();
+        let policy = "--preset=fit".parse::<Policy>().unwrap();
+        let record = |threads| {
+            Recording::new(wasmtime::Config::new().parallel_compilation(threads), &wasm).unwrap()
+        };
+        let expected = record(false).finish(&policy, Detail::Sizes).unwrap().bytes;
+        rayon::ThreadPoolBuilder::new().num_threads(3).build().unwrap().install(|| {
+            let mut recording = record(true);
+            assert!(recording.precompile(&policy, Detail::Sizes).unwrap().bytes == expected);
+            // With no key to go by and the twins' places taken for each other's, only the bases show it.
+            let (mut wrong, right) = (record(false), record(false).blobs);
+            wrong.blobs.swap(0, 1);
+            let lookups = wrong.blobs.iter().map(|blob| (blob.clone(), true)).collect();
+            wrong.identities = Identities::new(Vec::new(), lookups).into();
+            let base = super::base_of(&right[1], wrong.symbols[0].stock.start, &wrong.address_map);
+            assert!(wrong.precompile(&policy, Detail::Sizes).unwrap().bytes != expected);
+            wrong.bases = std::sync::Arc::new([(0, base)].into());
+            assert!(wrong.finish(&policy, Detail::Sizes).is_err());
+        });
+    }
 
     #[test]
     fn a_guess_holds_and_a_wrong_one_is_mended() {

@@ -33,6 +33,7 @@ pub use counting::CountingCode;
 use host::{HostConfig, Run};
 use locate::Symbol;
 
+use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 use store::{Blob, Identities, Log, Recorder, Replayer};
@@ -108,6 +109,8 @@ pub struct Recording<'a> {
     spacing: Option<Arc<dyn Spacing>>,
     /// If the order is a guess: the place for a recording that has learnt it, should the guess fail.
     learnt: Option<Arc<OnceLock<Self>>>,
+    /// What the output must show of that guess. See [`guess::Guess::bases`].
+    bases: Arc<HashMap<usize, Option<u32>>>,
 }
 
 impl<'a> Recording<'a> {
@@ -166,11 +169,12 @@ impl<'a> Recording<'a> {
             (stock, log) = record(log.functions, Run::LearnOrder)?;
         }
         let learnt = guess.as_ref().map(|_| Arc::default());
-        let (symbols, lookups) = match guess {
-            Some(guess) => (guess.symbols, guess.lookups),
+        let (symbols, lookups, bases) = match guess {
+            Some(guess) => (guess.symbols, guess.lookups, guess.bases),
             None => (
                 locate::symbols(&stock, &blobs_of(&log))?,
                 blobs_of(&log).into_iter().map(|blob| (blob, true)).collect(),
+                HashMap::new(),
             ),
         };
         let blobs: Vec<_> = lookups.iter().map(|(blob, _)| blob.clone()).collect();
@@ -188,6 +192,7 @@ impl<'a> Recording<'a> {
             codegen_time,
             spacing: None,
             learnt,
+            bases: bases.into(),
         })
     }
 
@@ -270,7 +275,13 @@ impl<'a> Recording<'a> {
             .iter()
             .map(|symbol| (&replayer.blobs[symbol.lookup], boundary(symbol.lookup)));
         let (addresses, mut end) = (locate::addresses(&bytes, in_place)?, 0);
+        let address_map = locate::address_map(&bytes).unwrap_or_default();
         for (symbol, address) in self.symbols.iter().zip(addresses) {
+            let base =
+                || guess::base_of(&replayer.blobs[symbol.lookup], address as u32, address_map);
+            if self.bases.get(&symbol.lookup).is_some_and(|&it| it.is_none() || it != base()) {
+                return Err(Error::Replay("a function got the source locations of its twin"));
+            }
             let function = std::mem::take(&mut reports[symbol.lookup]);
             let gap =
                 (address - std::mem::replace(&mut end, address + u64::from(function.size))) as u32;

@@ -94,8 +94,14 @@ impl CacheStore for Recorder {
 
 /// Whether two functions differ at most in the blocks that their code came from, which Wasmtime does not read.
 pub(super) fn are_alike(first: &Blob, second: &Blob) -> bool {
+    are_alike_after(first, second, |_| {})
+}
+
+/// The same once `change` has been made to both.
+pub(super) fn are_alike_after(first: &Blob, second: &Blob, change: fn(&mut Mirror)) -> bool {
     let without_blocks = |blob: &Blob| {
         let mut mirror = Mirror::read(blob).ok()?;
+        change(&mut mirror);
         mirror.drop_blocks();
         mirror.write(blob.len()).ok()
     };
