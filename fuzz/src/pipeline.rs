@@ -22,7 +22,7 @@ fn try_lifters(mut data: Unstructured) -> Result<()> {
         Code { arch, ..Code::default() }
     };
     let rules = if data.arbitrary()? {
-        code.liberties = Liberties {
+        code.irregularities = Irregularities {
             holds_padding: true,
             names_outside: true,
             resumes_after_traps: data.arbitrary()?,

@@ -1,6 +1,6 @@
 //! The audit itself: every byte of text is code, data, padding or unknown.
 
-use crate::relayout::Workshop;
+use crate::relayout::WorkingMemory;
 use crate::{Producer, Section, Subject, demangle, realign};
 use anyhow::Result;
 use codealign_core::front_end::DataKind;
@@ -390,16 +390,18 @@ impl<'a> Audit<'a> {
             };
             resolve(&policy, section.arch).map(Rules::unchecked)
         };
-        let relayout = |workshop: &mut Workshop, sections: &Vec<&Section>| {
+        let relayout = |memory: &mut WorkingMemory, sections: &Vec<&Section>| {
             Ok(realign::predict(
-                workshop,
+                memory,
                 sections,
                 &rules_for(sections[0])?,
                 sections[0].is_in_archive,
             ))
         };
-        let predicted =
-            objects.par_iter().map_init(Workshop::default, relayout).collect::<Result<Vec<_>>>()?;
+        let predicted = objects
+            .par_iter()
+            .map_init(WorkingMemory::default, relayout)
+            .collect::<Result<Vec<_>>>()?;
         let (mut warnings, mut caveat) = (Vec::new(), None);
         if let Some(first) = objects.iter().flatten().max_by_key(|it| it.is_wasmtimes) {
             let rules = rules_for(first)?;

@@ -5,11 +5,13 @@ use codealign_core::Arch;
 use object::read::archive::ArchiveFile;
 use object::{Architecture, FileKind, Object, ObjectKind};
 
-pub(crate) fn is_bitcode(bytes: &[u8]) -> bool {
+/// Whether `bytes` are LLVM's bitcode.
+pub fn is_bitcode(bytes: &[u8]) -> bool {
     bytes.starts_with(b"BC\xc0\xde")
 }
 
-pub(crate) fn is_archive(bytes: &[u8]) -> bool {
+/// Whether `bytes` are an archive, thin or not.
+pub fn is_archive(bytes: &[u8]) -> bool {
     bytes.starts_with(b"!<")
 }
 

@@ -31,7 +31,7 @@ mod units;
 pub use account::{Account, Audit, ByCause, Grouping, Row, TinyFunction, Unread, WhatIf};
 pub use crossings::{Crossing, changed_crossings};
 pub use heat::{Heat, HotFunction, HotSpot};
-pub use kinds::is_binary;
+pub use kinds::{is_archive, is_binary, is_bitcode};
 pub use packages::package;
 pub use producer::Producer;
 pub use samples::{Sampled, SampledPlace};

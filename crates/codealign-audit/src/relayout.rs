@@ -36,13 +36,13 @@ pub(crate) struct Relayout {
 
 /// The working memory of a relayout.
 #[derive(Default)]
-pub(crate) struct Workshop {
+pub(crate) struct WorkingMemory {
     aligner: Aligner,
     surveyor: codealign_core::front_end::Surveyor,
     lifter: Lifter,
 }
 
-impl Workshop {
+impl WorkingMemory {
     /// Lays `section` out by `rules`, keeping the bytes and the moves only if `writes`.
     pub fn relayout(&mut self, section: &Section, rules: &Rules, writes: bool) -> Relayout {
         let mut out =

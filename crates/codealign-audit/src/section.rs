@@ -70,14 +70,15 @@ impl<'a> Section<'a> {
             "it has no section headers, so its code cannot be told from its data: audit it before `sstrip` or `--strip-sections`"
         );
         let is_cwasm = extents::is_cwasm(file);
-        let producer = if report.is_some() || Habits::of(file).is_bare {
+        let habits = Habits::of(file);
+        let producer = if report.is_some() || habits.is_bare {
             Producer::Cranelift
         } else {
             Producer::of(file)
         };
         let mut candidates = extents::candidates(file, debug_file);
         let (mut sections, mut endings) = (Vec::new(), Endings::default());
-        let (sites, habits) = (Sites::of(file), Habits::of(file));
+        let sites = Sites::of(file);
         for section in
             file.sections().filter(|section| is_executable(section) && section.size() > 0)
         {
@@ -235,12 +236,12 @@ impl<'a> Section<'a> {
             }
         };
         const STEP: usize = 256;
-        let counted = |workshop: &mut _, (index, stretch): (usize, &Stretch)| {
+        let counted = |memory: &mut _, (index, stretch): (usize, &Stretch)| {
             if index % STEP == 0 {
                 let step = &self.stretches[index..self.stretches.len().min(index + STEP)];
                 progress(step.iter().map(|it| it.range().len() as u64 + u64::from(it.gap)).sum());
             }
-            survey(workshop, stretch)
+            survey(memory, stretch)
         };
         self.stretches
             .par_iter()

@@ -22,7 +22,7 @@ pub enum Mobility {
 
 /// What code may do that a compiler's own output does not.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Liberties {
+pub struct Irregularities {
     /// Its NOPs may be padding, and be dropped.
     pub holds_padding: bool,
     /// It may name places outside itself with no relocation, and jump through any register.
@@ -97,7 +97,7 @@ pub struct Code {
     /// Whether its blocks may change places.
     pub mobility: Mobility,
     /// What it may do that a compiler's output does not.
-    pub liberties: Liberties,
+    pub irregularities: Irregularities,
     /// The end of its prologue, if probes may stand at any branch from there on. On x86-64 a probe
     /// pushes, so the frame must be found by `rbp`, and nothing kept below the stack pointer. On
     /// aarch64 it overwrites `x16` and `x17`, as a veneer may.

@@ -87,7 +87,7 @@ pub use target::Arch;
 pub mod front_end {
     pub use crate::cfg::{Block, Outline, Site, Terminator};
     pub use crate::check::{Anchor, Tagged};
-    pub use crate::code::{Data, DataKind, Hint, Liberties, Mobility, Origin, OriginKind};
+    pub use crate::code::{Data, DataKind, Hint, Irregularities, Mobility, Origin, OriginKind};
     pub use crate::ids::BlockId;
     pub use crate::marks::Marks;
     pub use crate::offsets::{Fate, Segment};

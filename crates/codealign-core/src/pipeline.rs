@@ -1,5 +1,7 @@
 //! The one path from a machine CFG to aligned code. Each phase reads only those before it.
 
+mod weighing;
+
 use crate::cfg::Cfg;
 use crate::check::Checker;
 use crate::emit::Aligned;
@@ -14,7 +16,7 @@ use crate::relax::Start;
 use crate::sequence::Counting;
 use crate::tally::Tally;
 use crate::target::CounterAt;
-use crate::weigh::{Trust, Weigher};
+use crate::weigh::Weigher;
 use tracing::debug_span;
 
 /// Chooses where some extra bytes go, if anywhere.
@@ -91,41 +93,16 @@ impl Aligner {
 
     fn run_phases(&mut self, job: Job, ordering: Option<Ordering>) -> Result<(), Error> {
         let Job { cfg: hosts_cfg, rules, extras, .. } = job;
-        let Self { phases, weigher, tally, cases, fitter, aligned, checker } = self;
-        phases.reset();
-        weigher.reset();
-        let is_ordered = ordering.is_some();
-        let needs_loops = is_ordered
-            || extras.spacing.is_some()
-            || rules.needs_loops(hosts_cfg.source.requests.len());
-        if needs_loops && (rules.profile().is_some() || rules.judging_profile().is_some()) {
-            phases.find_loops(hosts_cfg);
-        }
-        let first_counter = place_counters(weigher, job)?;
-        tally.count(weigher, hosts_cfg, &phases.loops, rules, extras.identity, &mut phases.weights);
-        phases.weights.is_dormant = tally.never_ran();
-        let start = extras.cold_start.filter(|_| tally.never_ran()).unwrap_or(job.start);
+        self.phases.reset();
+        self.weigher.reset();
+        let first_counter = self.place_counters(job)?;
+        self.read_profiles(job, ordering);
+        let has_case_tests = first_counter.is_none() && self.test_cases(job, ordering);
+        self.weigh(job, ordering, has_case_tests);
 
-        let tests_cases = ordering.is_some_and(Ordering::tests_cases) && first_counter.is_none();
-        let has_tests = tests_cases && cases.choose(hosts_cfg, &phases.weights);
-        let cfg = if has_tests { &cases.cfg } else { hosts_cfg };
-        if has_tests {
-            cases.divide_weights(hosts_cfg, &mut phases.weights);
-            tally.divide_weights(cases, hosts_cfg);
-            phases.forget_loops();
-            weigher.reset();
-        }
-        if needs_loops {
-            phases.find_loops(cfg);
-        }
-        if rules.keeps_branches() {
-            tally.keep_branches(weigher, cfg, &phases.loops);
-        }
-        let is_fitted = rules.fitting().is_some() && !phases.loops.all.is_empty();
-        if phases.weights.trust == Trust::None && (is_ordered || is_fitted) {
-            debug_span!("weigh")
-                .in_scope(|| weigher.estimate(cfg, &phases.loops, &mut phases.weights));
-        }
+        let Self { phases, weigher, tally, cases, fitter, aligned, checker } = self;
+        let cfg = if has_case_tests { &cases.cfg } else { hosts_cfg };
+        let start = extras.cold_start.filter(|_| tally.never_ran()).unwrap_or(job.start);
         debug_span!("order").in_scope(|| phases.order.choose(cfg, &phases.weights, ordering));
         let counting = first_counter
             .map(|first_counter| Counting { shape: weigher.matcher.shape(), first_counter });
@@ -164,18 +141,4 @@ impl Aligner {
     pub fn never_ran(&self) -> bool {
         self.tally.never_ran()
     }
-}
-
-/// Asks the host where the function's first counter is, if it is to count.
-fn place_counters(
-    weigher: &mut Weigher,
-    Job { cfg, rules, extras, .. }: Job,
-) -> Result<Option<CounterAt>, Error> {
-    let wanted =
-        extras.counters.zip(extras.identity).filter(|_| rules.counts() && !cfg.blocks.is_empty());
-    let can_count = cfg.source.probes_from.is_some() && cfg.source.arch.target().probing.is_some();
-    let place = |(place, identity): (&dyn Fn(_) -> _, _)| {
-        can_count.then(|| place(weigher.matcher.key(cfg, identity))).ok_or(Error::CannotCount)
-    };
-    wanted.map(place).transpose()
 }

@@ -66,7 +66,7 @@ pub(crate) struct Layout {
     /// Whether something comes before the function in its section, so that it can have a gap.
     pub has_gap: bool,
     pub slots: Vec<Slot>,
-    /// The plan's placed_requests, with size-dependent requests made definite.
+    /// The plan's requests, with size-dependent requests made definite.
     pub placed_requests: Vec<PlacedRequest>,
     /// The boundary that the section, or with a hidden offset the function, must lie on.
     pub alignment: Boundary,
@@ -164,7 +164,7 @@ impl Layout {
         Self::deciding(group, address).map_or(0, |(_, gap)| gap)
     }
 
-    /// That pad's size, and the placed that decides it. Of the requests within their max
+    /// That pad's size, and the request that decides it. Of the requests within their max
     /// skip, the one that needs most also meets the rest. The JCC rule judges the outcome.
     #[inline]
     pub fn deciding(group: &[PlacedRequest], address: u32) -> Option<(&PlacedRequest, u32)> {
@@ -206,8 +206,7 @@ impl Layout {
     /// What their span would be if they began at `start`.
     pub fn span_from(&self, pieces: Range<usize>, start: u32) -> u32 {
         let (mut address, mut next) = (start, pieces.start);
-        for group in
-            self.placements_within(pieces.clone()).chunk_by(|a, b| a.position == b.position)
+        for group in self.requests_within(pieces.clone()).chunk_by(|a, b| a.position == b.position)
         {
             address += self.size(next..group[0].position as usize);
             address += Self::padding_at(group, address);
@@ -216,8 +215,8 @@ impl Layout {
         address + self.size(next..pieces.end) - start
     }
 
-    /// The placed_requests on all but the first of `pieces`.
-    pub fn placements_within(&self, pieces: Range<usize>) -> &[PlacedRequest] {
+    /// The requests on all but the first of `pieces`.
+    pub fn requests_within(&self, pieces: Range<usize>) -> &[PlacedRequest] {
         let from =
             |position| self.placed_requests.partition_point(|it| (it.position as usize) < position);
         &self.placed_requests[from(pieces.start + 1)..from(pieces.end)]

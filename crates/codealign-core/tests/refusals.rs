@@ -311,3 +311,56 @@ fn tests_that_replace_a_table_must_cover_it() {
         assert_eq!(refusal(&entered, "", &good), Changed(1));
     }
 }
+
+#[test]
+fn a_table_that_is_also_loaded_from_is_not_dropped() {
+    // `mov edx, [rip + entry 2]` hides the last entry, whose case the output lacks.
+    let bytes = [&[0x8b, 0x15, 25, 0, 0, 0][..], &switch([29, 31, 33]).bytes].concat();
+    let source = Code { bytes: bytes.clone(), block_hints: vec![35, 37, 39], ..switch([0; 3]) };
+    let tests = [0x8b, 0x15, 13, 0, 0, 0, 0xf8, 0x48, 0x83, 0xff, 1, 0x74, 2];
+    let claimed = claim(
+        &[&tests[..], &bytes[35..], &bytes[31..35]].concat(),
+        &[
+            (0..7, 0..7, Copied),
+            (35..41, 13..19, Copied),
+            (31..35, 19..23, Copied),
+            (7..23, 7..7, Dropped),
+            (23..31, 7..7, Dropped),
+        ],
+    );
+    assert_eq!(refusal(&source, "", &claimed), Changed(7));
+}
+
+#[test]
+fn tests_of_cases_keep_their_boundaries() {
+    // The `jne` of `cmp rdi, 1; jne +2; jmp second` crosses 32 bytes.
+    let tests = [
+        &[0x48, 0x83, 0xff, 2, 0x74, 32][..],
+        &[0x90; 20],
+        &[0x48, 0x83, 0xff, 1, 0x75, 2, 0xeb, 2],
+    ]
+    .concat();
+    let (source, crossing) = (switch([29, 31, 33]), replaced_by(&tests));
+    accept(&source, "", &crossing).unwrap();
+    assert_eq!(refusal(&source, "-mbranches-within-32B-boundaries", &crossing), MissedBoundary(0));
+
+    // One table leads to another, which spins. Its tests are put between two words.
+    let dispatch = [0x1000_0081, 0xb8a0_5822, 0x8b02_0021, 0xd61f_0020];
+    let spin = [-16i32 as u32; 2];
+    let source = Code {
+        allows_case_tests: true,
+        ..code(Aarch64, &words(&[&dispatch[..], &[4], &dispatch, &spin].concat()))
+    };
+    let at = |offset: u32| {
+        let tests = words(&[0x7100_001f, 0x54ff_ffe0, b(-2)]);
+        let bytes = [words(&dispatch), words(&[offset - 16]), vec![0; offset as usize - 20], tests]
+            .concat();
+        let image = offset..offset;
+        claim(
+            &bytes,
+            &[(0..20, 0..20, Copied), (20..36, image.clone(), Dropped), (36..44, image, Dropped)],
+        )
+    };
+    accept(&source, "", &at(24)).unwrap();
+    assert_eq!(refusal(&source, "", &at(22)), Changed(20));
+}

@@ -7,7 +7,7 @@ mod padding;
 mod switches;
 
 use crate::habits::Habits;
-use codealign_core::front_end::{Data, DataKind, Liberties, Mobility, Outline};
+use codealign_core::front_end::{Data, DataKind, Irregularities, Mobility, Outline};
 use codealign_core::target::{Decoder, Flow};
 use codealign_core::{Arch, Boundary, Cfg, Code, Error, Request, Rules, Setting};
 use data::{Ahead, ImageTables};
@@ -72,8 +72,8 @@ impl Lifter {
         // A handler or the console may go on from Alpha's `bugchk` and `halt`.
         let resumes_after_traps =
             code.arch == Arch::Alpha && !(self.is_only_reading && place.habits.is_bare);
-        code.liberties =
-            Liberties { holds_padding: true, names_outside: true, resumes_after_traps };
+        code.irregularities =
+            Irregularities { holds_padding: true, names_outside: true, resumes_after_traps };
         outline.begin(code)?;
         // A sled jumps to its own end, which must not be padded either.
         outline.whole.extend(self.fillers.iter().map(|filler| filler.start..filler.end + 1));

@@ -10,7 +10,7 @@ mod proof;
 
 use crate::Section;
 use crate::kinds::{arch_of, is_archive, is_slim_lto, open_archive};
-use crate::relayout::{Relayout, Workshop};
+use crate::relayout::{Relayout, WorkingMemory};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use ar_archive_writer::{
     ArchiveKind, DEFAULT_OBJECT_READER, NewArchiveMember, write_archive_to_stream,
@@ -53,7 +53,7 @@ pub fn realign(bytes: &[u8], policy: &Policy) -> Result<Realigned> {
     let realigned = if is_archive(bytes) {
         realign_archive(bytes, &rules)?
     } else {
-        realign_object(&mut Workshop::default(), bytes, &rules)?
+        realign_object(&mut WorkingMemory::default(), bytes, &rules)?
             .map_err(|refusal| refusal.reason)?
     };
     if let Some(Exception { name, reason }) =
@@ -71,7 +71,7 @@ struct Refusal {
 }
 
 fn realign_object(
-    workshop: &mut Workshop,
+    memory: &mut WorkingMemory,
     bytes: &[u8],
     rules: &Rules,
 ) -> Result<Result<Realigned, Refusal>> {
@@ -91,8 +91,8 @@ fn realign_object(
     file.symbols().try_for_each(|symbol| symbol.name_bytes().map(drop))?;
     let sections = Section::all_of("", &file, None, None)?;
     let text_bytes_before = sections.iter().map(Section::size).sum();
-    let rewritten = relayout_object(workshop, &sections.iter().collect::<Vec<_>>(), rules)
-        .and_then(|layouts| {
+    let rewritten =
+        relayout_object(memory, &sections.iter().collect::<Vec<_>>(), rules).and_then(|layouts| {
             let moves = Moves::new(sections.iter().map(|section| section.index).zip(&layouts));
             let doubts = layouts
                 .iter()
@@ -133,7 +133,7 @@ fn claims<'a>(sections: &'a [Section], layouts: &[Relayout], rules: &Rules) -> p
 
 /// The text sections of one Alpha object, laid out again and with their branches mended.
 fn relayout_object(
-    workshop: &mut Workshop,
+    memory: &mut WorkingMemory,
     sections: &[&Section],
     rules: &Rules,
 ) -> Result<Vec<Relayout>> {
@@ -142,7 +142,7 @@ fn relayout_object(
         {
             bail!("{reason}");
         }
-        let mut layout = workshop.relayout(section, rules, true);
+        let mut layout = memory.relayout(section, rules, true);
         branches::mend(section, &mut layout)?;
         Ok(layout)
     };
@@ -152,16 +152,16 @@ fn relayout_object(
 /// What `rules` would make of one object's `sections`. A member that `realign` would copy
 /// counts as it is; an object that it would refuse counts as if recompiled.
 pub(crate) fn predict(
-    workshop: &mut Workshop,
+    memory: &mut WorkingMemory,
     sections: &[&Section],
     rules: &Rules,
     in_archive: bool,
 ) -> Totals {
     let is_copied = in_archive
         && sections[0].hazards.is_some()
-        && relayout_object(workshop, sections, rules).is_err();
+        && relayout_object(memory, sections, rules).is_err();
     let predict = |section: &&Section| {
-        if is_copied { section.totals() } else { workshop.relayout(section, rules, false).totals }
+        if is_copied { section.totals() } else { memory.relayout(section, rules, false).totals }
     };
     sections.iter().map(predict).fold(Totals::default(), |sum, section| sum + section)
 }
@@ -170,7 +170,7 @@ fn realign_archive(bytes: &[u8], rules: &Rules) -> Result<Realigned> {
     let archive = open_archive(bytes)?;
     ensure!(!archive.is_thin(), "a thin archive holds no code to re-pad: name its members");
     let members = archive.members().collect::<Result<Vec<_>, _>>()?;
-    let realign = |workshop: &mut Workshop, member: &object::read::archive::ArchiveMember| {
+    let realign = |memory: &mut WorkingMemory, member: &object::read::archive::ArchiveMember| {
         let (name, old) =
             (String::from_utf8_lossy(member.name()).into_owned(), member.data(bytes)?);
         let copy = |reason, text_bytes| Realigned {
@@ -182,14 +182,14 @@ fn realign_archive(bytes: &[u8], rules: &Rules) -> Result<Realigned> {
         };
         let realigned = match FileKind::parse(old) {
             Err(_) => copy("it is no object file".into(), 0),
-            Ok(_) => realign_object(workshop, old, rules).context(name.clone())?.unwrap_or_else(
+            Ok(_) => realign_object(memory, old, rules).context(name.clone())?.unwrap_or_else(
                 |refusal| copy(format!("{:#}", refusal.reason), refusal.text_bytes),
             ),
         };
         Ok((name, realigned))
     };
     let realigned =
-        members.par_iter().map_init(Workshop::default, realign).collect::<Result<Vec<_>>>()?;
+        members.par_iter().map_init(WorkingMemory::default, realign).collect::<Result<Vec<_>>>()?;
 
     let (mut whole, mut new_members) = (Realigned::default(), Vec::new());
     for ((name, object), member) in realigned.into_iter().zip(&members) {
@@ -267,7 +267,8 @@ mod tests {
         let sections =
             Section::all_of("", &object::File::parse(&*old).unwrap(), None, None).unwrap();
         let layouts =
-            relayout_object(&mut Workshop::default(), &Vec::from_iter(&sections), &rules).unwrap();
+            relayout_object(&mut WorkingMemory::default(), &Vec::from_iter(&sections), &rules)
+                .unwrap();
         let new =
             elf::rewrite(&old, &Moves::new([sections[0].index].into_iter().zip(&layouts))).unwrap();
         let claims = claims(&sections, &layouts, &rules);

@@ -119,7 +119,7 @@ impl Keeper {
                 _ => joined(if value.is_empty() { "" } else { "=" }, value),
             };
             // The linker takes most long options with one dash or two.
-            let name = option.strip_prefix('-').filter(|it| it.starts_with('-')).unwrap_or(&option);
+            let name = with_one_dash(&option);
             let input = match name {
                 "-o" | "-output" => {
                     link.output = link.linker.folder.join(value);
@@ -230,7 +230,7 @@ fn options(words: &[OsString]) -> impl Iterator<Item = (String, &OsStr)> {
     std::iter::from_fn(move || {
         let word = words.next()?;
         let text = String::from_utf8_lossy(word);
-        let name = text.strip_prefix('-').filter(|it| it.starts_with('-')).unwrap_or(&text);
+        let name = with_one_dash(&text);
         let (option, value) = match word {
             _ if ["-o", "-output", "-l", "-L"]
                 .iter()
@@ -266,4 +266,9 @@ fn find_library(folders: &[PathBuf], name: &OsStr, is_static: bool) -> Option<Pa
         .iter()
         .flat_map(|folder| files.iter().map(|file| folder.join(file)))
         .find(|path| path.is_file())
+}
+
+/// Linkers take a long option with one dash or two.
+fn with_one_dash(option: &str) -> &str {
+    option.strip_prefix('-').filter(|it| it.starts_with('-')).unwrap_or(option)
 }

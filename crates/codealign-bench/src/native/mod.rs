@@ -96,7 +96,8 @@ impl Build {
         let program = folder.join(&project.program);
         let bytes = std::fs::read(&program)
             .with_context(|| format!("the build did not make {}", program.display()))?;
-        let last = links.iter().rposition(|&(made, _)| Some(made) == fingerprint(&bytes));
+        let built = fingerprint(&bytes);
+        let last = links.iter().rposition(|&(made, _)| Some(made) == built);
         let Some(last) = last else {
             bail!(
                 "no link of {} was seen. The build must link it each time, as `make -B` or a clean build does, and --run must start with the program itself",

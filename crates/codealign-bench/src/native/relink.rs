@@ -229,7 +229,8 @@ impl Relinker {
     fn draw_order(&self, seed: u64) -> Vec<usize> {
         let mut order = Vec::from_iter(0..self.files.len());
         let is_object = |argument: &Argument| {
-            self.file_of(argument).is_some_and(|it| !self.files[it].bytes.starts_with(b"!<"))
+            self.file_of(argument)
+                .is_some_and(|it| !codealign_audit::is_archive(&self.files[it].bytes))
         };
         for run in self.link.arguments.split(|argument| !is_object(argument)) {
             let mut places: Vec<_> = run

@@ -91,7 +91,7 @@ pub(super) fn write_archive(members: Vec<(String, Vec<u8>)>) -> Result<Vec<u8>> 
 fn in_object(bytes: &[u8]) -> Result<Option<Roomy>> {
     let mut roomy = Roomy { bytes: bytes.to_vec(), ..Roomy::default() };
     let Ok(file) = ElfFile64::<Endianness>::parse(bytes) else {
-        return Ok(Some(roomy).filter(|_| !bytes.starts_with(b"BC\xc0\xde")));
+        return Ok(Some(roomy).filter(|_| !codealign_audit::is_bitcode(bytes)));
     };
     let endian = file.endian();
     let mut functions = HashMap::<_, Vec<_>>::new();

@@ -156,7 +156,7 @@ fn markdown(comparison: &Comparison, rows: usize, listings: &[FunctionDiff]) -> 
         .into_iter()
         .map(|(title, table)| (title.replacen(&prefix, "", 1), table));
     let listing = anstream::adapter::strip_str(&hunks(listings)?).to_string();
-    let fence = "`".repeat(3 + listing.split(|it| it != '`').map(str::len).max().unwrap_or(0));
+    let fence = output::markdown_fence(&listing, 3);
     let listing =
         if listing.is_empty() { listing } else { format!("\n{fence}diff{listing}{fence}\n") };
     Ok(format!(

@@ -37,6 +37,11 @@ pub fn table<R: IntoIterator<Item = String>>(
     table.trim_fmt() + "\n"
 }
 
+/// Backticks that can enclose `text`: `more` than its longest run of them.
+pub fn markdown_fence(text: &str, more: usize) -> String {
+    "`".repeat(more + text.split(|it| it != '`').map(str::len).max().unwrap_or(0))
+}
+
 /// `text`, so that Markdown shows it as it is. A word that could be read as markup, a link or a mention
 /// becomes code, which is the only thing that a forge leaves alone.
 pub fn markdown_text(text: &str) -> String {
@@ -47,7 +52,7 @@ pub fn markdown_text(text: &str) -> String {
             && word.matches(':').count() < 2
     };
     let as_code = |word: &str| {
-        let fence = "`".repeat(1 + word.split(|it| it != '`').map(str::len).max().unwrap_or(0));
+        let fence = markdown_fence(word, 1);
         let space = if word.contains('`') { " " } else { "" };
         format!("{fence}{space}{word}{space}{fence}")
     };

@@ -8,8 +8,8 @@ pub use files::{
     write_or_print,
 };
 pub use formats::{
-    change, count, csv, duration, json, markdown_table, markdown_text, shorten, shorten_to, signed,
-    table,
+    change, count, csv, duration, json, markdown_fence, markdown_table, markdown_text, shorten,
+    shorten_to, signed, table,
 };
 
 use anstyle::{AnsiColor, Style};

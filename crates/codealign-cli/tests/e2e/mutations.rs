@@ -60,8 +60,8 @@ fn outputs(arch: Arch, flags: &str) -> Vec<(Code, Aligned)> {
     program.functions.iter().map(output).collect()
 }
 
-/// The direct branches and jumps that were written anew or added, each with its offset.
-fn branches(arch: Arch, aligned: &Aligned) -> Vec<(usize, Inst)> {
+/// The instructions that were written anew or added, each with its offset.
+fn new_instructions(arch: Arch, aligned: &Aligned) -> Vec<(usize, Inst)> {
     let copies: Vec<_> =
         aligned.segments.iter().filter(|it| it.fate == Fate::Copied).map(|it| &it.output).collect();
     let ends = copies.iter().skip(1).map(|next| next.start.0).chain([aligned.bytes.len() as u32]);
@@ -70,7 +70,7 @@ fn branches(arch: Arch, aligned: &Aligned) -> Vec<(usize, Inst)> {
         instructions(arch, &aligned.bytes[start..end as usize])
             .map(move |(at, inst)| (start + at as usize, inst))
     });
-    between.filter(|(_, inst)| matches!(inst.flow, Flow::Branch | Flow::Jump)).collect()
+    between.collect()
 }
 
 /// The first instruction from `at` on that does something. Two ways that meet there are one.
@@ -99,7 +99,8 @@ fn mutants(code: &Code, good: &Aligned) -> Vec<(&'static str, Aligned)> {
         change(&mut wrong);
         mutants.push((error, wrong));
     };
-    for (at, inst) in branches(arch, good) {
+    let branches = new_instructions(arch, good).into_iter();
+    for (at, inst) in branches.filter(|(_, it)| matches!(it.flow, Flow::Branch | Flow::Jump)) {
         let (operand, end) = (inst.operand.unwrap(), at + inst.len as usize);
         let taken = destination(arch, &good.bytes, at as i64 + operand.distance);
         if taken == destination(arch, &good.bytes, end as i64) {
@@ -232,14 +233,10 @@ fn a_wrong_case_test_is_caught(arch: Arch) {
                 )
                 .is_err()
         );
-        let is_copied = |at: u32| {
-            good.segments.iter().any(|it| {
-                it.fate == Fate::Copied && (it.output.start.0..it.output.end.0).contains(&at)
-            })
-        };
-        let added = instructions(arch, &good.bytes[..]).filter(|&(at, inst)| {
-            !is_copied(at) && inst.flow == Flow::Next && inst.role != Role::Nop
-        });
+        let added = new_instructions(arch, good).into_iter().map(|(at, inst)| (at as u32, inst));
+        let is_pad =
+            |at| good.pads.iter().any(|pad| (pad.offset..pad.offset + pad.len).contains(&at));
+        let added = added.filter(|&(at, inst)| inst.flow == Flow::Next && !is_pad(at));
         let mut accepted = 0;
         for (at, inst) in added {
             // A REX prefix has bits that say nothing.

@@ -147,7 +147,7 @@ fn guard_like_assemblers(source: &str, flags: &str) {
     {
         let mut code =
             Code { bytes: plain[start as usize..=end as usize].to_vec(), ..Code::default() };
-        code.liberties.names_outside = true;
+        code.irregularities.names_outside = true;
         ours.extend(branches(&align(&Cfg::of(code).unwrap(), flags).bytes));
         start = (end + 1).next_multiple_of(32);
     }

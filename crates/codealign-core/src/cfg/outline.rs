@@ -120,7 +120,7 @@ impl Outline {
             let start = at;
             let inst = decoder.decode(at).filter(|inst| at + inst.len <= run.end);
             let mut inst = inst.ok_or(Error::Undecodable(at))?;
-            if code.liberties.resumes_after_traps && inst.flow == Flow::Trap {
+            if code.irregularities.resumes_after_traps && inst.flow == Flow::Trap {
                 inst.flow = Flow::Next;
             }
             self.instructions.insert(at);
@@ -146,7 +146,7 @@ impl Outline {
         previous: Flow,
     ) {
         match role {
-            Role::Nop if code.liberties.holds_padding => match self.nop_runs.last_mut() {
+            Role::Nop if code.irregularities.holds_padding => match self.nop_runs.last_mut() {
                 Some((nops, _)) if nops.end == start && !self.targets.contains(start) => {
                     nops.end = end
                 }
@@ -171,7 +171,7 @@ impl Outline {
         if let Some(operand) = operand {
             match u32::try_from(i64::from(start) + operand.distance) {
                 Ok(target) if target < code.size() => site.target = Some((operand.field, target)),
-                _ if code.liberties.names_outside => {}
+                _ if code.irregularities.names_outside => {}
                 _ => return Err(Error::Escapes(start)),
             }
         }

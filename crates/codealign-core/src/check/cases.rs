@@ -45,11 +45,16 @@ impl Images {
             || survey.bounds.contains_any(inside.clone())
             || survey.called.contains_any(inside.clone());
         let is_named = survey.relocated.contains_any(at.0..table.end)
+            || code.exits.binary_search(&table.start).is_ok()
             || code
                 .edges
                 .get(code.edges.partition_point(|it| it.0 <= at.0))
                 .is_some_and(|it| it.0 <= table.end);
-        if table.is_empty() || !is_whole || is_entered || is_named || image >= size {
+        // A load of one of its entries would have ended the table early.
+        let may_go_on = !survey.reached.contains(table.end)
+            && code.table_entry(table.start, table.end).is_some();
+        let is_placed = image < size && code.arch.instruction_boundary().holds(image.0.into());
+        if table.is_empty() || !is_whole || is_entered || is_named || may_go_on || !is_placed {
             return Err(CheckError::Changed(at.0));
         }
         self.segments[index..index + 2]
@@ -111,11 +116,12 @@ impl Prover<'_> {
             .filter(|&last| entries.clone().all(|it| target_of(it) == Some(last)));
         let case = SourceOffset(case.ok_or(CheckError::WrongTarget(goal.0))?);
         let (after, taken) = (branch_at + branch.len, Self::target(origin, branch_at, branch)?);
-        // A long form steps over its own jump, which is no jump to a block.
-        let is_long = self
-            .decoder
-            .decode(after.0)
-            .is_some_and(|it| it.flow == Flow::Jump && after + it.len == taken);
+        // A long form steps over its own jump, which is no jump to a block. On x86-64 it is one instruction.
+        let is_long = !code.arch.has_short_branches()
+            && self
+                .decoder
+                .decode(after.0)
+                .is_some_and(|it| it.flow == Flow::Jump && after + it.len == taken);
         if !is_long {
             self.record_direct(origin, branch_at, branch)?;
         }

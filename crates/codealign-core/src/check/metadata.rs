@@ -54,6 +54,7 @@ impl Checker {
             // The instructions of a dispatch that was replaced have no place of their own.
             Side::Start | Side::Landing if self.images.is_replaced(old) => false,
             Side::End if old == 0 => new.0 == 0,
+            Side::End if self.images.is_replaced(old - 1) => false,
             Side::End => {
                 let Segment { source, output, fate } = self.images.segment(SourceOffset(old - 1));
                 match fate {

@@ -123,7 +123,7 @@ impl Requests {
     fn find_tops(&mut self, Case { code, images, .. }: Case, proof: &Proof) {
         let node = |at: SourceOffset| {
             // The loops are those of the source, where a jump that was dropped may be a second entry.
-            if images.segment(at).fate == Fate::Dropped && !code.liberties.holds_padding {
+            if images.segment(at).fate == Fate::Dropped && !code.irregularities.holds_padding {
                 return (images.kept.len() + images.starts.rank(at.0)) as u32;
             }
             let image = images.of(at);

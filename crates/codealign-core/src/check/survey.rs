@@ -137,7 +137,7 @@ impl Survey {
             if inst.flow == Flow::Next && inst.operand.is_none() && inst.role == Role::Plain {
                 continue;
             }
-            if code.liberties.resumes_after_traps && inst.flow == Flow::Trap {
+            if code.irregularities.resumes_after_traps && inst.flow == Flow::Trap {
                 inst.flow = Flow::Next;
             }
             if matches!(inst.role, Role::LoadExclusive | Role::StoreExclusive) {
@@ -194,7 +194,7 @@ impl Survey {
             .ok()
             .filter(|&target| target < code.size())
         {
-            None if !code.liberties.names_outside => Err(CheckError::WrongTarget(at)),
+            None if !code.irregularities.names_outside => Err(CheckError::WrongTarget(at)),
             target => Ok(target),
         }
     }
@@ -222,7 +222,7 @@ impl Survey {
         }
         let is_stated = code.exits.binary_search(&jump.end).is_ok()
             || code.edges.binary_search_by_key(&jump.end, |&(from, _)| from).is_ok();
-        if is_stated || code.liberties.names_outside {
+        if is_stated || code.irregularities.names_outside {
             Ok(())
         } else {
             Err(CheckError::UnknownJump(jump.start))
@@ -230,7 +230,7 @@ impl Survey {
     }
 
     /// Takes the next word of a table for an entry, unless it cannot be one. A word too many only
-    /// asks more of the output, and a true entry is never passed over.
+    /// asks more of the output, and a true entry is passed over only if some other instruction loads it.
     fn read_entry(&mut self, code: &Code, table: usize) {
         let Range { start, end } = self.tables[table];
         let word = end..end + 4;
@@ -297,7 +297,7 @@ impl Survey {
             let len = match self.reached.contains(at) {
                 true => decoder
                     .decode(at)
-                    .filter(|it| it.role == Role::Nop && code.liberties.holds_padding)
+                    .filter(|it| it.role == Role::Nop && code.irregularities.holds_padding)
                     .map(|it| it.len),
                 false => decoder.fill_at(at),
             };

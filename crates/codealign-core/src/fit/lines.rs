@@ -32,6 +32,7 @@ pub(super) struct Planner {
     placing: Vec<f32>,
     /// The cost of adding each amount.
     adding: Vec<f32>,
+    adding_costs: cost::Adding,
     best: Solution,
     trial: Solution,
     /// By residue: the least cost from the first block of the stage in hand on.
@@ -103,7 +104,7 @@ impl Planner {
         for (index, (stage, placing)) in
             stages.iter().zip(self.placing.chunks_mut(columns)).enumerate()
         {
-            cost::tabulate_adding(arch, stage, line, &mut self.adding);
+            self.adding_costs.tabulate(arch, stage, line, &mut self.adding);
             if !crossings.costs.is_empty() {
                 let until = stages.get(index + 1).map_or(crossings.costs.len(), |next| next.end);
                 crossings.tabulate(subject, layout, stage.end..until, placing);
@@ -188,7 +189,7 @@ impl Problem<'_> {
     fn forbid_crossings(&self, body: &Range<usize>, placing: &mut [f32]) {
         let size = self.layout.size(body.clone());
         // Pads within it have sizes that depend on where it starts.
-        let is_elastic = !self.layout.placements_within(body.clone()).is_empty();
+        let is_elastic = !self.layout.requests_within(body.clone()).is_empty();
         let unit = self.subject.sequence.arch.instruction_boundary().log2();
         for (units, cost) in (0..).zip(placing) {
             let start = units << unit;

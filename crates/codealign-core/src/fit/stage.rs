@@ -21,8 +21,8 @@ pub(super) struct Stage {
     /// The least often run place for a pad.
     pub site: Option<PadSite>,
     /// How many short `jmp`s and `jcc`s could be left long.
-    spare: [u32; 2],
-    /// The layout's placed_requests on `end`.
+    pub spare: [u32; 2],
+    /// The layout's requests on `end`.
     requests: Range<usize>,
     /// The pieces of the loop that starts at `end`, if it must fit.
     pub candidate: Option<Range<usize>>,

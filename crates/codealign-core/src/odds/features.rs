@@ -150,9 +150,8 @@ impl Features {
     /// Successors that lie later are done already.
     #[inline]
     fn read_block(&mut self, cfg: &Cfg, loops: &Loops, id: BlockId, is_rare: &[bool]) {
-        // The model never chooses between a trap and going on, so a trap is not worth reading.
-        let traps = cfg.blocks[id].terminator == Terminator::Traps;
-        let own = if traps { Summary::default() } else { Summary::of(cfg, id) };
+        // The model never chooses between a rare way and a usual one, so a rare block is not worth reading.
+        let own = if is_rare[id.index()] { Summary::default() } else { Summary::of(cfg, id) };
         let (instructions, calls) =
             (own.work.count(Lane::Instructions), own.work.count(Lane::Calls));
         let mut facts = BlockFacts {

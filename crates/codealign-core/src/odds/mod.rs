@@ -11,6 +11,7 @@ use crate::cfg::{Cfg, EdgeKind, Terminator};
 use crate::ids::{BlockId, refill};
 use crate::loops::Loops;
 use crate::origins;
+use crate::target::Test;
 use features::Features;
 pub use features::{FEATURES, Facts, Feature};
 pub use model::{BUILT_IN, MOST_RULES, Model, Rule, all_values};
@@ -26,6 +27,7 @@ pub(crate) struct Odds {
     pub probabilities: Vec<f32>,
     /// The blocks that are marked cold, or that only rare edges lead to.
     pub is_cold: Vec<bool>,
+    /// Valid if the function has a loop, or a branch for the model to judge.
     pub features: Features,
     is_rare: Vec<bool>,
     pending: Vec<BlockId>,
@@ -35,7 +37,11 @@ impl Odds {
     pub fn estimate(&mut self, cfg: &Cfg, loops: &Loops) {
         let _phase = tracing::debug_span!("odds").entered();
         self.find_rare_blocks(cfg, loops);
-        self.features.find(cfg, loops, &self.is_rare);
+        // Many small functions have no branch but their checks.
+        let is_open = |block| self.open_branch(cfg, block).is_some();
+        if !loops.all.is_empty() || BlockId::all(cfg.blocks.len()).any(is_open) {
+            self.features.find(cfg, loops, &self.is_rare);
+        }
         refill(&mut self.probabilities, cfg.edges.len(), 1.0);
         for block in BlockId::all(cfg.blocks.len()).filter(|&it| cfg.edges_of(it).len() > 1) {
             self.divide(cfg, loops, block);
@@ -45,11 +51,18 @@ impl Odds {
 
     /// The facts of a block's branch, taken and not, if the model is what judges it.
     pub fn facts_of(&self, cfg: &Cfg, loops: &Loops, block: BlockId) -> Option<[Facts; 2]> {
+        let (test, ways) = self.open_branch(cfg, block)?;
+        Some(self.features.of_branch(cfg, loops, block, test, ways))
+    }
+
+    /// The test and the ways of a block's branch, if neither is rare.
+    #[inline]
+    fn open_branch(&self, cfg: &Cfg, block: BlockId) -> Option<(Test, [BlockId; 2])> {
         let Terminator::Branches { test, taken, otherwise } = cfg.blocks[block].terminator else {
             return None;
         };
-        let is_open = self.is_rare.get(otherwise.index()) == Some(&self.is_rare[taken]);
-        is_open.then(|| self.features.of_branch(cfg, loops, block, test, [taken, otherwise]))
+        let is_usual = |way: BlockId| self.is_rare.get(way.index()) == Some(&false);
+        (is_usual(taken) && is_usual(otherwise)).then_some((test, [taken, otherwise]))
     }
 
     fn divide(&mut self, cfg: &Cfg, loops: &Loops, block: BlockId) {

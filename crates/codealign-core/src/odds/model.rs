@@ -21,15 +21,19 @@ pub struct Rule {
     pub conditions: Vec<(usize, u16)>,
 }
 
+/// The rules lie in this many lanes of 16 bits, so that vector instructions can work on them all.
+const LANES: usize = MOST_RULES / 16;
+
 /// A bit for each rule.
-type RuleSet = [u64; MOST_RULES / 64];
+type RuleSet = [i16; LANES];
 
 /// Rules, arranged so that all are tried at once.
 #[derive(Debug)]
 pub struct Model {
     /// For each value of each feature, the rules that allow it.
     allowing: [[RuleSet; 16]; FEATURES.len()],
-    points: [i16; MOST_RULES],
+    /// By bit, from the highest down, and then by lane.
+    points: [[i16; LANES]; 16],
 }
 
 /// The model that `codealign-train` wrote.
@@ -42,14 +46,14 @@ pub static BUILT_IN: LazyLock<Model> = LazyLock::new(|| {
 impl Model {
     /// Panics on more than [`MOST_RULES`].
     pub fn new(rules: &[Rule]) -> Self {
-        let mut all = RuleSet::default();
-        (0..rules.len()).for_each(|index| all[index / 64] |= 1 << (index % 64));
-        let mut model = Self { allowing: [[all; 16]; FEATURES.len()], points: [0; MOST_RULES] };
+        let mut model =
+            Self { allowing: [[[-1; LANES]; 16]; FEATURES.len()], points: [[0; LANES]; 16] };
         for (index, rule) in rules.iter().enumerate() {
-            model.points[index] = rule.points;
+            let (lane, bit) = (index / 16, index % 16);
+            model.points[15 - bit][lane] = rule.points;
             for &(feature, allowed) in &rule.conditions {
                 for value in (0..16).filter(|value| allowed >> value & 1 == 0) {
-                    model.allowing[feature][value][index / 64] &= !(1 << (index % 64));
+                    model.allowing[feature][value][lane] &= !(1 << bit);
                 }
             }
         }
@@ -62,20 +66,20 @@ impl Model {
         (1.0 / (1.0 + (-lead / 100.0).exp())).clamp(1.0 - SUREST, SUREST)
     }
 
+    #[inline]
     fn points_of(&self, facts: &Facts) -> i32 {
-        let sets =
-            self.allowing.iter().zip(facts).map(|(sets, &value)| &sets[usize::from(value & 15)]);
-        let fitting = sets.fold([u64::MAX; MOST_RULES / 64], |all, set| {
-            std::array::from_fn(|word| all[word] & set[word])
-        });
-        let mut sum = 0;
-        for (points, mut word) in self.points.as_chunks::<64>().0.iter().zip(fitting) {
-            while word != 0 {
-                sum += i32::from(points[word.trailing_zeros() as usize]);
-                word &= word - 1;
-            }
+        let (mut fitting, mut sums) = ([-1i16; LANES], [0i16; LANES]);
+        for (sets, &value) in self.allowing.iter().zip(facts) {
+            let allowed = &sets[usize::from(value & 15)];
+            fitting = std::array::from_fn(|lane| fitting[lane] & allowed[lane]);
         }
-        sum
+        for points in &self.points {
+            sums = std::array::from_fn(|lane| {
+                sums[lane].wrapping_add(fitting[lane] >> 15 & points[lane])
+            });
+            fitting = fitting.map(|bits| bits << 1);
+        }
+        sums.into_iter().map(i32::from).sum()
     }
 }
 

@@ -81,14 +81,17 @@ impl Summary {
             }
             table
         };
-        let (mut work, mut reads, mut written, mut compare) = (Work::default(), 0, 0u64, None);
+        let (mut work, mut reads, mut written) = (Work::default(), 0, 0u64);
+        // An `Option` would be chosen through memory, which takes a tenth of the time.
+        let (mut compare_at, mut compared) = (u32::MAX, NO_REGISTER);
         let mut values = [None; 64];
         cfg.for_each_glance(cfg.blocks[block].body(), |at, glance| {
             use std::hint::select_unpredictable as select;
             let is_compare = glance.action == Action::Compare;
             work = work.and(WORK[glance.action as usize]);
             reads |= glance.reads & !(written as u32);
-            compare = select(is_compare, Some((at, glance.register)), compare);
+            compare_at = select(is_compare, at, compare_at);
+            compared = select(is_compare, glance.register, compared);
             let register = select(is_compare, NO_REGISTER, glance.register) % 64;
             let copied = values[usize::from(glance.source % 64)];
             values[usize::from(register)] =
@@ -105,8 +108,9 @@ impl Summary {
                 return Some(Comparison { register: test.dispatch.index, with, value: None });
             }
             let own = (cfg.source.arch.target().glancing.as_ref()?.branch)(test).1;
-            let (register, with) =
-                own.or_else(|| Some((compare?.1, cfg.comparand(compare?.0)?)))?;
+            let last =
+                || Some((compared, cfg.comparand(Some(compare_at).filter(|&at| at != u32::MAX)?)?));
+            let (register, with) = own.or_else(last)?;
             Some(Comparison { register, with, value: values[usize::from(register % 64)] })
         };
         Self { work, reads, comparison: comparison() }

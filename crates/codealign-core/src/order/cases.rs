@@ -183,7 +183,9 @@ fn can_drop(cfg: &Cfg, dispatch: BlockId, at: SourceOffset) -> bool {
             .get(offsets.partition_point(|&it| it < inside.start))
             .is_some_and(|it| inside.contains(it))
     };
-    !cfg.is_glued(table.next())
+    // The checker cannot be sure where a table ends if data follows it.
+    cfg.blocks.get(table.next().index()).is_none_or(|next| next.is_code())
+        && !cfg.is_glued(table.next())
         && !cfg.glued.contains_any(inside.clone())
         && !is_listed(&source.block_hints)
         && !is_listed(&source.relocations)

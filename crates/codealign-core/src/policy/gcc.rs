@@ -24,7 +24,7 @@ impl GccAlignment {
     pub fn requests(self, arch: Arch, setting: Setting) -> Vec<Request> {
         let [n, m, n2, m2] = self.0;
         let Some(first) = directive(arch, n, m) else { return Vec::new() };
-        let adds_eight = arch.target().customs.gcc_adds_eight
+        let adds_eight = arch.target().peer_defaults.gcc_adds_eight
             && match setting {
                 Setting::Jumps | Setting::Loops => true,
                 _ => first.boundary.bytes() > 8 && first.max_skip.is_some_and(|most| most >= 7),
@@ -41,7 +41,7 @@ fn directive(arch: Arch, n: u32, m: u32) -> Option<Request> {
     let boundary = Boundary::covering(n);
     let m = if m == 0 { n } else { m };
     let max_skip =
-        (m > 1 && m < boundary.bytes() && arch.target().customs.has_max_skip).then(|| m - 1);
+        (m > 1 && m < boundary.bytes() && arch.target().peer_defaults.has_max_skip).then(|| m - 1);
     (n > 1).then_some(Request { max_skip, ..Request::new(boundary) })
 }
 

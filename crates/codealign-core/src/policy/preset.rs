@@ -42,13 +42,13 @@ impl Preset {
     /// `None` if the compiler that the preset follows has no such target.
     pub fn defaults(self, arch: Arch) -> Option<Defaults> {
         let plain = |bytes: [u32; 3]| bytes.map(GccAlignment::plain);
-        let customs = &arch.target().customs;
+        let peer_defaults = &arch.target().peer_defaults;
         let [functions, jumps, loops] = match self {
-            Self::Stock => plain(customs.stock),
+            Self::Stock => plain(peer_defaults.stock),
             Self::Gcc295 => plain([32, 16, 16]),
-            Self::Gcc => customs.gcc.map(GccAlignment),
-            Self::Llvm => plain(customs.llvm?),
-            Self::Ryujit => customs.ryujit_settles.map(|_| plain([1, 1, 1]))?,
+            Self::Gcc => peer_defaults.gcc.map(GccAlignment),
+            Self::Llvm => plain(peer_defaults.llvm?),
+            Self::Ryujit => peer_defaults.ryujit_settles.map(|_| plain([1, 1, 1]))?,
             Self::None | Self::Size | Self::Fit => plain([1, 1, 1]),
         };
         let peer = match self {

@@ -427,7 +427,7 @@ impl<'a> Resolver<'a> {
         let arch = self.rules.arch();
         let requests = match flag.value {
             Spelling::Machine(log2) => {
-                let most = arch.target().customs.most_machine_log2;
+                let most = arch.target().peer_defaults.most_machine_log2;
                 vec![Request::new(in_range(flag, log2, arch.instruction_boundary().log2(), most)?)]
             }
             Spelling::Llvm(log2) => {

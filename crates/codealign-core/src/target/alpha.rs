@@ -2,7 +2,8 @@
 
 use super::inst::word;
 use super::{
-    Branching, Customs, Decoding, Field, Flow, Form, Inst, Role, Target, Test, signed_bits, word_at,
+    Branching, Decoding, Field, Flow, Form, Inst, PeerDefaults, Role, Target, Test, signed_bits,
+    word_at,
 };
 use crate::boundary::Boundary;
 
@@ -44,7 +45,7 @@ pub(super) static TARGET: Target = Target {
     jcc_erratum: None,
     probing: None,
     keeps_order: Some("its unwind rules follow each epilogue in address order"),
-    customs: Customs {
+    peer_defaults: PeerDefaults {
         gcc: [[16, 0, 0, 0]; 3],
         gcc_adds_eight: false,
         has_max_skip: false,

@@ -107,10 +107,13 @@ pub(crate) enum Condition {
     Usual,
 }
 
+/// The register that a branch itself compares, and what with.
+pub(crate) type OwnComparison = (u8, Comparand);
+
 /// How a target's instructions are glanced at.
 pub(crate) struct Glancing {
     /// What a whole [`Action::Compare`] instruction compares with.
     pub comparand: fn(&[u8]) -> Comparand,
-    /// A branch's condition, and if it makes the comparison itself, the register and the comparand.
-    pub branch: fn(super::Test) -> (Condition, Option<(u8, Comparand)>),
+    /// A branch's condition, and the comparison if the branch makes that itself.
+    pub branch: fn(super::Test) -> (Condition, Option<OwnComparison>),
 }

@@ -53,7 +53,7 @@ pub(crate) struct Target {
     pub probing: Option<Probing>,
     /// Why its blocks must keep their order, if they must.
     pub keeps_order: Option<&'static str>,
-    pub customs: Customs,
+    pub peer_defaults: PeerDefaults,
 }
 
 pub(crate) enum Decoding {
@@ -207,7 +207,7 @@ pub(crate) struct Probing {
 
 /// What other compilers do on a target. Alignments are GCC's `n:m:n2:m2`, for functions, jumps
 /// and loops.
-pub(crate) struct Customs {
+pub(crate) struct PeerDefaults {
     pub gcc: [[u32; 4]; 3],
     /// Whether GCC follows a directive that may be skipped with one for 8 bytes.
     pub gcc_adds_eight: bool,

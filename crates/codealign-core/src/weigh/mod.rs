@@ -46,7 +46,7 @@ pub(crate) struct Weights {
     pub is_cold: Vec<bool>,
     /// Whether the function is known never to run. Its weights are then estimated.
     pub is_dormant: bool,
-    /// If estimated: each block's chance of running in an iteration of its loop, over the bytes that
+    /// If estimated, and there are loops: each block's chance of running in an iteration of its loop, over the bytes that
     /// an iteration runs. That is what the block means to its loop, should the loop be hot.
     pub shares_of_iteration: Vec<f32>,
 }

@@ -80,7 +80,9 @@ impl Weigher {
             &mut weights.blocks,
             &mut weights.edges,
         );
-        self.find_shares_of_iteration(cfg, loops, weights);
+        if !loops.all.is_empty() {
+            self.find_shares_of_iteration(cfg, loops, weights);
+        }
     }
 
     fn find_shares_of_iteration(&mut self, cfg: &Cfg, loops: &Loops, weights: &mut Weights) {

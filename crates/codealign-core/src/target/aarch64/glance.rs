@@ -1,9 +1,9 @@
 //! The instructions that Cranelift uses most, told apart by their encoding's class.
 
-use crate::target::glance::{Action, Comparand, Condition, Glance, NO_REGISTER};
+use crate::target::glance::{Action, Comparand, Condition, Glance, NO_REGISTER, OwnComparison};
 use crate::target::{Test, word_at};
 
-pub(super) fn branch(Test(word): Test) -> (Condition, Option<(u8, Comparand)>) {
+pub(super) fn branch(Test(word): Test) -> (Condition, Option<OwnComparison>) {
     use Condition::*;
     const BY_CODE: [Condition; 16] = [
         Equal,

@@ -5,8 +5,8 @@ pub(super) mod glance;
 
 use super::inst::word;
 use super::{
-    Branching, CounterAt, CounterField, Customs, Decoding, Dispatching, Field, Flow, Form,
-    Glancing, Inst, Probing, Role, Target, Test, signed_bits, word_at,
+    Branching, CounterAt, CounterField, Decoding, Dispatching, Field, Flow, Form, Glancing, Inst,
+    PeerDefaults, Probing, Role, Target, Test, signed_bits, word_at,
 };
 use crate::boundary::Boundary;
 
@@ -39,7 +39,7 @@ pub(super) static TARGET: Target = Target {
         recognise: recognise_probe,
     }),
     keeps_order: None,
-    customs: Customs {
+    peer_defaults: PeerDefaults {
         gcc: [[16, 12, 0, 0], [4, 0, 0, 0], [8, 0, 0, 0]],
         gcc_adds_eight: false,
         has_max_skip: true,

@@ -1,11 +1,11 @@
 //! The instructions that Cranelift uses most, told apart by their opcode and ModRM byte.
 
 use super::common::table;
-use crate::target::glance::{Action, Comparand, Condition, Glance, NO_REGISTER};
+use crate::target::glance::{Action, Comparand, Condition, Glance, NO_REGISTER, OwnComparison};
 use crate::target::{Test, window};
 use std::hint::select_unpredictable;
 
-pub(super) fn branch(Test(code): Test) -> (Condition, Option<(u8, Comparand)>) {
+pub(super) fn branch(Test(code): Test) -> (Condition, Option<OwnComparison>) {
     use Condition::*;
     const BY_CODE: [Condition; 16] = [
         Unusual,
@@ -132,12 +132,11 @@ pub(in crate::target) fn instruction(bytes: u64) -> Glance {
         CLASSES[(opcode << 5 | usize::from(reg & 7) << 2 | operand) % CLASSES.len()];
     let in_opcode = opcode as u8 & 7 | (rex & 1) << 3;
     let registers = u64::from_le_bytes([reg, rm, in_opcode, 0, NO_REGISTER, 0, 0, 0]);
-    let adds_index = (opcode == 0x8d) & has_sib & (sib & 0x38 != 0x20);
     let in_sib = 1 << (sib & 7 | (rex & 1) << 3) | 1 << (sib >> 3 & 7 | (rex & 2) << 2);
     let reads = select_unpredictable(has_sib & !is_register, in_sib, 1 << base)
         | u32::from(opcode & !1 == 0x88 || opcode < 0x40) << reg;
     Glance {
-        action: select_unpredictable(adds_index, Action::Add, action),
+        action,
         register: (registers >> (8 * named as u32)) as u8,
         source: select_unpredictable(matches!(named, Named::InReg), rm, reg),
         reads: select_unpredictable(matches!(named, Named::InOpcode | Named::AsRax), 0, reads),

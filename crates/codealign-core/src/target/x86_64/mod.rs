@@ -5,8 +5,8 @@ pub(super) mod common;
 pub(super) mod glance;
 
 use super::{
-    Branching, CounterAt, CounterField, Customs, Decoding, Dispatching, Field, Flow, Form,
-    Glancing, Guarded, Inst, JccErratum, Operand, Probing, Role, Target, Test,
+    Branching, CounterAt, CounterField, Decoding, Dispatching, Field, Flow, Form, Glancing,
+    Guarded, Inst, JccErratum, Operand, PeerDefaults, Probing, Role, Target, Test,
 };
 use crate::boundary::Boundary;
 use iced_x86::{
@@ -36,7 +36,7 @@ pub(super) static TARGET: Target = Target {
         recognise: recognise_probe,
     }),
     keeps_order: None,
-    customs: Customs {
+    peer_defaults: PeerDefaults {
         gcc: [[16, 0, 0, 0], [16, 11, 8, 0], [16, 11, 8, 0]],
         gcc_adds_eight: true,
         has_max_skip: true,
