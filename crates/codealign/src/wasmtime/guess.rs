@@ -9,6 +9,8 @@ use super::store::{Blob, are_alike, are_alike_after};
 use crate::Arch;
 use crate::mirror::{Head, Mirror};
 use codealign_core::names::WasmSymbol;
+use cranelift_codegen::FinalizedRelocTarget;
+use cranelift_codegen::ir::ExternalName;
 use crc32fast::hash as fingerprint;
 use std::collections::{HashMap, HashSet};
 
@@ -28,7 +30,7 @@ pub(super) fn guess(arch: Arch, cwasm: &[u8], recorded: &[Blob]) -> Option<Guess
         locate::functions(cwasm).ok().filter(|it| it.1.len() == recorded.len())?;
     let ranks = symbols.iter().map(|it| rank(&it.name)).collect::<Option<Vec<_>>>()?;
     let address_map = locate::address_map(cwasm)?;
-    let found = identify(text, address_map, &symbols, recorded)?;
+    let found = identify(arch, text, address_map, &symbols, recorded)?;
     let (mut order, builtins): (Vec<_>, Vec<_>) =
         (0..symbols.len()).partition(|&it| ranks[it] != BUILTIN);
     order.sort_by_key(|&index| ranks[index]);
@@ -89,6 +91,7 @@ fn rank(symbol: &str) -> Option<[usize; 3]> {
 
 /// The recorded functions that fit each symbol, of which there is at least one.
 fn identify<'a>(
+    arch: Arch,
     text: &[u8],
     address_map: &[u8],
     symbols: &[Symbol],
@@ -113,7 +116,9 @@ fn identify<'a>(
             (*last..patterns.len()).chain(0..*last).find(|&index| patterns[index].starts(code))?;
         let twins = &twins[patterns[*last].bytes];
         let fitting = twins.iter().copied().filter(|blob| {
-            twins.len() == 1 || has_locations_of(blob, symbol.stock.start, address_map)
+            twins.len() == 1
+                || (has_locations_of(blob, symbol.stock.start, address_map)
+                    && has_calls_of(arch, blob, symbol.stock.start, text))
         });
         Some(Vec::from_iter(fitting)).filter(|it| !it.is_empty())
     };
@@ -140,6 +145,20 @@ fn has_locations_of(blob: &[u8], address: u32, address_map: &[u8]) -> bool {
     bases(blob, address, address_map).array_windows().all(|[first, second]| first == second)
 }
 
+/// Whether two calls in `blob` name one callee just where those at `address` in `text` lead to one.
+fn has_calls_of(arch: Arch, blob: &[u8], address: u32, text: &[u8]) -> bool {
+    let Ok((head, _)) = postcard::take_from_bytes::<Head>(blob) else { return false };
+    let (mut callees, mut names) = (HashMap::new(), HashMap::new());
+    head.relocs.iter().all(|reloc| {
+        let FinalizedRelocTarget::ExternalName(ExternalName::User(name)) = reloc.target else {
+            return true;
+        };
+        let callee = locate::callee(arch, text, address + reloc.offset);
+        *callees.entry(name).or_insert(callee) == callee
+            && *names.entry(callee).or_insert(name) == name
+    })
+}
+
 fn differ_only_in_base(first: &Blob, second: &Blob) -> bool {
     are_alike_after(first, second, |mirror| {
         let mut located =
@@ -154,11 +173,12 @@ mod tests {
     use crate::wasmtime::{Identities, Recording};
     use crate::{Detail, Policy};
 
-    /// Twins with other source locations, twins with other traps, trampolines, start-up code and builtins.
+    /// Twins with other source locations, twins with other calls, trampolines, start-up code and builtins.
     const MODULE: &str = r#"(module (import "a" "b" (func (param f32))) (memory 1) (table 1 funcref) (data (i32.const 0) "x")
         (func (export "a") (result i32) (memory.grow (i32.const 1)))
         (func (param i32) (result i32) (i32.load (local.get 0)))
         (func (export "c") (param i32) (result i32) local.get 0 i32.load nop nop)
+        (func (call 5) (call 5)) (func (call 4) (call 5))
         (func (memory.fill (i32.const 0) (i32.const 0) (memory.size)) (call_indirect (i32.const 0))))"#;
 
     #[test]
