@@ -9,6 +9,7 @@ pub fn add(suite: &mut Suite) {
         suite,
         [],
         counts_follow_the_code,
+        added_branches_lose_no_counts,
         losses_are_named_and_gated,
         another_programs_profile_is_not_used
     );
@@ -102,6 +103,50 @@ fn counts_follow_the_code() {
         numbers.filter(|&it| it > 511 && it < 999).take(3).collect::<Vec<_>>()
     });
     assert_eq!((x86_64.len(), &x86_64), (3, &aarch64));
+}
+
+/// Each part of the loop once lost its counts where the compiler adds or moves branches.
+fn added_branches_lose_no_counts() {
+    let folder = Folder::new();
+    let rare = "(i32.eqz (i32.and (local.get 0) (i32.const 63)))";
+    let loads: String = (0..20)
+        .map(|index| format!("(i32.load offset={} (local.get 0)) i32.add", 999 * index))
+        .collect::<Vec<_>>()
+        .join(" ");
+    let parts = [
+        // A way that opens with a loop, and so with arithmetic on the fuel.
+        format!(
+            "(block (br_if 0 {rare}) (loop (br_if 0 (i32.and (local.tee 1 (i32.add (local.get 1) (i32.const 1))) (i32.const 1)))))"
+        ),
+        // A way with many bounds checks before its store.
+        format!(
+            "(if {rare} (then (i32.store (i32.const 4) (i32.const 0) {loads})) (else (i32.store8 (i32.const 8) (i32.const 0))))"
+        ),
+        // A choice between floats, which is a branch on x86-64.
+        format!("(f64.store (i32.const 16) (select (f64.const 1) (f64.const 2) {rare}))"),
+        // A bulk operation, which checks the fuel.
+        "(memory.copy (i32.const 64) (i32.const 0) (i32.and (local.get 0) (i32.const 31)))"
+            .to_owned(),
+    ];
+    let again = "(br_if 0 (local.tee 0 (i32.sub (local.get 0) (i32.const 1))))";
+    let body = format!("(local.set 0 (i32.const 6400)) (loop {} {again})", parts.concat());
+    folder.write(
+        "new.wat",
+        format!("(module (memory 1) (func (export \"_start\") (local i32 i32) {body}))"),
+    );
+    folder.run("codealign run new.wat -fprofile-generate=old");
+    let bounds = "-O memory-reservation=0 -O memory-guard-size=0 -O signals-based-traps=n";
+    for (index, settings) in
+        ["-W fuel=99999999", "-W epoch-interruption=y", bounds].into_iter().enumerate()
+    {
+        let program = format!("new.wat --wasmtime '{settings}'");
+        folder.run(&format!("codealign run {program} -fprofile-generate={index}"));
+        let [fresh, old] = [&index.to_string(), "old"].map(|guide| {
+            let flags = format!("{program} -fprofile-use={guide} --weigh-by {index}");
+            number(&report(&folder, &flags)["taken_branches"])
+        });
+        assert!(fresh > 6000.0 && old <= 1.02 * fresh, "{settings}: {fresh} {old}");
+    }
 }
 
 fn losses_are_named_and_gated() {

@@ -162,7 +162,7 @@ impl<'a> Network<'a> {
         ways.sort_by_key(|&way| self.junctions[self.next(way)].lacks().is_none());
         let mut odds_left: f64 = ways.iter().map(|&way| odds(way)).sum();
         for way in ways {
-            let share = rest * odds(way) / odds_left.max(odds(way));
+            let share = rest * odds(way) / odds_left.max(odds(way)).max(f64::MIN_POSITIVE);
             let limit = self.junctions[self.next(way)].lacks().unwrap_or(f64::INFINITY);
             self.learn(way, share.min(limit));
             (rest, odds_left) = (rest - self.counts[way], odds_left - odds(way));

@@ -404,9 +404,9 @@ impl Matcher {
         let added = if is_same_program { pairing::pair_added(old, new) } else { Vec::new() };
         let moved = is_same_program.then(|| pairing::pair_moved(old, new, &added));
         for (old, new) in moved.into_iter().flatten() {
-            let ways = [0, 1].map(|way| counts[old as usize + way] as f64 + 1.0);
+            let ways = [0, 1].map(|way| counts[old as usize + way] as f64);
             let share = |way: usize| (new as usize + way, ways[way] / (ways[0] + ways[1]));
-            self.shares.extend([share(0), share(1)]);
+            self.shares.extend([share(0), share(1)].into_iter().filter(|it| !it.1.is_nan()));
         }
         let added = added.into_iter().map(|(old, new)| (new as usize, counts[old as usize] as f64));
         moves.into_iter().chain(added).for_each(|(counter, count)| self.add(counter, count));

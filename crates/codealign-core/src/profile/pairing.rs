@@ -4,7 +4,7 @@
 //! fingerprint that is unique on both sides is paired, wherever it lies. Then each pair vouches for
 //! its neighbours, in the text and in the control flow. The time is linear.
 
-use super::description::{Decision, Description, Fingerprint, Way};
+use super::description::{AddedBranch, Decision, Description, Fingerprint, Way};
 use foldhash::{HashMap, HashMapExt, HashSet};
 use std::hash::Hash;
 
@@ -114,20 +114,22 @@ pub(super) fn pair_added(old: &Description, new: &Description) -> Vec<(u32, u32)
 }
 
 /// The first counters of added branches that are not among those `paired`, but are likely to be the same. The
-/// optimiser may hoist a choice out of a loop in one compilation, and copy it in another. So if only one
-/// old branch with some kind of test is left, it stands for each new one with that test.
+/// optimiser may hoist a choice out of a loop in one compilation, and copy it in another. So each new
+/// branch that is left takes after the nearest old one that is left and has the same kind of test.
 pub(super) fn pair_moved(
     old: &Description,
     new: &Description,
     paired: &[(u32, u32)],
 ) -> Vec<(u32, u32)> {
     let (olds, news): (HashSet<u32>, HashSet<u32>) = paired.iter().copied().unzip();
-    let mut only = HashMap::new();
-    for left in old.added.iter().filter(|it| !olds.contains(&it.counter)) {
-        only.entry(left.place.1).and_modify(|it| *it = None).or_insert(Some(left.counter));
-    }
-    let left = new.added.iter().filter(|it| !news.contains(&it.counter));
-    left.filter_map(|it| Some(((*only.get(&it.place.1)?)?, it.counter))).collect()
+    let mut left: Vec<_> = old.added.iter().filter(|it| !olds.contains(&it.counter)).collect();
+    left.sort_by_key(|it| (it.place.1, it.place.0));
+    let nearest = |&AddedBranch { place: (position, test), counter }: &AddedBranch| {
+        let next = left.partition_point(|it| (it.place.1, it.place.0) < (test, position));
+        let around = left[next.saturating_sub(1)..].iter().take(2).filter(|it| it.place.1 == test);
+        Some((around.min_by_key(|it| it.place.0.abs_diff(position))?.counter, counter))
+    };
+    new.added.iter().filter(|it| !news.contains(&it.counter)).filter_map(nearest).collect()
 }
 
 pub(super) fn pair_by_fingerprint(old: &Description, new: &Description) -> Pairs {
