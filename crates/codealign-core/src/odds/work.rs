@@ -21,7 +21,8 @@ pub(crate) enum Lane {
 }
 
 impl Work {
-    const fn of(action: Action) -> Self {
+    #[inline]
+    fn of(action: Action) -> Self {
         Self(
             1 | match action {
                 Action::Load | Action::ByteLoad => 1 << Lane::Loads as u32,
@@ -73,14 +74,6 @@ pub(super) struct Summary {
 impl Summary {
     #[inline]
     pub fn of(cfg: &Cfg, block: BlockId) -> Self {
-        static WORK: [Work; Action::ALL.len()] = {
-            let (mut table, mut index) = ([Work(0); Action::ALL.len()], 0);
-            while index < table.len() {
-                table[Action::ALL[index] as usize] = Work::of(Action::ALL[index]);
-                index += 1;
-            }
-            table
-        };
         let (mut work, mut reads, mut written) = (Work::default(), 0, 0u64);
         // An `Option` would be chosen through memory, which takes a tenth of the time.
         let (mut compare_at, mut compared) = (u32::MAX, NO_REGISTER);
@@ -88,7 +81,7 @@ impl Summary {
         cfg.for_each_glance(cfg.blocks[block].body(), |at, glance| {
             use std::hint::select_unpredictable as select;
             let is_compare = glance.action == Action::Compare;
-            work = work.and(WORK[glance.action as usize]);
+            work = work.and(Work::of(glance.action));
             reads |= glance.reads & !(written as u32);
             compare_at = select(is_compare, at, compare_at);
             compared = select(is_compare, glance.register, compared);

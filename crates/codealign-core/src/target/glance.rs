@@ -27,30 +27,6 @@ pub(crate) enum Action {
     Other,
 }
 
-impl Action {
-    pub const ALL: [Self; 16] = {
-        use Action::*;
-        [
-            Call,
-            IndirectCall,
-            Store,
-            ByteLoad,
-            Load,
-            Reload,
-            Spill,
-            Copy,
-            Constant,
-            AddConstant,
-            Add,
-            Mask,
-            Shift,
-            Select,
-            Compare,
-            Other,
-        ]
-    };
-}
-
 /// What a value is compared with.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Comparand {
