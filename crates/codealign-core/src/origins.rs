@@ -11,6 +11,8 @@ use crate::ids::BlockId;
 
 /// How far a way is followed, in blocks. With explicit bounds checks, each load ends one.
 const MOST_BLOCKS: usize = 96;
+/// The same in origins, which keeps the time linear where many branches lead to one long stretch.
+const MOST_ORIGINS: usize = 1024;
 
 pub(crate) fn of_last_instruction(cfg: &Cfg, block: BlockId) -> Option<&Origin> {
     let (origins, last_byte) = (&cfg.source.origins, cfg.blocks[block].end.0.checked_sub(1)?);
@@ -73,7 +75,7 @@ fn is_landmark(cfg: &Cfg, block: BlockId, origin: &Origin) -> bool {
 }
 
 fn landmark_in(cfg: &Cfg, block: BlockId) -> Option<&Origin> {
-    origins_in(cfg, block).find(|origin| is_landmark(cfg, block, origin))
+    origins_in(cfg, block).take(MOST_ORIGINS).find(|origin| is_landmark(cfg, block, origin))
 }
 
 /// The positions on the way from `start` up to its landmark, each with whether it is that.
@@ -84,7 +86,9 @@ fn way(cfg: &Cfg, start: BlockId) -> impl Iterator<Item = (u32, bool)> {
         origins_in(cfg, block).map(move |it| (it.position, is_landmark(cfg, block, it)))
     });
     let mut is_past = false;
-    positions.take_while(move |&(_, is_landmark)| !std::mem::replace(&mut is_past, is_landmark))
+    positions
+        .take(MOST_ORIGINS)
+        .take_while(move |&(_, is_landmark)| !std::mem::replace(&mut is_past, is_landmark))
 }
 
 /// The position of the first landmark from `start` on.

@@ -69,8 +69,11 @@ impl AlignedModule<JITModule> {
 
     /// As `JITModule::finalize_definitions`.
     pub fn finalize_definitions(&mut self) -> ModuleResult<()> {
-        self.place_waiting()?;
-        self.inner.finalize_definitions()
+        self.place_waiting();
+        match self.late_error.take() {
+            Some(error) => Err(error),
+            None => self.inner.finalize_definitions(),
+        }
     }
 
     /// As `JITModule::get_finalized_function`.

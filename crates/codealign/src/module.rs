@@ -7,6 +7,7 @@ use crate::{
 };
 use codealign_core::{Host, Start};
 use cranelift_codegen::control::ControlPlane;
+use cranelift_codegen::entity::EntitySet;
 use cranelift_codegen::incremental_cache::CacheKvStore;
 use cranelift_codegen::isa::{OwnedTargetIsa, TargetIsa};
 use cranelift_codegen::{CompiledCode, Context, FinalizedMachReloc, FinalizedRelocTarget, ir};
@@ -133,6 +134,10 @@ pub struct AlignedModule<M: Backend> {
     /// The functions that are yet to be aligned, and the size of their code.
     waiting: Vec<(Compiled, CompiledCode)>,
     waiting_bytes: usize,
+    /// The first failure of a function that waited, which `finalize_definitions` returns.
+    pub(crate) late_error: Option<ModuleError>,
+    /// The functions that the host has tried to define.
+    defined: EntitySet<FuncId>,
 }
 
 impl<M: Backend> AlignedModule<M> {
@@ -164,6 +169,8 @@ impl<M: Backend> AlignedModule<M> {
             updates_context: true,
             waiting: Vec::new(),
             waiting_bytes: 0,
+            late_error: None,
+            defined: EntitySet::new(),
         })
     }
 
@@ -216,7 +223,7 @@ impl<M: Backend> AlignedModule<M> {
     /// `define_function`. Putting the aligned code there is much of the time that a small function takes.
     ///
     /// A JIT then aligns small functions in batches, except under `--strict`. So its report is complete only after
-    /// `finalize_definitions`, and an error in placing a function may come from that or a later `define_function`.
+    /// `finalize_definitions`, which is also the call that fails if there was no memory for one of them.
     pub fn without_compiled_code(mut self) -> Self {
         self.updates_context = false;
         self
@@ -303,21 +310,27 @@ impl<M: Backend> AlignedModule<M> {
         Ok(())
     }
 
+    fn align_and_place(
+        &mut self,
+        mut function: Compiled,
+        mut code: CompiledCode,
+    ) -> ModuleResult<()> {
+        let (outcome, bare_relocs) = self.align(&mut function, &code)?;
+        if let Some(blob) = &outcome.blob {
+            code = self.pass.read(blob)?;
+        }
+        self.place(function, outcome, bare_relocs, &code)
+    }
+
     /// Aligns and places each function that is waiting. One that fails does not keep the others out.
-    pub(crate) fn place_waiting(&mut self) -> ModuleResult<()> {
-        let (mut waiting, mut verdict) = (std::mem::take(&mut self.waiting), Ok(()));
-        for (mut function, mut code) in waiting.drain(..) {
-            let place = || {
-                let (outcome, bare_relocs) = self.align(&mut function, &code)?;
-                if let Some(blob) = &outcome.blob {
-                    code = self.pass.read(blob)?;
-                }
-                self.place(function, outcome, bare_relocs, &code)
-            };
-            verdict = verdict.and(place());
+    pub(crate) fn place_waiting(&mut self) {
+        let mut waiting = std::mem::take(&mut self.waiting);
+        for (function, code) in waiting.drain(..) {
+            if let Err(error) = self.align_and_place(function, code) {
+                self.late_error.get_or_insert(error);
+            }
         }
         (self.waiting, self.waiting_bytes) = (waiting, 0);
-        verdict
     }
 
     /// Makes `blob` the context's compiled code. The cache is the only way to set it.
@@ -376,6 +389,7 @@ impl<M: Backend> Module for AlignedModule<M> {
         self.report.codegen_time += began.elapsed();
         marks.remove_from(&mut context.func);
         compiled?;
+        let is_new = self.defined.insert(id);
 
         let code = context.compiled_code().expect("just compiled");
         let relocs_of = |code: &CompiledCode, function: &ir::Function| {
@@ -393,11 +407,21 @@ impl<M: Backend> Module for AlignedModule<M> {
             return self.place(function, outcome, None, code);
         }
         let rules = function.rules.as_ref().unwrap_or(self.pass.rules());
-        let may_wait = M::RUNS_HERE && !is_idle && !rules.is_strict();
+        // What the wrapped module would refuse does not wait, so that the host gets that error from this call.
+        let is_definable = self.inner.declarations().get_function_decl(id).linkage.is_definable();
+        let may_wait = M::RUNS_HERE && !is_idle && !rules.is_strict() && is_definable && is_new;
         function.relocs = relocs_of(code, &context.func);
+        let code = context.take_compiled_code().expect("just compiled");
+        if !may_wait {
+            self.place_waiting();
+            return self.align_and_place(function, code);
+        }
         self.waiting_bytes += code.code_buffer().len();
-        self.waiting.push((function, context.take_compiled_code().expect("just compiled")));
-        if may_wait && self.waiting_bytes < BATCH_BYTES { Ok(()) } else { self.place_waiting() }
+        self.waiting.push((function, code));
+        if self.waiting_bytes >= BATCH_BYTES {
+            self.place_waiting();
+        }
+        Ok(())
     }
 
     /// Bytes that the host made itself go in as they are.
@@ -408,7 +432,8 @@ impl<M: Backend> Module for AlignedModule<M> {
         bytes: &[u8],
         relocs: &[ModuleReloc],
     ) -> ModuleResult<()> {
-        self.place_waiting()?;
+        self.place_waiting();
+        self.defined.insert(id);
         let gap = Outcome::unchanged(bytes, alignment as u32, self.starts().0).gap;
         self.inner
             .place(

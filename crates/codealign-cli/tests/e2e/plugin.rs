@@ -516,10 +516,11 @@ fn a_jit_aligns_in_batches() {
     });
     assert_eq!((each_ran.len(), &each_ran), (43, &batched_ran));
 
-    // A function that is defined twice is refused late, but it is refused.
+    // A function that is defined twice is refused at once, and the module stays usable.
     let mut context = cranelift_codegen::Context::for_function(program.functions[0].clone());
     let defined = batched.define_function(cranelift_module::FuncId::from_u32(0), &mut context);
-    let error = defined.and(batched.finalize_definitions()).unwrap_err();
+    let error = defined.unwrap_err();
+    batched.finalize_definitions().unwrap();
     assert!(matches!(error, cranelift_module::ModuleError::DuplicateDefinition(_)), "{error}");
 }
 

@@ -160,7 +160,7 @@ fn count_hot_cases(runs: &[Run]) -> usize {
         rest -= run.count;
         is_hot
     };
-    runs.iter().take(MOST_HOT_CASES.min(runs.len() - 1)).take_while(is_hot).count()
+    runs.iter().take(MOST_HOT_CASES.min(runs.len().saturating_sub(1))).take_while(is_hot).count()
 }
 
 /// The target to leave untested, if few enough tests are then needed for the others of `runs`.

@@ -118,7 +118,7 @@ fn identify<'a>(
         let fitting = twins.iter().copied().filter(|blob| {
             twins.len() == 1
                 || (has_locations_of(blob, symbol.stock.start, address_map)
-                    && has_calls_of(arch, blob, symbol.stock.start, text))
+                    && has_calls_of(arch, blob, symbol.stock.start, text, symbols))
         });
         Some(Vec::from_iter(fitting)).filter(|it| !it.is_empty())
     };
@@ -146,7 +146,7 @@ fn has_locations_of(blob: &[u8], address: u32, address_map: &[u8]) -> bool {
 }
 
 /// Whether two calls in `blob` name one callee just where those at `address` in `text` lead to one.
-fn has_calls_of(arch: Arch, blob: &[u8], address: u32, text: &[u8]) -> bool {
+fn has_calls_of(arch: Arch, blob: &[u8], address: u32, text: &[u8], symbols: &[Symbol]) -> bool {
     let Ok((head, _)) = postcard::take_from_bytes::<Head>(blob) else { return false };
     let (mut callees, mut names) = (HashMap::new(), HashMap::new());
     head.relocs.iter().all(|reloc| {
@@ -154,6 +154,10 @@ fn has_calls_of(arch: Arch, blob: &[u8], address: u32, text: &[u8]) -> bool {
             return true;
         };
         let callee = locate::callee(arch, text, address + reloc.offset);
+        // Calls to one function may go through different veneers, so those say nothing.
+        if symbols.binary_search_by_key(&callee, |it| Some(it.stock.start)).is_err() {
+            return true;
+        }
         *callees.entry(name).or_insert(callee) == callee
             && *names.entry(callee).or_insert(name) == name
     })
