@@ -7,7 +7,7 @@ use super::{Case, CheckError, Images};
 use crate::code::{Code, Mobility};
 use crate::ids::{OutputOffset, SourceOffset};
 use crate::offsets::Fate;
-use crate::target::{Flow, Inst, Role};
+use crate::target::Flow;
 use std::ops::{Range, RangeInclusive};
 
 /// More tests than this in place of one table are refused, which keeps the time linear.
@@ -158,14 +158,13 @@ impl Prover<'_> {
         }
         let (mut at, mut tests, mut hops, mut has_jumped) = (images.of(start), 0, 0, false);
         while tests == 0 || at != images.of(left.first().ok_or(wrong.clone())?.1) {
-            let (len, next) = match self.decoder.decode(at.0).filter(|_| tests > 0) {
-                Some(Inst { role: Role::Nop, len, .. }) => (len, at + len),
-                Some(added @ Inst { flow: Flow::Jump, len, .. }) => {
-                    (hops, has_jumped) = (hops + 1, true);
-                    self.record_added_end(at + len);
-                    (len, self.record_direct(jump, at, added)?)
+            let idle = if tests > 0 { self.nop_or_jump(jump, at)? } else { None };
+            let (len, next) = match idle {
+                Some((len, next, is_jump)) => {
+                    (hops, has_jumped) = (hops + usize::from(is_jump), has_jumped || is_jump);
+                    (len, next)
                 }
-                _ => {
+                None => {
                     let test = self.case_test(jump, at, start)?.ok_or(wrong.clone())?;
                     left.retain(|(entry, _)| !test.entries.contains(entry));
                     (tests, hops, has_jumped) = (tests + 1, 0, test.jumps_on_miss);

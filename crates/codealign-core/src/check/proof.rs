@@ -257,14 +257,13 @@ impl Prover<'_> {
             }
             let strays = CheckError::RunsIntoData(origin.0 + 1);
             let probe = super::metadata::probe_len(code, aligned, at);
-            let (len, next) = match (probe, self.decoder.decode(at.0)) {
+            let idle = if probe.is_none() { self.nop_or_jump(origin, at)? } else { None };
+            let (len, next) = match (probe, idle) {
                 (Some(_), _) if !self.allows_probe(origin, goal) => return Err(CheckError::Probes),
                 (Some(len), _) => (len, at + len),
-                (_, Some(Inst { role: Role::Nop, len, .. })) => (len, at + len),
-                (_, Some(jump @ Inst { flow: Flow::Jump, len, .. })) => {
-                    (hops, has_jumped) = (hops + 1, true);
-                    self.record_added_end(at + len);
-                    (len, self.record_direct(origin, at, jump)?)
+                (_, Some((len, next, is_jump))) => {
+                    (hops, has_jumped) = (hops + usize::from(is_jump), has_jumped || is_jump);
+                    (len, next)
                 }
                 _ if tests < MOST_HOT_CASES => {
                     let test = self.case_test(origin, at, goal)?.ok_or(strays)?;
@@ -279,6 +278,23 @@ impl Prover<'_> {
             at = next;
         }
         Ok(has_jumped)
+    }
+
+    /// If a NOP or a jump is at `at`: its size, where control goes on, and whether it is a jump.
+    #[inline]
+    pub fn nop_or_jump(
+        &mut self,
+        origin: SourceOffset,
+        at: OutputOffset,
+    ) -> Result<Option<(u32, OutputOffset, bool)>, CheckError> {
+        Ok(match self.decoder.decode(at.0) {
+            Some(Inst { role: Role::Nop, len, .. }) => Some((len, at + len, false)),
+            Some(jump @ Inst { flow: Flow::Jump, len, .. }) => {
+                self.record_added_end(at + len);
+                Some((len, self.record_direct(origin, at, jump)?, true))
+            }
+            _ => None,
+        })
     }
 
     /// Whether a probe may stand on the way from `origin` to `goal`: at the end of the prologue, or after
