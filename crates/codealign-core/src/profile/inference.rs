@@ -66,14 +66,13 @@ struct Network<'a> {
     pending: Vec<usize>,
 }
 
-/// Replaces each NaN in `counts`. If they are of other machine code, it `may_turn` branches too.
+/// Replaces each NaN in `counts`, which are of other machine code, and turns branches back that were turned.
 ///
 /// `odds` gives a counter's estimated probability, and a better one if the profile has it.
 pub(super) fn complete(
     shape: &Shape,
     odds: impl Fn(usize) -> (f64, Option<f64>),
     counts: &mut [f64],
-    may_turn: bool,
 ) {
     // Handlers have no edge, so they too are taken not to have run.
     for (counter, count) in counts.iter_mut().enumerate() {
@@ -82,9 +81,7 @@ pub(super) fn complete(
         }
     }
     let mut network = Network::new(shape, counts);
-    if may_turn {
-        network.turn_branches();
-    }
+    network.turn_branches();
     network.balance();
     let mut in_order: Vec<_> = (0..shape.decisions.len()).collect();
     in_order.retain(|&decision| network.junctions[decision].outward.unknown > 0);

@@ -52,7 +52,7 @@ pub(crate) struct Matcher {
     description: Option<(Description, bool)>,
     /// For each counter; NaN where no record knows it.
     counts: Vec<f64>,
-    /// Whether some of them are of other machine code.
+    /// Whether some of them are of other machine code. Only then can any be unknown.
     is_inexact: bool,
     /// For some counters with no count, the probability that a record gives their way.
     shares: BTreeMap<usize, f64>,
@@ -82,7 +82,7 @@ impl Matcher {
     }
 
     pub fn needs_inference(&self) -> bool {
-        self.is_inexact || self.counts.iter().any(|count| count.is_nan())
+        self.is_inexact
     }
 
     /// Infers the counts that no record knows, from those around them and the `probabilities` of edges.
@@ -92,7 +92,7 @@ impl Matcher {
                 self.shape.counters[counter].edge(cfg).map_or(0.0, |it| probabilities[it]);
             (f64::from(estimate), self.shares.get(&counter).copied())
         };
-        inference::complete(&self.shape, odds, &mut self.counts, self.is_inexact);
+        inference::complete(&self.shape, odds, &mut self.counts);
     }
 
     /// The key that the function's counts are stored under. Its build is for the host to fill in.
