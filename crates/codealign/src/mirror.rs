@@ -79,6 +79,13 @@ pub(crate) struct Head<'a> {
     pub patchable_calls: Vec<PatchableCall>,
 }
 
+#[cfg(feature = "wasmtime")]
+impl<'a> Head<'a> {
+    pub fn read(blob: &'a [u8]) -> Result<Self, Error> {
+        Ok(postcard::take_from_bytes(blob)?.0)
+    }
+}
+
 impl<'a> Mirror<'a> {
     pub fn read(blob: &'a [u8]) -> Result<Self, Error> {
         match postcard::take_from_bytes::<Self>(blob)? {

@@ -42,7 +42,7 @@ pub(super) fn guess(arch: Arch, cwasm: &[u8], recorded: &[Blob]) -> Option<Guess
         if builtins.is_empty() {
             break;
         }
-        let (head, _) = postcard::take_from_bytes::<Head>(found[order[caller]][0]).ok()?;
+        let head = Head::read(found[order[caller]][0]).ok()?;
         let calls =
             head.relocs.iter().map(|reloc| symbols[order[caller]].stock.start + reloc.offset);
         let called: Vec<_> =
@@ -147,7 +147,7 @@ fn has_locations_of(blob: &[u8], address: u32, address_map: &[u8]) -> bool {
 
 /// Whether two calls in `blob` name one callee just where those at `address` in `text` lead to one.
 fn has_calls_of(arch: Arch, blob: &[u8], address: u32, text: &[u8], symbols: &[Symbol]) -> bool {
-    let Ok((head, _)) = postcard::take_from_bytes::<Head>(blob) else { return false };
+    let Ok(head) = Head::read(blob) else { return false };
     let (mut callees, mut names) = (HashMap::new(), HashMap::new());
     head.relocs.iter().all(|reloc| {
         let FinalizedRelocTarget::ExternalName(ExternalName::User(name)) = reloc.target else {

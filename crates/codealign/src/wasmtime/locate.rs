@@ -32,7 +32,7 @@ pub(super) struct Pattern<'a> {
 
 impl<'a> Pattern<'a> {
     pub fn of(blob: &'a [u8]) -> Result<Self, Error> {
-        let (head, _) = postcard::take_from_bytes::<Head>(blob)?;
+        let head = Head::read(blob)?;
         // Wasmtime's relocations are calls, of four bytes, and it blanks its patchable calls.
         let calls = head.relocs.iter().map(|reloc| (reloc.offset, reloc.offset + 4));
         let patches = head
@@ -120,7 +120,7 @@ pub(super) fn refuelling_calls(
     let (_, text) = text_of(&object::File::parse(cwasm).ok()?)?;
     let mut calls = vec![Vec::new(); blobs.len()];
     for Symbol { lookup, stock, .. } in symbols {
-        let (head, _) = postcard::take_from_bytes::<Head>(&blobs[*lookup]).ok()?;
+        let head = Head::read(&blobs[*lookup]).ok()?;
         let offsets = head.relocs.iter().map(|reloc| reloc.offset);
         calls[*lookup]
             .extend(offsets.filter(|at| callee(arch, text, stock.start + at) == Some(builtin)));
