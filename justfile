@@ -41,7 +41,7 @@ calibrate *arguments: release
 runtests folder target *flags: release
     scripts/run-clif-folder.sh '{{ folder }}' {{ target }} {{ flags }}
 
-# Fuzz flags, lifters, pass, binaries, profiles or samples with coverage; needs cargo-fuzz
+# Fuzz flags, lifters, pass, cwasm, binaries, profiles or samples with coverage; needs cargo-fuzz
 fuzz target seconds='60':
     cargo fuzz run {{ target }} --sanitizer none --debug-assertions --no-default-features \
         --features libfuzzer{{ if target =~ 'binaries|profiles|samples' { ',files' } else { '' } }} -- -max_total_time={{ seconds }} -timeout=10

@@ -14,9 +14,8 @@ static SEEDS: LazyLock<[(Arch, OwnedTargetIsa, Vec<CompiledCode>); 2]> = LazyLoc
     let functions = functions.expect("the file is valid");
     [Arch::X86_64, Arch::Aarch64].map(|arch| {
         let builder = isa::lookup_by_name(&arch.to_string()).expect("Cranelift has the target");
-        let stock = builder.finish(settings::Flags::new(settings::builder()));
         let isa =
-            codealign::with_block_info(&*stock.expect("no flag is set")).expect("it is rebuilt");
+            builder.finish(settings::Flags::new(settings::builder())).expect("no flag is set");
         let compile = |function: &cranelift_codegen::ir::Function| {
             let mut context = Context::for_function(function.clone());
             context.compile(&*isa, &mut Default::default()).expect("it compiles").clone()
@@ -34,13 +33,8 @@ pub(crate) fn lift(mut data: Unstructured) -> Result<()> {
     let (mut code, faults) = (data.choose(functions)?.clone(), data.int_in_range(0..=3)?);
     for _ in 0..faults {
         let at = data.choose_index(code.code_buffer().len())?;
-        match data.int_in_range(0..=5)? {
-            0 => code.bb_starts.push(at as u32),
-            1 => code.bb_starts.retain(|&start| start < at as u32),
-            _ => code.buffer.data_mut()[at] = data.arbitrary()?,
-        }
+        code.buffer.data_mut()[at] = data.arbitrary()?;
     }
-    code.bb_starts.sort_unstable();
     let (source, mut pass) =
         (code.code_buffer().to_vec(), Pass::new(&policy, &**isa).expect("it resolves"));
     pass.set_detail(Detail::Blocks);

@@ -2,11 +2,13 @@
 //! from libFuzzer, and `tests/seeded.rs` feeds them all briefly.
 
 mod cranelift;
+mod cwasm;
 #[cfg(feature = "files")]
 mod files;
 mod pipeline;
 mod policy;
 
+pub use cwasm::cwasm;
 #[cfg(feature = "files")]
 pub use files::{binaries, profiles, samples};
 pub use pipeline::{lifters, pass};

@@ -35,8 +35,7 @@ fn try_lifters(mut data: Unstructured) -> Result<()> {
         let (at, other) = (data.int_in_range(0..=200)?, data.int_in_range(0..=200)?);
         match data.int_in_range(0..=8)? {
             0 => code.relocations.push(at),
-            1 => code.labels.push(at),
-            2 => code.block_hints.push(at),
+            1 | 2 => code.labels.push(at),
             3 => code.edges.push((at, other)),
             4 => code.exits.push(at),
             5 => code.whole.push(at..other),

@@ -4,7 +4,7 @@ use ar_archive_writer::{
     ArchiveKind, DEFAULT_OBJECT_READER, NewArchiveMember, write_archive_to_stream,
 };
 use codealign_core::Detail;
-use codealign_driver::{Input, compile};
+use codealign_driver::{Input, Target, compile};
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
@@ -85,6 +85,40 @@ fn binaries() {
     files.push(archive.into_inner());
     let extremes = [0, 1, 4, 0x7f, 0x80, 0xff].repeat(40);
     run(1500, codealign_fuzz::binaries, damage(files, (0..=255).chain(extremes).collect()));
+}
+
+#[test]
+fn cwasm() {
+    let compile = |(name, target, flags): (&str, &str, &str)| {
+        let target = Target { wasmtime_flags: flags.into(), ..target.parse().unwrap() };
+        compile(&Input::load(&program(name)).unwrap(), &target, &Default::default(), Detail::Sizes)
+            .unwrap()
+            .file
+    };
+    let files = [
+        ("portable.wat", "x86_64", ""),
+        ("portable.wat", "aarch64", "-D symbols=n"),
+        ("runtime.wat", "x86_64-pc-windows-gnu", ""),
+        ("runtime.wat", "aarch64-pc-windows-msvc", ""),
+        ("runtime.wat", "x86_64", "-D debug-info=y"),
+        ("adapters.wat", "x86_64", ""),
+    ]
+    .map(compile);
+    // Most of such a file is the zeros that fill its pages, so the damage is aimed at the rest.
+    let places = files
+        .each_ref()
+        .map(|file| Vec::from_iter((1..file.len()).filter(|&at| file[at] | file[at - 1] != 0)));
+    run(1500, codealign_fuzz::cwasm, |rng| {
+        let index = rng.random_range(0..files.len());
+        let mut file = files[index].clone();
+        for _ in 0..rng.random_range(1..4) {
+            let at = *places[index].choose(rng).unwrap();
+            file[at] = *[0, 1, 0x7f, 0x80, 0xff, file[at].wrapping_add(1), rng.random()]
+                .choose(rng)
+                .unwrap();
+        }
+        file
+    });
 }
 
 #[test]

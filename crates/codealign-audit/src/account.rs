@@ -164,6 +164,16 @@ pub struct WhatIf {
     pub totals: Totals,
 }
 
+/// A `.cwasm` that is codealign's output.
+#[derive(Clone, Debug, Serialize)]
+pub struct LaidOut {
+    /// Its path.
+    pub file: String,
+    /// What made it.
+    #[serde(flatten)]
+    pub provenance: codealign_cwasm::Provenance,
+}
+
 /// The survey of some files.
 pub struct Audit<'a> {
     pub(crate) subjects: &'a [Subject],
@@ -207,6 +217,18 @@ impl<'a> Audit<'a> {
             is_filtered: filter.is_some(),
             recorded_samples: None,
         })
+    }
+
+    /// The files that say what laid them out.
+    pub fn provenances(&self) -> Vec<LaidOut> {
+        let stored = self.subjects.iter().filter(|subject| subject.report().is_none());
+        let describe = |subject: &Subject| {
+            Some(LaidOut {
+                file: subject.path().display().to_string(),
+                provenance: subject.provenance()?,
+            })
+        };
+        stored.filter_map(describe).collect()
     }
 
     /// Every function, with its section.
@@ -368,7 +390,7 @@ impl<'a> Audit<'a> {
     pub fn what_if(&self, flags: &str) -> Result<WhatIf> {
         let policy: Policy = flags.parse()?;
         let mut totals = Totals::default();
-        for subject in self.subjects.iter().filter(|subject| subject.report().is_some()) {
+        for subject in self.subjects.iter().filter(|subject| subject.can_recompile()) {
             totals = totals
                 + subject.recompile(&policy)?.report().map(Report::totals).unwrap_or_default();
         }
@@ -376,20 +398,14 @@ impl<'a> Audit<'a> {
             .sections
             .iter()
             .map(|(section, _)| section)
-            .filter(|section| !section.was_compiled());
+            .filter(|section| !section.can_recompile);
         let objects: Vec<Vec<_>> = binaries
             .collect::<Vec<_>>()
             .chunk_by(|a, b| a.is_beside(b))
             .map(<[_]>::to_vec)
             .collect();
-        let rules_for = |section: &Section| {
-            let resolve = if section.is_wasmtimes {
-                Policy::resolve_for_cwasm
-            } else {
-                Policy::resolve_for_binary
-            };
-            resolve(&policy, section.arch).map(Rules::unchecked)
-        };
+        let rules_for =
+            |section: &Section| policy.resolve_for_binary(section.arch).map(Rules::unchecked);
         let relayout = |memory: &mut WorkingMemory, sections: &Vec<&Section>| {
             Ok(realign::predict(
                 memory,
@@ -403,7 +419,7 @@ impl<'a> Audit<'a> {
             .map_init(WorkingMemory::default, relayout)
             .collect::<Result<Vec<_>>>()?;
         let (mut warnings, mut caveat) = (Vec::new(), None);
-        if let Some(first) = objects.iter().flatten().max_by_key(|it| it.is_wasmtimes) {
+        if let Some(first) = objects.iter().flatten().last() {
             let rules = rules_for(first)?;
             let mut report = Report::new(&rules);
             for (_, function) in self.functions().filter(|_| rules.is_aimed()) {

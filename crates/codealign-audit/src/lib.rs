@@ -28,7 +28,7 @@ mod section;
 mod subject;
 mod units;
 
-pub use account::{Account, Audit, ByCause, Grouping, Row, TinyFunction, Unread, WhatIf};
+pub use account::{Account, Audit, ByCause, Grouping, LaidOut, Row, TinyFunction, Unread, WhatIf};
 pub use crossings::{Crossing, changed_crossings};
 pub use heat::{Heat, HotFunction, HotSpot};
 pub use kinds::{is_archive, is_binary, is_bitcode};

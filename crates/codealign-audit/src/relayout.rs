@@ -1,16 +1,13 @@
 //! Runs the pipeline over a whole section of a binary. `--what-if` and `realign` both use
 //! this, so that the one predicts the other to the byte.
 
-use crate::extents::Stretch;
 use crate::lift::Lifter;
 use crate::section::Section;
 use crate::units::Unit;
-use codealign_core::front_end::DataKind;
-use codealign_core::names::WasmSymbol;
 use codealign_core::target::Decoder;
 use codealign_core::{
-    Aligner, Boundary, Detail, Fill, FunctionReport, Host, OffsetMap, Request, Rules, Setting,
-    Start, Totals,
+    Aligner, Boundary, Detail, Fill, FunctionReport, OffsetMap, Request, Rules, Setting, Start,
+    Totals,
 };
 use std::ops::Range;
 
@@ -117,9 +114,7 @@ impl WorkingMemory {
             &mut self.lifter.cfg.source.requests,
         );
         requests.insert(requests.partition_point(|&(at, _)| at == 0), (0, Request::new(kept)));
-        if section.is_wasmtimes {
-            return self.realign_for_wasmtime(stretch, rules, out);
-        } else if section.hazards.is_some() && self.lifter.has_orphans {
+        if section.hazards.is_some() && self.lifter.has_orphans {
             return Err("it holds bytes that nothing is seen to reach".into());
         }
         let aligned = self
@@ -131,31 +126,6 @@ impl WorkingMemory {
         out.bytes.extend_from_slice(&aligned.bytes);
         let address = section.address + out.size + aligned.gap.len() as u64;
         out.count(&FunctionReport { address, ..self.aligner.report(Detail::Pads) });
-        Ok(())
-    }
-
-    /// Wasmtime hides each function's offset, and puts those of the Wasm on a boundary of its own.
-    fn realign_for_wasmtime(
-        &mut self,
-        stretch: &Stretch,
-        rules: &Rules,
-        out: &mut Relayout,
-    ) -> Result<(), String> {
-        let code = &mut self.lifter.cfg.source;
-        code.requests.retain(|&(at, _)| at > 0);
-        // Cranelift's constants need this much.
-        let has_constants =
-            self.lifter.cfg.blocks().iter().any(|it| it.data == Some(DataKind::Constants));
-        self.lifter.cfg.source.alignment = Boundary::covering(if has_constants { 16 } else { 1 });
-        let aligned = self
-            .aligner
-            .align(&self.lifter.cfg, rules, Start::Hidden)
-            .map_err(|error| error.to_string())?;
-        let is_wasm = WasmSymbol::parse(&stretch.extent.name).is_some();
-        let floor = if is_wasm { Host::WASMTIME.floor } else { Boundary::NONE };
-        let gap = aligned.alignment.max(floor).padding_at(out.size as u32);
-        let address = out.size + u64::from(gap);
-        out.count(&FunctionReport { address, gap, ..self.aligner.report(Detail::Pads) });
         Ok(())
     }
 

@@ -14,6 +14,7 @@ use codealign_core::front_end::Surveyor;
 use codealign_core::{
     Arch, Boundary, Detail, Error, Fill, FunctionReport, MAX_OUTPUT_BYTES, Report, Totals,
 };
+use codealign_cwasm::Cwasm;
 use object::{Object, ObjectKind, ObjectSection, SectionIndex};
 use rayon::prelude::*;
 use std::ops::Range;
@@ -27,6 +28,8 @@ pub struct Section<'a> {
     /// Its instruction set.
     pub arch: Arch,
     pub(crate) is_in_archive: bool,
+    /// Whether its file can be made again under another policy.
+    pub(crate) can_recompile: bool,
     /// Whether it is the text of a `.cwasm`.
     pub(crate) is_wasmtimes: bool,
     /// Whether it is a linker's table of stubs, whose entries have a fixed size and so no padding.
@@ -59,6 +62,7 @@ impl<'a> Section<'a> {
         name: &str,
         file: &object::File<'a>,
         debug_file: Option<&object::File<'a>>,
+        cwasm: Option<&Cwasm>,
         report: Option<&'a Report>,
     ) -> Result<Vec<Self>> {
         let foreign = || {
@@ -95,7 +99,10 @@ impl<'a> Section<'a> {
             );
             let own_name = String::from_utf8_lossy(section.name_bytes()?).into_owned();
             let mut extents = extents::resolve(
-                candidates.remove(&section.index()).unwrap_or_default(),
+                cwasm.map_or_else(
+                    || candidates.remove(&section.index()).unwrap_or_default(),
+                    extents::of_cwasm,
+                ),
                 section.address() as usize,
                 bytes.len(),
             );
@@ -124,6 +131,7 @@ impl<'a> Section<'a> {
                 fillers,
                 arch,
                 is_in_archive: false,
+                can_recompile: false,
                 is_wasmtimes: is_cwasm,
                 index: section.index(),
                 address: section.address(),
@@ -166,6 +174,7 @@ impl<'a> Section<'a> {
                 name: String::from_utf8_lossy(section.name_bytes()?).into_owned(),
                 arch: Arch::default(),
                 is_in_archive: false,
+                can_recompile: false,
                 is_wasmtimes: false,
                 is_stubs: false,
                 habits: Habits::default(),
@@ -259,10 +268,6 @@ impl<'a> Section<'a> {
         totals
     }
 
-    pub(crate) fn was_compiled(&self) -> bool {
-        self.report.is_some()
-    }
-
     /// Whether `next`, which follows it in a list of sections, is of the same object.
     pub(crate) fn is_beside(&self, next: &Self) -> bool {
         self.file == next.file && self.index.0 < next.index.0
@@ -320,6 +325,7 @@ impl<'a> Section<'a> {
             limit: self.alignment,
             is_sized: stretch.extent.is_sized,
             habits: self.habits,
+            is_in_cwasm: self.is_wasmtimes,
         })
     }
 }

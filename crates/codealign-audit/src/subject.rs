@@ -4,6 +4,7 @@ use crate::kinds::{arch_of, is_archive, is_binary, is_bitcode, is_slim_lto, open
 use crate::{Section, companions};
 use anyhow::{Context, Result, bail};
 use codealign_core::{Detail, Policy, Report};
+use codealign_cwasm::{Cwasm, Provenance, ReleaseOptions};
 use memmap2::Mmap;
 use object::read::macho::{FatArch, MachOFatFile};
 use object::{Architecture, FileKind, Object, ObjectSection};
@@ -21,12 +22,16 @@ pub struct Subject {
     thin_members: Vec<Mmap>,
     /// If it is stripped, the file that has its symbols.
     debug_file: Option<Mmap>,
+    /// What makes it again under another policy.
+    compiler: Option<Compiler>,
+    /// If it is a `.cwasm`, how to tell its release.
+    release: ReleaseOptions,
 }
 
 enum Contents {
     Mapped(Mmap),
     Read(Vec<u8>),
-    Compiled { file: Vec<u8>, report: Box<Report>, compiler: Compiler },
+    Compiled { file: Vec<u8>, report: Box<Report> },
 }
 
 /// One object file, which may be a member of an archive.
@@ -46,16 +51,52 @@ impl Subject {
         detail: Detail,
     ) -> Result<Self> {
         let (file, report) = compiler(policy, detail.max(Detail::Pads))?;
-        Ok(Self::alone(path, Contents::Compiled { file, report: report.into(), compiler }))
+        let contents = Contents::Compiled { file, report: report.into() };
+        Ok(Self { compiler: Some(compiler), ..Self::alone(path, contents) })
+    }
+
+    /// Says that it is a `.cwasm`, which `compiler` can lay out unless that has been done.
+    pub fn into_cwasm(mut self, release: ReleaseOptions, compiler: Compiler) -> Self {
+        self.release = release;
+        if Cwasm::read(self.bytes(), release).is_ok_and(|file| file.provenance().is_none()) {
+            self.compiler = Some(compiler);
+        }
+        self
+    }
+
+    /// Its tables, if it is a `.cwasm` whose formats we know. Any other is read by its symbols.
+    fn cwasm(&self) -> Result<Option<Cwasm<'_>>> {
+        match Cwasm::read(self.bytes(), self.release) {
+            Err(error @ codealign_cwasm::Error::Damaged(_)) => {
+                Err(error).context(self.path.display().to_string())
+            }
+            outcome => Ok(outcome.ok()),
+        }
+    }
+
+    pub(crate) fn provenance(&self) -> Option<Provenance> {
+        self.cwasm().ok()??.provenance().cloned()
+    }
+
+    /// Whether [`recompile`](Self::recompile) can work.
+    pub fn can_recompile(&self) -> bool {
+        self.compiler.is_some()
     }
 
     fn alone(path: &Path, contents: Contents) -> Self {
-        Self { path: path.to_owned(), contents, thin_members: Vec::new(), debug_file: None }
+        Self {
+            path: path.to_owned(),
+            contents,
+            thin_members: Vec::new(),
+            debug_file: None,
+            compiler: None,
+            release: ReleaseOptions::default(),
+        }
     }
 
     /// The same input under another policy. Fails for a binary.
     pub fn recompile(&self, policy: &Policy) -> Result<Self> {
-        let Contents::Compiled { compiler, .. } = &self.contents else {
+        let Some(compiler) = &self.compiler else {
             bail!(
                 "{}: a binary cannot be compiled again: try `audit --what-if`",
                 self.path.display()
@@ -116,18 +157,28 @@ impl Subject {
             Ok(FileKind::MachOFat32 | FileKind::MachOFat64)
         );
         let debug_file = self.debug_file.as_deref().and_then(|it| object::File::parse(it).ok());
+        let cwasm = self.cwasm()?;
         for Member { name, file } in members {
             let Some(file) = file else {
                 bail!("{name}: an object for LTO has no machine code yet: audit the linked file")
             };
             let found = match arch_of(&file) {
                 None if is_universal && has_ours => Section::all_unread(&name, &file),
-                _ => Section::all_of(&name, &file, debug_file.as_ref(), self.report()),
+                _ => Section::all_of(
+                    &name,
+                    &file,
+                    debug_file.as_ref(),
+                    cwasm.as_ref(),
+                    self.report(),
+                ),
             };
             sections.extend(found.context(name)?);
         }
         let is_archive = is_archive(self.bytes());
-        sections.iter_mut().for_each(|section| section.is_in_archive = is_archive);
+        for section in &mut sections {
+            section.is_in_archive = is_archive;
+            section.can_recompile = self.can_recompile();
+        }
         Ok(sections)
     }
 

@@ -85,7 +85,13 @@ impl Kernel {
     /// that would not tell it from another, by its path.
     pub fn load(paths: &[PathBuf]) -> Result<Vec<Self>> {
         let load = |path: &PathBuf| {
-            let mut kernel = Self::new(Input::load(path)?);
+            let input = Input::load(path)?;
+            ensure!(
+                !matches!(input.source, Source::Cwasm(_)),
+                "{}: a .cwasm runs only in its own host: give the Wasm",
+                path.display()
+            );
+            let mut kernel = Self::new(input);
             let parent = path.parent().filter(|_| path != "-");
             kernel.sandbox.folder = parent.map(|parent| Path::new(".").join(parent).into());
             if paths.iter().filter(|other| other.file_stem() == path.file_stem()).count() > 1 {
@@ -155,7 +161,7 @@ impl Kernel {
         for input in self.inputs() {
             sum.update(match &input.source {
                 Source::Clif(text) => text.as_bytes(),
-                Source::Wasm(module) => module,
+                Source::Wasm(module) | Source::Cwasm(module) => module,
             });
         }
         if let Code::Native(project) = &self.code {

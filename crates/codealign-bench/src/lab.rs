@@ -197,7 +197,7 @@ impl<'a> Lab<'a> {
         let (kernel, arms) = (&self.kernels[index], self.arms(index, policies));
         let text = |&(_, side, _): &Arm| match &kernel.inputs()[side].source {
             Source::Clif(text) => Some(text.clone()),
-            Source::Wasm(_) => None,
+            Source::Wasm(_) | Source::Cwasm(_) => None,
         };
         let program = match &kernel.code {
             Code::Native(project) => Program::Native {

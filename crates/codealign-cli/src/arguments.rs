@@ -6,10 +6,11 @@ use anyhow::{Context, Result};
 use clap::{CommandFactory, Parser, ValueEnum};
 use clap_lex::OsStrExt;
 use codealign::{HostFlags, Policy, PolicyError};
+use codealign_cwasm::ReleaseOptions;
 use codealign_driver::wasm::Sandbox;
-use codealign_driver::{Input, Target};
+use codealign_driver::{CwasmSettings, Input, Target};
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 /// Apply, compare and audit code-alignment policies.
 #[derive(Parser)]
@@ -39,6 +40,48 @@ pub struct TargetOption {
 impl TargetOption {
     pub fn get(&self) -> Result<Target> {
         self.host.apply(self.target.clone().map_or_else(Target::host, Ok)?)
+    }
+}
+
+/// The same for a command whose input may be a finished `.cwasm`.
+#[derive(clap::Args)]
+pub struct InputOptions {
+    #[command(flatten)]
+    target: TargetOption,
+    #[command(flatten)]
+    cwasm: CwasmOptions,
+}
+
+impl InputOptions {
+    pub fn get(&self) -> Result<Target> {
+        Ok(Target { cwasm: self.cwasm.get()?, ..self.target.get()? })
+    }
+
+    /// The file that `--wasm` names.
+    pub fn wasm(&self) -> Option<&Path> {
+        self.cwasm.wasm.as_deref()
+    }
+}
+
+/// What a user can say of a `.cwasm`.
+#[derive(clap::Args)]
+pub struct CwasmOptions {
+    /// For a .cwasm: the Wasm that it was compiled from, for whole names, branch hints and profiles
+    #[arg(long, value_name = "FILE")]
+    pub wasm: Option<PathBuf>,
+    /// For a .cwasm: go on with a later Wasmtime than codealign knows, under all the same checks
+    #[arg(long)]
+    allow_newer: bool,
+    /// For a .cwasm: the release of Wasmtime, if the host writes a version string of its own
+    #[arg(long, value_name = "N")]
+    wasmtime_release: Option<u32>,
+}
+
+impl CwasmOptions {
+    pub fn get(&self) -> Result<CwasmSettings> {
+        let release =
+            ReleaseOptions { release: self.wasmtime_release, allows_newer: self.allow_newer };
+        CwasmSettings::new(release, self.wasm.as_deref())
     }
 }
 

@@ -115,8 +115,6 @@ pub struct Code {
     pub relocations: Vec<u32>,
     /// Places that start a block whether or not anything branches to them.
     pub labels: Vec<u32>,
-    /// Places where the host knows that code starts. They bound jump tables, and start no block.
-    pub block_hints: Vec<u32>,
     /// Control flow that no instruction shows, such as from a call to its exception
     /// handler: the end of the instruction, and where it may go.
     pub edges: Vec<(u32, u32)>,
@@ -141,23 +139,12 @@ impl Code {
     /// Empties the code for another function, keeping its allocations.
     pub fn clear(&mut self) {
         let Self {
-            bytes,
-            data,
-            relocations,
-            labels,
-            block_hints,
-            edges,
-            exits,
-            whole,
-            requests,
-            weights,
-            ..
+            bytes, data, relocations, labels, edges, exits, whole, requests, weights, ..
         } = self;
         bytes.clear();
         data.clear();
         relocations.clear();
         labels.clear();
-        block_hints.clear();
         edges.clear();
         exits.clear();
         whole.clear();
@@ -167,6 +154,7 @@ impl Code {
         self.origins.clear();
         self.hints.clear();
         self.alignment = Boundary::NONE;
+        self.probes_from = None;
     }
 
     /// Its size.

@@ -48,6 +48,8 @@ pub struct Coverage {
     taken_branches: u64,
     dispatches: u64,
     missed_globs: Vec<Glob>,
+    /// What would let a profile match more.
+    advice: Option<&'static str>,
 }
 
 /// How far one profile reached.
@@ -186,6 +188,18 @@ impl Coverage {
             .for_each(|reach| reach.is_judged_whole = true);
     }
 
+    /// Adds `advice` to each warning that a profile matched little or nothing.
+    pub fn advise(&mut self, advice: &'static str) {
+        self.advice = Some(advice);
+    }
+
+    fn with_advice(&self, warning: String) -> String {
+        match self.advice {
+            Some(advice) => format!("{warning} ({advice})"),
+            None => warning,
+        }
+    }
+
     pub(crate) fn add(
         &mut self,
         name: &str,
@@ -227,13 +241,20 @@ impl Coverage {
     /// A sentence for each flag that has reached no function.
     pub fn misses(&self) -> impl Iterator<Item = String> {
         let globs = self.missed_globs.iter().map(|glob| format!("{glob} matches no function"));
-        self.guiding.iter().chain(&self.judging).filter_map(Reach::miss).chain(globs)
+        self.guiding
+            .iter()
+            .chain(&self.judging)
+            .filter_map(Reach::miss)
+            .map(|miss| self.with_advice(miss))
+            .chain(globs)
     }
 
     /// The misses, and a sentence for each profile that was partly skipped or lost.
     pub fn warnings(&self) -> impl Iterator<Item = String> {
-        let of_profile =
-            |reach: &Reach| reach.profile.warnings().to_vec().into_iter().chain(reach.shortfall());
+        let of_profile = |reach: &Reach| {
+            let shortfall = reach.shortfall().map(|it| self.with_advice(it));
+            reach.profile.warnings().to_vec().into_iter().chain(shortfall)
+        };
         let foreign =
             self.guiding.iter().filter(|reach| !reach.foreign_builds().is_empty()).map(|reach| {
                 format!("{}: counts that seem to be of another program were not used", reach.flags)

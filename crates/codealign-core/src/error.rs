@@ -57,6 +57,9 @@ pub enum Error {
     /// The padded code would be over [`MAX_OUTPUT_BYTES`].
     #[error("padding would take the function over the limit of {} MiB", MAX_OUTPUT_BYTES >> 20)]
     OutputTooLarge,
+    /// The padded code would be longer than its unwind rules can say.
+    #[error("padding would take the function past the size that its unwind rules can describe")]
+    TooLargeToUnwind,
     /// The checker refused the output.
     #[error("the checker refused the output: {0}")]
     Check(#[from] CheckError),

@@ -1,6 +1,6 @@
 //! Code layout for compiler back ends: block order, alignment, emission and a checker.
 //!
-//! This crate knows nothing of Cranelift, and reads no file but a profile. Describe a function
+//! This crate does not depend on Cranelift, and reads no file but a profile. Describe a function
 //! with a [`Builder`], resolve a [`Policy`] into [`Rules`], and give both to an [`Aligner`]. A
 //! front end for code that is already assembled makes its [`Cfg`] with an [`Outline`](front_end::Outline).
 //!
@@ -32,6 +32,7 @@ mod cfg;
 mod check;
 mod code;
 mod coverage;
+mod cranelift;
 mod describe;
 mod dominance;
 mod emit;
@@ -51,6 +52,7 @@ mod pipeline;
 mod plan;
 mod policy;
 pub mod profile;
+mod ranges;
 mod relax;
 mod report;
 mod request;
@@ -71,8 +73,8 @@ pub use error::{CheckError, Error};
 pub use ids::{OutputOffset, SourceOffset};
 pub use limits::{MAX_FUNCTION_BYTES, MAX_OUTPUT_BYTES};
 pub use offsets::{OffsetMap, Side};
-pub use pipeline::{Aligner, Extras, Spacing};
-pub use plan::{Opening, Spacer};
+pub use pipeline::{Aligner, ChooseSpacer, Extras};
+pub use plan::{Opening, Spacer, Spacing};
 pub use policy::{Explanation, Host, HostFlags, Note, OptLevel, Policy, PolicyError, Rules};
 pub use profile::{Profile, ProfileError};
 pub use relax::Start;
@@ -85,9 +87,10 @@ pub use target::Arch;
 
 /// For a front end that lifts assembled code, and moves its metadata. A host of [`Builder`] needs none of it.
 pub mod front_end {
-    pub use crate::cfg::{Block, Outline, Site, Terminator};
+    pub use crate::cfg::{Block, Exit, Outline, Site, Terminator};
     pub use crate::check::{Anchor, Tagged};
     pub use crate::code::{Data, DataKind, Hint, Irregularities, Mobility, Origin, OriginKind};
+    pub use crate::cranelift::{Lifter, Linkage};
     pub use crate::ids::BlockId;
     pub use crate::marks::Marks;
     pub use crate::offsets::{Fate, Segment};

@@ -68,6 +68,18 @@ impl Marks {
         Some(index as u32 * 64 + word.trailing_zeros())
     }
 
+    /// The highest mark below `offset`, which must lie in the function.
+    #[inline]
+    pub fn previous(&self, offset: u32) -> Option<u32> {
+        let mut index = offset as usize / 64;
+        let mut word = self.words[index] & !(u64::MAX << (offset % 64));
+        while word == 0 {
+            index = index.checked_sub(1)?;
+            word = self.words[index];
+        }
+        Some(index as u32 * 64 + word.ilog2())
+    }
+
     /// The marks in `range`, which must lie in the function, in order.
     #[inline]
     pub fn within(&self, range: Range<u32>) -> impl Iterator<Item = u32> {

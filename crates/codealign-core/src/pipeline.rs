@@ -20,7 +20,7 @@ use crate::weigh::Weigher;
 use tracing::debug_span;
 
 /// Chooses where some extra bytes go, if anywhere.
-pub type Spacing<'a> = &'a dyn Fn(&[Opening]) -> Option<Spacer>;
+pub type ChooseSpacer<'a> = &'a dyn Fn(&[Opening]) -> Option<Spacer>;
 
 /// What a host may add for one function.
 #[derive(Clone, Copy, Default)]
@@ -35,7 +35,7 @@ pub struct Extras<'a> {
     /// If the rules make it count, this is given its key, and says where its first counter is.
     pub counters: Option<&'a dyn Fn(FunctionKey<'static>) -> CounterAt>,
     /// Asks for some bytes at a place of the host's choosing in the final order.
-    pub spacing: Option<Spacing<'a>>,
+    pub spacing: Option<ChooseSpacer<'a>>,
 }
 
 /// Aligns functions. Reuse one to reuse its memory.

@@ -41,6 +41,14 @@ pub struct Opening {
     pub is_loop_top: bool,
 }
 
+/// Adds bytes to functions, for a purpose of the host's own. `code` is as it was compiled.
+pub trait Spacing: std::fmt::Debug + Send + Sync {
+    /// The bytes to put within the function, in one of its `openings`.
+    fn within(&self, code: &[u8], openings: &[Opening]) -> Option<Spacer>;
+    /// The number of dead bytes to put after it.
+    fn after(&self, code: &[u8]) -> u32;
+}
+
 /// What the later phases read of a function.
 #[derive(Clone, Copy)]
 pub(crate) struct Subject<'a> {

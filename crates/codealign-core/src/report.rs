@@ -333,6 +333,14 @@ impl FunctionReport {
     pub fn readable_name(&self) -> String {
         names::readable(&self.name).into_owned()
     }
+
+    /// Under `--strict`, fails with the reason if it was skipped.
+    pub fn judge(&self, rules: &Rules) -> Result<(), String> {
+        match &self.skipped {
+            Some(reason) if rules.is_strict() => Err(reason.clone()),
+            _ => Ok(()),
+        }
+    }
 }
 
 fn name_and_symbol<S: serde::Serializer>(symbol: &str, serializer: S) -> Result<S::Ok, S::Error> {

@@ -158,7 +158,7 @@ fn the_hosts_level_applies_without_a_flag() {
 
 #[test]
 fn only_explicit_flags_that_a_host_cannot_honour_warn() {
-    let host = Host::WASMTIME;
+    let host = Host::named("the JIT");
     let notes = |flags| {
         resolve(X86_64, flags)
             .unwrap()
@@ -167,8 +167,26 @@ fn only_explicit_flags_that_a_host_cannot_honour_warn() {
     };
     assert_eq!(notes(""), Ok(vec![]));
     assert_eq!(notes("-malign-functions=6"), Ok(vec![]));
-    assert_eq!(notes("--preset=gcc --strict"), Ok(vec![false]));
-    assert_eq!(notes("-malign-functions=4"), Ok(vec![true]));
+    assert_eq!(notes("--preset=gcc --strict"), Ok(vec![]));
     assert_eq!(notes("-falign-functions=64:9"), Ok(vec![true]));
-    assert!(matches!(notes("-fno-align-functions --strict"), Err(PolicyError::Unmet(_))));
+    assert!(matches!(notes("--fill=trap --strict"), Err(PolicyError::Unmet(_))));
+}
+
+#[test]
+fn wasmtimes_boundary_is_a_default() {
+    let boundary = |flags| {
+        resolve(X86_64, flags).unwrap().hosted_by(Host::WASMTIME).unwrap().hosts_boundary().bytes()
+    };
+    for stands in ["", "--preset=fit", "--preset=gcc", "-fmin-function-alignment=8"] {
+        assert_eq!(boundary(stands), 32, "{stands}");
+    }
+    for lowers in [
+        "--preset=none",
+        "--preset=size",
+        "-malign-functions=4",
+        "-prefalign=4",
+        "-fno-align-functions",
+    ] {
+        assert_eq!(boundary(lowers), 1, "{lowers}");
+    }
 }

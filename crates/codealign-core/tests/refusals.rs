@@ -262,7 +262,41 @@ fn switch(entries: [i32; 3]) -> Code {
         [0xf8, 0x48, 0x8d, 5, 9, 0, 0, 0, 0x48, 0x63, 0x0c, 0xb8, 0x48, 1, 0xc8, 0xff, 0xe0];
     let table = words(&entries.map(|target| (target - 17) as u32));
     let bytes = [&dispatch[..], &table, &[0xf8, 0xc3, 0xf9, 0xc3, 0xf5, 0xc3]].concat();
-    Code { allows_case_tests: true, block_hints: vec![29, 31, 33], ..code(X86_64, &bytes) }
+    Code { allows_case_tests: true, data: vec![table_at(17..29)], ..code(X86_64, &bytes) }
+}
+
+fn table_at(range: Range<u32>) -> Data {
+    Data { range, kind: DataKind::Table }
+}
+
+/// A [`switch`] whose table is not stated, after `clamp`. Output that is the same is accepted only if that bounds it.
+fn is_bounded_by(clamp: &[u8]) -> bool {
+    let bytes = [clamp, &switch([29, 31, 33]).bytes[1..]].concat();
+    let size = bytes.len() as u32;
+    accept(&code(X86_64, &bytes), "", &claim(&bytes, &[(0..size, 0..size, Copied)])).is_ok()
+}
+
+#[test]
+fn a_tables_length_must_follow_from_its_clamp() {
+    let [mov_edi, mov_edx] = [0xbf, 0xba].map(|opcode| move |value: u8| [opcode, value, 0, 0, 0]);
+    let cmp_esi_edi = [0x39, 0xfe];
+    let cmp_esi_edx = [0x39, 0xd6];
+    let cmovb_edi_esi = [0x0f, 0x42, 0xfe];
+    let spill_rdx = [0x48, 0x89, 0x54, 0x24, 8];
+    let reload_rdi = [0x48, 0x8b, 0x7c, 0x24, 8];
+    assert!(is_bounded_by(&[&mov_edi(2)[..], &cmp_esi_edi, &cmovb_edi_esi].concat()));
+    assert!(is_bounded_by(
+        &[&mov_edx(2)[..], &spill_rdx, &cmp_esi_edx, &reload_rdi, &cmovb_edi_esi].concat()
+    ));
+
+    assert!(!is_bounded_by(&[0x90]));
+    assert!(!is_bounded_by(&[&mov_edi(2)[..], &cmovb_edi_esi].concat()));
+    assert!(!is_bounded_by(&[&mov_edi(2)[..], &mov_edx(9), &cmp_esi_edx, &cmovb_edi_esi].concat()));
+    assert!(!is_bounded_by(&[&mov_edi(2)[..], &cmp_esi_edi, &cmovb_edi_esi, &reload_rdi].concat()));
+    // The table would run into the code after it.
+    assert!(!is_bounded_by(&[&mov_edi(3)[..], &cmp_esi_edi, &cmovb_edi_esi].concat()));
+    // A branch goes past the constant.
+    assert!(!is_bounded_by(&[&[0x74, 5][..], &mov_edi(2), &cmp_esi_edi, &cmovb_edi_esi].concat()));
 }
 
 /// Output in which `tests` stand for the dispatch and the table of a [`switch`].
@@ -313,10 +347,10 @@ fn tests_that_replace_a_table_must_cover_it() {
 }
 
 #[test]
-fn a_table_that_is_also_loaded_from_is_not_dropped() {
-    // `mov edx, [rip + entry 2]` hides the last entry, whose case the output lacks.
+fn a_table_that_is_also_loaded_from_is_refused() {
+    // `mov edx, [rip + entry 2]` would see that entry change, or go.
     let bytes = [&[0x8b, 0x15, 25, 0, 0, 0][..], &switch([29, 31, 33]).bytes].concat();
-    let source = Code { bytes: bytes.clone(), block_hints: vec![35, 37, 39], ..switch([0; 3]) };
+    let source = Code { bytes: bytes.clone(), data: vec![table_at(23..35)], ..switch([0; 3]) };
     let tests = [0x8b, 0x15, 13, 0, 0, 0, 0xf8, 0x48, 0x83, 0xff, 1, 0x74, 2];
     let claimed = claim(
         &[&tests[..], &bytes[35..], &bytes[31..35]].concat(),
@@ -328,7 +362,7 @@ fn a_table_that_is_also_loaded_from_is_not_dropped() {
             (23..31, 7..7, Dropped),
         ],
     );
-    assert_eq!(refusal(&source, "", &claimed), Changed(7));
+    assert_eq!(refusal(&source, "", &claimed), RunsIntoData(31));
 }
 
 #[test]
@@ -349,6 +383,7 @@ fn tests_of_cases_keep_their_boundaries() {
     let spin = [-16i32 as u32; 2];
     let source = Code {
         allows_case_tests: true,
+        data: vec![table_at(16..20), table_at(36..44)],
         ..code(Aarch64, &words(&[&dispatch[..], &[4], &dispatch, &spin].concat()))
     };
     let at = |offset: u32| {

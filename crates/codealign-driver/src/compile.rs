@@ -1,7 +1,7 @@
 //! Compiles an input to an object file or a `.cwasm`.
 
 use crate::clif::{Linking, Program, Settings, explain};
-use crate::{Input, Source, Target, wasm};
+use crate::{Input, Source, Target, cwasm, wasm};
 use anyhow::Result;
 use codealign::{AlignedModule, Detail, Policy, Report, Rules};
 use codealign_core::Arch;
@@ -27,9 +27,13 @@ pub fn compile(
     policy: &Policy,
     detail: Detail,
 ) -> Result<Compiled> {
-    // A bad flag is no fault of the file's, so it is reported without the file's name.
-    policy.resolve(target.arch, codealign::OptLevel::Speed)?;
+    if !matches!(input.source, Source::Cwasm(_)) {
+        target.ensure_has_no_cwasm_settings()?;
+        // A bad flag is no fault of the file's, so it is reported without the file's name.
+        policy.resolve(target.arch, codealign::OptLevel::Speed)?;
+    }
     input.in_context(|| match &input.source {
+        Source::Cwasm(bytes) => cwasm::rewrite(bytes, target, policy, detail),
         Source::Wasm(module) => wasm::compile(module, target, policy, detail),
         Source::Clif(text) => {
             let program = Program::parse(text, target)?;

@@ -1,4 +1,4 @@
-//! Reads a `.clif`, `.wasm` or `.wat` file.
+//! Reads a `.clif`, `.wasm`, `.wat` or `.cwasm` file.
 
 use anyhow::{Context, Result, bail, ensure};
 use std::io::Read;
@@ -23,6 +23,8 @@ pub enum Source {
     Clif(String),
     /// A Wasm module or component, in binary.
     Wasm(Vec<u8>),
+    /// One that some Wasmtime has compiled.
+    Cwasm(Vec<u8>),
 }
 
 impl Input {
@@ -84,9 +86,12 @@ impl Source {
         if bytes.starts_with(b"\0asm") {
             return Ok(Self::Wasm(bytes));
         }
+        if codealign_cwasm::is_cwasm(&bytes) {
+            return Ok(Self::Cwasm(bytes));
+        }
         let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
         if text.contains('\0') {
-            bail!("not CLIF, Wasm or WAT");
+            bail!("not CLIF, Wasm, WAT or a .cwasm");
         }
         if wat::Detect::from_bytes(text.as_bytes()).is_wasm() {
             // The library's message draws the line below a first that says what and where.

@@ -4,6 +4,7 @@
 pub mod assembly;
 pub mod clif;
 mod compile;
+mod cwasm;
 mod input;
 pub mod run;
 mod saving;
@@ -11,6 +12,7 @@ mod target;
 pub mod wasm;
 
 pub use compile::{Compiled, compile};
+pub use cwasm::CwasmSettings;
 pub use input::{Input, Source, without_panics};
 pub use target::Target;
 

@@ -1,5 +1,6 @@
 //! The machine and object format that code is compiled for.
 
+use crate::CwasmSettings;
 use anyhow::{Result, anyhow, ensure};
 use codealign_core::Arch;
 use cranelift_codegen::settings::SettingKind;
@@ -19,6 +20,8 @@ pub struct Target {
     pub cpu: Option<String>,
     /// `--wasmtime`: Wasmtime's own options.
     pub wasmtime_flags: String,
+    /// What applies if the input is a `.cwasm`.
+    pub cwasm: CwasmSettings,
 }
 
 impl Target {
@@ -29,7 +32,23 @@ impl Target {
     }
 
     fn new(arch: Arch, triple: Triple) -> Self {
-        Self { arch, triple, is_default: false, cpu: None, wasmtime_flags: String::new() }
+        Self {
+            arch,
+            triple,
+            is_default: false,
+            cpu: None,
+            wasmtime_flags: String::new(),
+            cwasm: CwasmSettings::default(),
+        }
+    }
+
+    /// Refuses the settings for a `.cwasm`, where the input is none.
+    pub fn ensure_has_no_cwasm_settings(&self) -> Result<()> {
+        ensure!(
+            self.cwasm == CwasmSettings::default(),
+            "--wasm, --allow-newer and --wasmtime-release apply to a .cwasm"
+        );
+        Ok(())
     }
 
     pub(crate) fn wants_native_cpu(&self) -> bool {

@@ -1,7 +1,6 @@
 //! What can go wrong around the pass.
 
-use crate::{PolicyError, ProfileError};
-use std::path::PathBuf;
+use crate::{PolicyError, SaveError};
 
 /// An error from the pass or from the host that it drives.
 #[derive(Debug, thiserror::Error)]
@@ -29,14 +28,9 @@ pub enum Error {
     /// The host asked for `.eh_frame`, which Cranelift cannot make for this code.
     #[error("{0}")]
     UnwindInfoImpossible(&'static str),
-    /// Counts cannot be added to this file, which is left as it was.
-    #[error("cannot add counts to {}: {cause}", path.display())]
-    ProfileOutput {
-        /// The file.
-        path: PathBuf,
-        /// Why not.
-        cause: ProfileError,
-    },
+    /// Counts cannot be added to a file, which is left as it was.
+    #[error(transparent)]
+    ProfileOutput(#[from] SaveError),
     /// Counters were asked of a host that cannot have them this way.
     #[error("-fprofile-generate {0}")]
     CannotCount(&'static str),
@@ -53,14 +47,23 @@ pub enum Error {
     #[cfg(feature = "wasmtime")]
     #[error("{0:#}")]
     Wasmtime(::wasmtime::Error),
-    /// A setting of the host's `Config` cannot work as it does in stock Wasmtime.
+    /// What Wasmtime wrote could not be rewritten.
     #[cfg(feature = "wasmtime")]
-    #[error("{0}")]
-    Config(&'static str),
-    /// Wasmtime's second compilation did not ask for the functions of its first.
-    #[cfg(feature = "wasmtime")]
-    #[error("Wasmtime did not take the aligned code: {0}")]
-    Replay(&'static str),
+    #[error(transparent)]
+    Cwasm(codealign_cwasm::Error),
+}
+
+#[cfg(feature = "wasmtime")]
+impl From<codealign_cwasm::Error> for Error {
+    fn from(error: codealign_cwasm::Error) -> Self {
+        use codealign_cwasm::Error as Cwasm;
+        match error {
+            Cwasm::Policy(error) => Self::Policy(error),
+            Cwasm::Skipped { name, reason } => Self::Skipped { name, reason },
+            Cwasm::CannotCount(reason) => Self::CannotCount(reason),
+            other => Self::Cwasm(other),
+        }
+    }
 }
 
 impl From<postcard::Error> for Error {

@@ -37,7 +37,7 @@ pub fn opt_level_of(flags: &settings::Flags) -> OptLevel {
     }
 }
 
-/// The same ISA, but recording block starts, which the pass needs to bound jump tables.
+/// The same ISA, but recording block starts, which [`BlockMarks`](crate::BlockMarks) need.
 /// The code that it generates is the same.
 pub fn with_block_info(isa: &dyn TargetIsa) -> Result<OwnedTargetIsa, Error> {
     let mut flags = settings::builder();

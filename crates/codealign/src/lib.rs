@@ -26,12 +26,11 @@
     expect(dead_code, reason = "some of the pass's outcome is only for `AlignedModule`")
 )]
 
-mod counters;
 mod error;
+mod facts;
 mod isa;
 #[cfg(feature = "jit")]
 mod jit;
-mod lift;
 mod marks;
 mod metadata;
 mod mirror;
@@ -47,15 +46,15 @@ pub use codealign_core::profile::FunctionSummary;
 pub use codealign_core::{
     Arch, Boundary, Cause, Coverage, Detail, FunctionReport, HostFlags, LoopDecision, LoopReport,
     Loss, Note, Opening, OptLevel, Pad, Policy, PolicyError, Profile, ProfileError, ProfileTotals,
-    Reason, Report, Rules, Setting, Spacer, Totals,
+    Reason, Report, Rules, Setting, Spacer, Spacing, Totals,
 };
-pub use counters::{Counters, check_profile_output};
+pub use codealign_counters::{Counters, SaveError, check_profile_output};
 pub use error::Error;
 pub use isa::{arch_of, opt_level_of, with_block_info};
 pub use marks::BlockMarks;
 #[cfg(any(feature = "jit", feature = "object"))]
 pub use module::{AlignedModule, Backend};
-pub use pass::{Pass, Spacing};
+pub use pass::Pass;
 
 #[cfg(all(doctest, feature = "jit"))]
 #[doc = include_str!(concat!("../", env!("CARGO_PKG_README")))]

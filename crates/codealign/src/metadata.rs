@@ -1,7 +1,7 @@
 //! Moves a function's metadata after its code, and has the checker judge the result.
 
 use crate::mirror::Mirror;
-use codealign_core::front_end::{Anchor, Fate, Tagged};
+use codealign_core::front_end::{Anchor, Tagged};
 use codealign_core::{Aligned, CheckError, Checker, Code, Side};
 use cranelift_codegen::ValueLocRange;
 use std::ops::Range;
@@ -26,7 +26,7 @@ impl Mover {
             self.anchors.push(std::mem::replace(offset, aligned.offsets.map(*offset, side)))
         });
         std::mem::swap(&mut self.source_ranges, &mut mirror.source_ranges);
-        split_source_ranges(&self.source_ranges, aligned, &mut mirror.source_ranges);
+        aligned.move_ranges(&self.source_ranges, &mut mirror.source_ranges);
         self.value_bounds.clear();
         self.value_ranges.clear();
         self.parts.clear();
@@ -89,45 +89,10 @@ impl Mover {
     }
 }
 
-/// Goes through the output from front to back, so that the ranges come out in order.
-fn split_source_ranges(old: &[Tagged<u32>], aligned: &Aligned, new: &mut Vec<Tagged<u32>>) {
-    new.clear();
-    new.reserve(old.len());
-    let (mut next, mut reached) = (0, 0);
-    for segment in aligned.segments.iter().filter(|segment| segment.fate != Fate::Dropped) {
-        let (start, end) = (segment.source.start.0, segment.source.end.0);
-        if start != reached {
-            next = old.partition_point(|&(_, end, _)| end <= start);
-        }
-        while let Some(&(from, to, location)) = old.get(next).filter(|&&(from, ..)| from < end) {
-            let part = segment.clip(from..to);
-            let had_no_gap = from < start || (from == start && next > 0 && old[next - 1].1 == from);
-            // A pad goes with the code before it. Wasmtime's DWARF would give a gap to the scopes on both sides.
-            if let Some(last) =
-                new.last_mut().filter(|_| had_no_gap && start == reached && !part.is_empty())
-            {
-                last.1 = part.start;
-            }
-            match new.last_mut() {
-                _ if part.is_empty() => {}
-                Some(last) if from < start && (last.1, last.2) == (part.start, location) => {
-                    last.1 = part.end
-                }
-                _ => new.push((part.start, part.end, location)),
-            }
-            if to > end {
-                break;
-            }
-            next += 1;
-        }
-        reached = end;
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::lift::Lifter;
+    use crate::facts::Lifter;
     use crate::{OptLevel, Policy, mirror, with_block_info};
     use codealign_core::{Aligner, Cfg, Start};
     use cranelift_codegen::ir::SourceLoc;

@@ -66,26 +66,6 @@ pub(crate) struct DebugTags {
     tags: Range<u32>,
 }
 
-/// The first fields of a [`Mirror`], which are quick to read.
-#[cfg(feature = "wasmtime")]
-#[derive(Deserialize)]
-pub(crate) struct Head<'a> {
-    _version: &'a str,
-    #[serde(with = "serde_bytes")]
-    pub data: &'a [u8],
-    pub relocs: Vec<FinalizedMachReloc>,
-    _traps: Vec<(u32, u8)>,
-    _call_sites: Vec<CallSite>,
-    pub patchable_calls: Vec<PatchableCall>,
-}
-
-#[cfg(feature = "wasmtime")]
-impl<'a> Head<'a> {
-    pub fn read(blob: &'a [u8]) -> Result<Self, Error> {
-        Ok(postcard::take_from_bytes(blob)?.0)
-    }
-}
-
 impl<'a> Mirror<'a> {
     pub fn read(blob: &'a [u8]) -> Result<Self, Error> {
         match postcard::take_from_bytes::<Self>(blob)? {
@@ -97,8 +77,8 @@ impl<'a> Mirror<'a> {
     }
 
     /// What the pass needs of `code`, with no serialising; `None` if it has handlers or debug tags. It
-    /// lacks the rest, so it must not be written.
-    pub fn borrow(code: &'a CompiledCode) -> Option<Self> {
+    /// lacks the rest, so it must not be written. Only marks need its source ranges and block starts.
+    pub fn borrow(code: &'a CompiledCode, has_marks: bool) -> Option<Self> {
         let buffer = &code.buffer;
         let call_site = |call: cranelift_codegen::FinalizedMachCallSite| {
             call.exception_handlers.is_empty().then_some(CallSite {
@@ -108,6 +88,7 @@ impl<'a> Mirror<'a> {
             })
         };
         buffer.debug_tags().next().is_none().then_some(())?;
+        let source_ranges = if has_marks { buffer.get_srclocs_sorted() } else { &[] };
         Some(Self {
             call_sites: buffer.call_sites().map(call_site).collect::<Option<_>>()?,
             data: buffer.data(),
@@ -121,14 +102,13 @@ impl<'a> Mirror<'a> {
                 .patchable_call_sites()
                 .map(|call| PatchableCall { return_address: call.ret_addr, len: call.len })
                 .collect(),
-            source_ranges: buffer
-                .get_srclocs_sorted()
+            source_ranges: source_ranges
                 .iter()
                 .map(|range| (range.start, range.end, range.loc.bits()))
                 .collect(),
             unwind: buffer.unwind_info.to_vec(),
             alignment: buffer.alignment,
-            block_starts: code.bb_starts.clone(),
+            block_starts: if has_marks { code.bb_starts.clone() } else { Vec::new() },
             ..Self::default()
         })
     }
@@ -185,11 +165,6 @@ impl<'a> Mirror<'a> {
         unwind.iter_mut().for_each(|(offset, _)| visit(offset, Side::End));
         let edges = block_edges.iter_mut().flat_map(|(from, to)| [from, to]);
         block_starts.iter_mut().chain(edges).for_each(|offset| visit(offset, Side::Within));
-    }
-
-    pub fn drop_blocks(&mut self) {
-        self.block_starts.clear();
-        self.block_edges.clear();
     }
 
     /// Puts the tables back in the order of their offsets, which hosts rely on.

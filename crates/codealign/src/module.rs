@@ -381,11 +381,10 @@ impl<M: Backend> Module for AlignedModule<M> {
         } else {
             BlockMarks::place(&mut context.func, &weights)
         };
+        // Cranelift takes quadratic time to list the edges of a large table, so it is asked only for marks.
+        let isa = if marks.is_empty() { self.inner.isa() } else { &*self.isa };
         let began = Instant::now();
-        let compiled = context
-            .compile(if is_idle { self.inner.isa() } else { &*self.isa }, control)
-            .map(drop)
-            .map_err(|error| error.inner);
+        let compiled = context.compile(isa, control).map(drop).map_err(|error| error.inner);
         self.report.codegen_time += began.elapsed();
         marks.remove_from(&mut context.func);
         compiled?;

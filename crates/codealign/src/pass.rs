@@ -1,16 +1,16 @@
 //! The pass on one compiled function.
 
+use crate::facts::Lifter;
 use crate::isa::rules_for;
-use crate::lift::Lifter;
 use crate::metadata::Mover;
 use crate::mirror::{self, Mirror};
 use crate::{
     BlockMarks, Boundary, Counters, Detail, Error, FunctionReport, Opening, Policy, Report, Rules,
-    Spacer,
+    Spacing,
 };
 use codealign_core::profile::{FunctionKey, Identity};
 use codealign_core::target::{CounterAt, CounterField};
-use codealign_core::{Aligner, Cfg, Code, Extras, Host, Start};
+use codealign_core::{Aligner, Cfg, Extras, Host, Start};
 use cranelift_codegen::isa::TargetIsa;
 use cranelift_codegen::{CompiledCode, FinalizedMachReloc, incremental_cache, ir};
 use std::cell::Cell;
@@ -20,24 +20,15 @@ use std::time::{Duration, Instant};
 /// A host that takes each function's alignment and decides its address.
 const ANY_HOST: Host = Host::named("the host");
 
-/// Adds bytes to functions, for a purpose of the host's own. `code` is as Cranelift made it.
-pub trait Spacing: std::fmt::Debug + Send + Sync {
-    /// The bytes to put within the function, in one of its `openings`.
-    fn within(&self, code: &[u8], openings: &[Opening]) -> Option<Spacer>;
-    /// The number of dead bytes to put after it.
-    fn after(&self, code: &[u8]) -> u32;
-}
-
 /// Aligns functions that Cranelift has compiled, for a host that places them itself.
 ///
-/// Compile with the ISA from [`crate::with_block_info`], or functions with jump tables may be
-/// skipped, and put each function on its new `buffer.alignment`.
+/// Put each function on its new `buffer.alignment`.
 ///
 /// ```
 /// use cranelift_codegen::{Context, isa, settings};
 ///
 /// let flags = settings::Flags::new(settings::builder());
-/// let isa = codealign::with_block_info(&*isa::lookup_by_name("x86_64")?.finish(flags)?)?;
+/// let isa = isa::lookup_by_name("x86_64")?.finish(flags)?;
 /// let mut pass = codealign::Pass::new(&"-malign-functions=6".parse()?, &*isa)?;
 ///
 /// let function = cranelift_reader::parse_functions("function %f() {\nblock0:\n return\n}")?;
@@ -76,12 +67,6 @@ pub(crate) struct Task<'a> {
     pub rules: Option<&'a Rules>,
     /// Whether its relocations stay listed as they were, wherever their instructions go.
     pub keeps_relocation_order: bool,
-    /// Whether the host reads its block starts and edges. If not, they are not worth moving.
-    pub needs_blocks: bool,
-    /// The same for its source ranges.
-    pub needs_source_ranges: bool,
-    /// Adds what the host knows of its source.
-    pub describe: Option<&'a dyn Fn(&mut Code)>,
 }
 
 /// A function's key, and the fields that must name its counters.
@@ -112,12 +97,9 @@ impl<'a> Task<'a> {
         };
         Self {
             extras: Extras { name, identity: Some(identity), ..Extras::default() },
-            describe: None,
             start: Start::Hidden,
             rules: None,
             keeps_relocation_order: false,
-            needs_blocks: true,
-            needs_source_ranges: true,
         }
     }
 }
@@ -291,9 +273,8 @@ impl Pass {
     ) -> Option<(Outcome, Vec<FinalizedMachReloc>)> {
         let (own, marks) = (self.rules.clone(), std::mem::take(&mut self.marks));
         let aligned = self.timed(|pass| {
-            let mut mirror = Mirror::borrow(code)
+            let mut mirror = Mirror::borrow(code, !marks.is_empty())
                 .filter(|_| !pass.is_idle(task.rules) && pass.spacing.is_none())?;
-            let task = Task { needs_blocks: false, needs_source_ranges: false, ..task };
             let outcome =
                 pass.align_mirror(&mut mirror, task.rules.unwrap_or(&own), &marks, task).ok()?;
             Some((outcome, mirror.relocs))
@@ -306,7 +287,7 @@ impl Pass {
         Some((outcome, relocs))
     }
 
-    pub(crate) fn align_blob(&mut self, blob: &[u8], task: Task) -> Result<Outcome, Error> {
+    fn align_blob(&mut self, blob: &[u8], task: Task) -> Result<Outcome, Error> {
         let _function = tracing::debug_span!("function", name = task.extras.name).entered();
         let (own, marks) = (self.rules.clone(), std::mem::take(&mut self.marks));
         let rules = task.rules.unwrap_or(&own);
@@ -343,13 +324,6 @@ impl Pass {
         self.lifter.lift(mirror, &mut self.cfg)?;
         marks.describe(mirror, &mut self.cfg.source);
         marks.remove_from_ranges(mirror);
-        task.describe.into_iter().for_each(|describe| describe(&mut self.cfg.source));
-        if !task.needs_source_ranges {
-            mirror.source_ranges.clear();
-        }
-        if !task.needs_blocks {
-            mirror.drop_blocks();
-        }
         if !weights.is_empty() {
             self.cfg.source.weights = weights;
         }
@@ -358,9 +332,9 @@ impl Pass {
         let place_counters = |key: FunctionKey<'static>| {
             let slots =
                 self.counters.as_ref().map(|counters| counters.allocate(key.counters as usize));
-            let at = slots.as_ref().map_or(CounterAt::Relocated, |slots| {
-                CounterAt::Address(slots.get().as_ptr().expose_provenance() as u64)
-            });
+            let at = slots
+                .as_ref()
+                .map_or(CounterAt::Relocated, |slots| CounterAt::Address(slots.address()));
             counted.set(Some((key, slots)));
             at
         };
@@ -454,12 +428,13 @@ fn skip(
 }
 
 /// Warns of a skipped function, or under `--strict` refuses it.
-pub(crate) fn judge(rules: &Rules, report: &FunctionReport) -> Result<(), Error> {
-    let Some(reason) = &report.skipped else { return Ok(()) };
-    if rules.is_strict() {
-        return Err(Error::Skipped { name: report.readable_name(), reason: reason.clone() });
+fn judge(rules: &Rules, report: &FunctionReport) -> Result<(), Error> {
+    report
+        .judge(rules)
+        .map_err(|reason| Error::Skipped { name: report.readable_name(), reason })?;
+    if let Some(reason) = &report.skipped {
+        tracing::warn!(function = report.name, reason, "left unaligned");
     }
-    tracing::warn!(function = report.name, reason, "left unaligned");
     Ok(())
 }
 

@@ -97,7 +97,7 @@ pub(super) fn of_policy(file: &object::File, policy: &Policy) -> Result<Demands>
     let asks = rules.is_aimed() || rules.looks_inside_functions() || !rules.requests().is_empty();
     let is_the_linkers =
         |section: &Section| section.is_stubs || [".init", ".fini"].contains(&&*section.name);
-    for section in Section::all_of("", file, None, None)?
+    for section in Section::all_of("", file, None, None, None)?
         .iter()
         .filter(|section| asks && !is_the_linkers(section))
     {

@@ -3,7 +3,6 @@
 mod discover;
 mod go;
 mod tables;
-mod wasmtime;
 
 use codealign_core::Arch;
 use codealign_core::target::Decoder;
@@ -15,8 +14,6 @@ use rayon::prelude::*;
 use std::borrow::Cow;
 use std::collections::HashMap;
 use std::ops::Range;
-use wasmtime::WasmNames;
-pub(crate) use wasmtime::is_cwasm;
 
 /// A function's place in its section.
 #[derive(Clone, Debug)]
@@ -55,6 +52,20 @@ pub(crate) fn within<T>(items: &[T], range: Range<u32>, offset: impl Fn(&T) -> u
     &rest[..rest.partition_point(|item| offset(item) < range.end)]
 }
 
+pub(crate) fn is_cwasm(file: &object::File) -> bool {
+    file.section_by_name(".wasmtime.engine").is_some()
+}
+
+/// The functions of a `.cwasm`, from its own tables.
+pub(crate) fn of_cwasm<'a>(file: &codealign_cwasm::Cwasm) -> Vec<Extent<'a>> {
+    let extent = |function: &codealign_cwasm::Function| Extent {
+        name: function.symbol.clone().into(),
+        range: function.range.start as usize..function.range.end as usize,
+        is_sized: true,
+    };
+    file.functions().iter().map(extent).collect()
+}
+
 pub(crate) fn is_executable(section: &object::Section) -> bool {
     let has_flag = matches!(section.flags(), object::SectionFlags::Elf { sh_flags } if sh_flags & u64::from(object::elf::SHF_EXECINSTR) != 0);
     // Wasmtime does not mark its text as executable, lest a loader run it.
@@ -73,13 +84,12 @@ pub(crate) fn candidates<'a>(
         true => (go::functions(file), tables::functions(file)),
         false => Default::default(),
     };
-    let (wasm_names, mut stripped) = (WasmNames::of(file), Vec::new());
+    let mut stripped = Vec::new();
     let own = file.symbols().chain(file.dynamic_symbols()).map(|symbol| (symbol, true));
     for (symbol, is_own) in
         own.chain(debug_file.iter().flat_map(|it| it.symbols()).map(|it| (it, false)))
     {
         let name = String::from_utf8_lossy(symbol.name_bytes().unwrap_or_default());
-        let name = wasm_names.as_ref().and_then(|it| it.complete(&name)).map_or(name, Cow::Owned);
         let is_function = match (file.format(), symbol.kind()) {
             _ if !in_go_table.is_empty() && go::is_marker(&name) => false,
             (BinaryFormat::Elf, SymbolKind::Text) => true,

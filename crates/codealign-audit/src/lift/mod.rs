@@ -7,7 +7,7 @@ mod padding;
 mod switches;
 
 use crate::habits::Habits;
-use codealign_core::front_end::{Data, DataKind, Irregularities, Mobility, Outline};
+use codealign_core::front_end::{self, Data, DataKind, Irregularities, Linkage, Mobility, Outline};
 use codealign_core::target::{Decoder, Flow};
 use codealign_core::{Arch, Boundary, Cfg, Code, Error, Request, Rules, Setting};
 use data::{Ahead, ImageTables};
@@ -25,6 +25,7 @@ pub(crate) struct Place {
     /// Whether its end was stated. If not, it holds the padding of the next function.
     pub is_sized: bool,
     pub habits: Habits,
+    pub is_in_cwasm: bool,
 }
 
 /// What is known of a function besides its bytes.
@@ -63,10 +64,13 @@ pub(crate) struct Lifter {
     outline: Outline,
     ahead: Ahead,
     switches: Switches,
+    cranelift: front_end::Lifter,
+    proved: Cfg,
 }
 
 impl Lifter {
     pub fn lift(&mut self, place: Place) -> Result<(), Error> {
+        let mut known = if place.is_in_cwasm { self.proved_tables() } else { Vec::new() };
         let (code, outline) = (&mut self.cfg.source, &mut self.outline);
         code.mobility = Mobility::Fixed;
         // A handler or the console may go on from Alpha's `bugchk` and `halt`.
@@ -82,33 +86,29 @@ impl Lifter {
         let mut decoder = Decoder::new(code.arch, &code.bytes);
         let tables = ImageTables::find(code, place);
         self.ahead.clear();
-        outline.sweep(
-            code,
-            tables.as_ref().map(|it| it.data.clone()).as_slice(),
-            |outline, run| {
-                let skipped = if run.start > 0 {
-                    dead::skip_dead_bytes(outline, code, &mut decoder, surroundings, run.clone())?
-                } else {
-                    None
-                };
-                if let Some(end) = skipped {
-                    return Ok(end);
+        known.extend(tables.as_ref().map(|it| it.data.clone()));
+        outline.sweep(code, &known, |outline, run| {
+            let skipped = if run.start > 0 {
+                dead::skip_dead_bytes(outline, code, &mut decoder, surroundings, run.clone())?
+            } else {
+                None
+            };
+            if let Some(end) = skipped {
+                return Ok(end);
+            }
+            let data =
+                self.ahead.next_data(outline, code, run.start).filter(|&data| data < run.end);
+            match outline.decode(code, &mut decoder, run.start..data.unwrap_or(run.end)) {
+                // Apple's linker fills with zeros, and after a call they decode in pairs.
+                Err(Error::Undecodable(at))
+                    if !place.is_sized && code.slice(at..code.size()) == [0] =>
+                {
+                    outline.add_data(code, Data { range: at..at + 1, kind: DataKind::Padding })?;
+                    Ok(at + 1)
                 }
-                let data =
-                    self.ahead.next_data(outline, code, run.start).filter(|&data| data < run.end);
-                match outline.decode(code, &mut decoder, run.start..data.unwrap_or(run.end)) {
-                    // Apple's linker fills with zeros, and after a call they decode in pairs.
-                    Err(Error::Undecodable(at))
-                        if !place.is_sized && code.slice(at..code.size()) == [0] =>
-                    {
-                        outline
-                            .add_data(code, Data { range: at..at + 1, kind: DataKind::Padding })?;
-                        Ok(at + 1)
-                    }
-                    decoded => Ok(decoded?.0),
-                }
-            },
-        )?;
+                decoded => Ok(decoded?.0),
+            }
+        })?;
         self.switches.find(outline, code);
         self.switches.join_distant_tables(outline, code);
         tables.inspect(|tables| tables.add_cases(outline, code, self.switches.all()));
@@ -118,6 +118,19 @@ impl Lifter {
         padding::find_padding(outline, code, &mut decoder, surroundings, &self.switches);
         (self.place, self.has_orphans) = (place, self.switches.adopt_orphans(outline) > 0);
         outline.cut(&mut self.cfg)
+    }
+
+    /// The tables that Cranelift's own front end proves. It refuses some of the code that we have
+    /// laid out, and there they are inferred as in any binary.
+    fn proved_tables(&mut self) -> Vec<Data> {
+        self.proved.source.clone_from(&self.cfg.source);
+        self.proved.source.irregularities = Irregularities::default();
+        self.proved.source.alignment = Boundary::covering(16);
+        if self.cranelift.lift(&mut self.proved, Linkage::Linked).is_err() {
+            return Vec::new();
+        }
+        let tables = self.proved.blocks().iter().filter(|it| it.data == Some(DataKind::Table));
+        tables.map(|it| Data { range: it.start.0..it.end.0, kind: DataKind::Table }).collect()
     }
 
     /// Asks again for the alignments that the function shows, where `rules` let those stand.

@@ -89,7 +89,7 @@ fn realign_object(
     }
     // The archive writer would panic on such a name.
     file.symbols().try_for_each(|symbol| symbol.name_bytes().map(drop))?;
-    let sections = Section::all_of("", &file, None, None)?;
+    let sections = Section::all_of("", &file, None, None, None)?;
     let text_bytes_before = sections.iter().map(Section::size).sum();
     let rewritten =
         relayout_object(memory, &sections.iter().collect::<Vec<_>>(), rules).and_then(|layouts| {
@@ -265,7 +265,7 @@ mod tests {
             .resolve_for_binary(Arch::Alpha)
             .unwrap();
         let sections =
-            Section::all_of("", &object::File::parse(&*old).unwrap(), None, None).unwrap();
+            Section::all_of("", &object::File::parse(&*old).unwrap(), None, None, None).unwrap();
         let layouts =
             relayout_object(&mut WorkingMemory::default(), &Vec::from_iter(&sections), &rules)
                 .unwrap();

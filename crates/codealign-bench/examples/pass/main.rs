@@ -58,6 +58,9 @@ fn main() -> Result<()> {
                     })?;
                 }
             }
+            Source::Cwasm(_) => {
+                anyhow::bail!("{name}: give the Wasm, so that there is a stock time")
+            }
             Source::Wasm(module) => {
                 for (threads, is_parallel) in [("one thread", false), ("all cores", true)] {
                     let mut config = wasmtime::Config::new();
@@ -79,7 +82,7 @@ fn built_in() -> Result<Vec<Input>> {
         suite.iter().partition(|kernel| kernel.name == "big-code");
     let texts = ordinary.iter().filter_map(|kernel| match &kernel.inputs()[0].source {
         Source::Clif(text) => Some(text),
-        Source::Wasm(_) => None,
+        Source::Wasm(_) | Source::Cwasm(_) => None,
     });
     let copies = texts
         .cycle()

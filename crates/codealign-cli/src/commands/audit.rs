@@ -1,7 +1,7 @@
 //! `codealign audit`.
 
 use crate::arguments::{
-    FilterOption, PerfOption, TableFormat, TargetOption, TopOption, percentage,
+    FilterOption, InputOptions, PerfOption, TableFormat, TopOption, percentage,
 };
 use crate::tables::{self, audit::Findings};
 use crate::{output, pages, status};
@@ -13,11 +13,11 @@ use std::process::ExitCode;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Objects, archives, executables, libraries or .cwasm files; or CLIF or Wasm, which is compiled under the policy flags
+    /// Objects, archives, executables or libraries; or a .cwasm, Wasm or CLIF, which is laid out under the policy flags
     #[arg(required = true)]
     files: Vec<PathBuf>,
     #[command(flatten)]
-    target: TargetOption,
+    target: InputOptions,
     /// Also show what these flags would give; may be repeated
     #[arg(long, value_name = "FLAGS", allow_hyphen_values = true)]
     what_if: Vec<String>,
@@ -101,14 +101,20 @@ fn open(options: &Options, policy: &Policy) -> Result<Vec<Subject>> {
         options.what_if.iter().map(|flags| flags.parse()).collect::<Result<Vec<Policy>, _>>()?;
     let profiles = what_ifs.iter().chain([policy]).flat_map(Policy::profile_inputs);
     output::check_outputs(
-        options.files.iter().chain(&options.perf.perf).map(AsRef::as_ref).chain(profiles),
+        options
+            .files
+            .iter()
+            .chain(&options.perf.perf)
+            .map(AsRef::as_ref)
+            .chain(profiles)
+            .chain(options.target.wasm()),
         [output::or_standard(&options.output)],
     )?;
     let open = |path: &PathBuf| super::subjects::open(path, &target, policy, Detail::Pads);
     let subjects = options.files.iter().map(open).collect::<Result<Vec<_>>>()?;
     ensure!(
         subjects.iter().any(|subject| subject.report().is_some()) || *policy == Policy::default(),
-        "policy flags apply to CLIF and Wasm; for a binary, give them as --what-if 'FLAGS'"
+        "policy flags apply to CLIF, Wasm and a .cwasm; for a binary, give them as --what-if 'FLAGS'"
     );
     super::subjects::ensure_target_is_used(&subjects, &target)?;
     Ok(subjects)
@@ -138,6 +144,7 @@ fn find(audit: &Audit, options: &Options) -> Result<Findings> {
     let (producer, arch) = audit.producer();
     Ok(Findings {
         producer,
+        laid_out_by: audit.provenances(),
         arch,
         sampled: audit.sampled(top),
         subject: format!("{}{more}", options.files[0].display()),

@@ -1,6 +1,6 @@
 //! `codealign cfg`.
 
-use crate::arguments::{PerfOption, TargetOption};
+use crate::arguments::{InputOptions, PerfOption};
 use crate::{output, pages};
 use anyhow::{Context, Result, bail, ensure};
 use codealign::{Detail, FunctionReport, Policy};
@@ -16,7 +16,7 @@ pub struct Options {
     /// CLIF or Wasm, or a binary
     input: PathBuf,
     #[command(flatten)]
-    target: TargetOption,
+    target: InputOptions,
     /// The function to draw [default: the hottest by the profile, or the first that has a loop]
     #[arg(long, value_name = "NAME")]
     function: Option<String>,
@@ -36,7 +36,11 @@ fn address(text: &str) -> Result<u64, ParseIntError> {
 
 pub fn run(options: &Options, policy: &Policy) -> Result<()> {
     output::check_outputs(
-        policy.profile_inputs().chain([&*options.input]).chain(options.perf.perf.as_deref()),
+        policy
+            .profile_inputs()
+            .chain([&*options.input])
+            .chain(options.perf.perf.as_deref())
+            .chain(options.target.wasm()),
         [output::or_standard(&options.output)],
     )?;
     let subject =
@@ -45,7 +49,7 @@ pub fn run(options: &Options, policy: &Policy) -> Result<()> {
     let path = options.input.display().to_string();
     ensure!(
         subject[0].report().is_some() || *policy == Policy::default(),
-        "{path}: policy flags apply to CLIF and Wasm, not to a binary"
+        "{path}: policy flags apply to CLIF, Wasm and a .cwasm, not to a binary"
     );
     let mut audit = Audit::new(&subject, Detail::Blocks, None, |_, _| {})?;
     options.perf.weigh(&mut audit)?;

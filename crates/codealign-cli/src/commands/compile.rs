@@ -1,6 +1,6 @@
 //! `codealign compile`.
 
-use crate::arguments::{CoverageGate, TargetOption};
+use crate::arguments::{CoverageGate, InputOptions};
 use crate::output::{self, count, printable};
 use crate::status;
 use anyhow::{Result, ensure};
@@ -16,10 +16,10 @@ use std::process::ExitCode;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// A .clif, .wasm or .wat file, or - for standard input; or a .s file of GNU assembly
+    /// A .cwasm, .wasm, .wat or .clif file, or - for standard input; or a .s file of GNU assembly
     input: PathBuf,
     #[command(flatten)]
-    target: TargetOption,
+    target: InputOptions,
     /// Where to write the object, the .cwasm or the listing
     #[arg(short, long, value_name = "OUT", required_unless_present_any = ["listing", "report"])]
     output: Option<PathBuf>,
@@ -45,7 +45,7 @@ pub fn run(options: &Options, policy: &Policy) -> Result<ExitCode> {
     let counts_to = policy.profile_output().filter(|_| code_path.is_some_and(output::is_replaced));
     output::check_outputs(counts_to, code_path)?;
     output::check_outputs(
-        policy.profile_inputs().chain([&*options.input]),
+        policy.profile_inputs().chain([&*options.input]).chain(options.target.wasm()),
         code_path.into_iter().chain(options.report.as_deref()),
     )?;
     if options.input.extension().is_some_and(|it| it == "s" || it == "S") {
@@ -58,6 +58,7 @@ pub fn run(options: &Options, policy: &Policy) -> Result<ExitCode> {
             "a .S file needs the C preprocessor first: `cc -E` makes a .s file of it"
         );
         options.gate.passes(None)?;
+        options.target.get()?.ensure_has_no_cwasm_settings()?;
         let assembled = assemble(
             &Input::read(&options.input)?,
             &options.input,

@@ -1,7 +1,7 @@
 //! `codealign diff`.
 
 use super::subjects;
-use crate::arguments::{FilterOption, PerfOption, TargetOption};
+use crate::arguments::{FilterOption, InputOptions, PerfOption};
 use crate::output::{self, count, printable};
 use crate::tables::{self, diff::Comparison};
 use crate::{pages, status};
@@ -29,7 +29,7 @@ pub struct Options {
     #[arg(short, value_name = "FLAGS", allow_hyphen_values = true)]
     b: Option<String>,
     #[command(flatten)]
-    target: TargetOption,
+    target: InputOptions,
     #[command(flatten)]
     filter: FilterOption,
     /// The most rows in each table, or functions in the listing; 0 for all [default: 15 rows]
@@ -176,7 +176,7 @@ fn open(options: &Options) -> Result<[Subject; 2]> {
     let files =
         options.new.iter().chain([&options.old]).chain(&options.perf.perf).map(PathBuf::as_path);
     output::check_outputs(
-        files.chain(a.profile_inputs()).chain(b.profile_inputs()),
+        files.chain(a.profile_inputs()).chain(b.profile_inputs()).chain(options.target.wasm()),
         [output::or_standard(&options.output)],
     )?;
     let old = subjects::open(&options.old, &target, &a, Detail::Pads)?;
@@ -187,8 +187,8 @@ fn open(options: &Options) -> Result<[Subject; 2]> {
     for (subject, flags) in [(&old, &options.a), (&new, &options.b)] {
         let path = subject.path().display();
         ensure!(
-            flags.is_none() || subject.report().is_some(),
-            "{path}: -a and -b apply to CLIF and Wasm, not to a binary"
+            flags.is_none() || subject.can_recompile(),
+            "{path}: -a and -b apply to CLIF, Wasm and a .cwasm, not to a binary"
         );
     }
     let both = [old, new];

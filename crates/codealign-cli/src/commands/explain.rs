@@ -1,6 +1,6 @@
 //! `codealign explain`.
 
-use crate::arguments::{CoverageGate, Format, TargetOption, TopOption};
+use crate::arguments::{CoverageGate, Format, InputOptions, TopOption};
 use crate::{output, status, tables};
 use anyhow::Result;
 use codealign::{Detail, OptLevel, Policy, ProfileTotals};
@@ -11,10 +11,10 @@ use std::process::ExitCode;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// CLIF or Wasm, to see what a profile or a --for matches in it
+    /// CLIF, Wasm or a .cwasm, to see what a profile or a --for matches in it
     input: Option<PathBuf>,
     #[command(flatten)]
-    target: TargetOption,
+    target: InputOptions,
     /// How to write the result
     #[arg(long, value_enum, default_value_t)]
     format: Format,
@@ -40,6 +40,9 @@ pub fn run(options: &Options, policy: &Policy) -> Result<ExitCode> {
         policy.profile_inputs().chain(options.input.as_deref()),
         [output::STANDARD],
     )?;
+    if options.input.is_none() {
+        target.ensure_has_no_cwasm_settings()?;
+    }
     let (rules, report) = match &options.input {
         None if target.wasmtime_flags.is_empty() => {
             (policy.resolve(target.arch, OptLevel::Speed)?.into(), None)

@@ -42,7 +42,7 @@ fn with_policy(some: &str, line: &str) -> String {
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Compile CLIF to an object file, or Wasm to a .cwasm, under a policy
+    /// Lay out a finished .cwasm, or compile Wasm or CLIF, under a policy
     #[command(after_help = with_policy(FOR_INPUTS, "compile - --preset=fit -S"))]
     Compile(compile::Options),
     /// Run a CLIF file's `; run:` lines, or a Wasm module or component, under a policy

@@ -36,6 +36,9 @@ pub fn run(options: &Options, policy: &Policy) -> Result<ExitCode> {
     let input = Input::load(&options.input)?;
     input.in_context(|| match &input.source {
         Source::Clif(text) => run_clif(text, &target, policy, options),
+        Source::Cwasm(_) => {
+            anyhow::bail!("a .cwasm runs only in the host that it was compiled for: give the Wasm")
+        }
         Source::Wasm(module) => run_wasm(module, &target, policy, options),
     })
 }

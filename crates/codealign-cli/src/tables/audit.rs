@@ -5,7 +5,7 @@ use crate::output::{self, count, printable, shorten};
 use anyhow::Result;
 use codealign::Cause;
 use codealign_audit::{
-    Account, Crossing, Heat, HotFunction, HotSpot, Producer, Row, Sampled, SampledPlace,
+    Account, Crossing, Heat, HotFunction, HotSpot, LaidOut, Producer, Row, Sampled, SampledPlace,
     TinyFunction, Unread, WhatIf,
 };
 use serde::Serialize;
@@ -29,6 +29,8 @@ pub struct Findings {
     #[serde(flatten)]
     pub sampled: Option<Sampled>,
     pub producer: Producer,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub laid_out_by: Vec<LaidOut>,
     #[serde(skip)]
     pub arch: codealign::Arch,
 }
@@ -88,8 +90,11 @@ fn hot_tables(heat: &Heat) -> [(String, Table); 4] {
 impl Findings {
     pub fn summary(&self) -> String {
         let Account { totals, code_bytes, data_bytes, unknown_bytes, .. } = &self.total;
+        let origin =
+            |it: &LaidOut| format!("; {} was laid out by {}", printable(&it.file), it.provenance);
+        let origins: String = self.laid_out_by.iter().map(origin).collect();
         format!(
-            "{} bytes of text: {} code, {} data, {} padding ({:.1}%, {} executed), {} unknown",
+            "{} bytes of text: {} code, {} data, {} padding ({:.1}%, {} executed), {} unknown{origins}",
             count(totals.text_bytes),
             count(*code_bytes),
             count(*data_bytes),

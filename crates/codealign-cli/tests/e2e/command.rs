@@ -149,10 +149,6 @@ fn bad_input_is_one_line_and_leaves_old_output() {
             "frames.clif -falign-loop=16",
             "-falign-loop=16 is not an alignment flag: did you mean -falign-loops?",
         ),
-        (
-            "runtime.wat -malign-functions=2 --strict",
-            "runtime.wat: --strict: Wasmtime keeps functions on 32 bytes or more",
-        ),
         ("out.o", "out.o: the output would replace the input"),
         ("frames.clif --report ./out.o", "./out.o: one output would replace another"),
         ("frames.clif --report missing/r.json", "missing/r.json: No such file"),

@@ -1,7 +1,7 @@
 //! What real hosts bring: components, their own settings, and policies for some functions only.
 
 use crate::plugin::{define, jit};
-use crate::support::{Folder, Suite, number, program, text_of};
+use crate::support::{Folder, Suite, number, program};
 use codealign::wasmtime::{Recording, precompile};
 use codealign::{AlignedModule, Detail, Pass, Policy, Reason};
 use cranelift_codegen::ir::Block;
@@ -18,13 +18,14 @@ pub fn add(suite: &mut Suite) {
         a_component_goes_through_every_command,
         a_cwasm_loads_in_the_engine_that_it_was_made_for,
         the_hosts_config_works_as_in_stock,
-        the_hosts_cache_is_used_or_refused_by_name,
+        the_hosts_cache_is_used,
         a_guess_does_not_undo_a_branch_hint,
         a_policy_or_weights_by_id,
         a_service_can_be_run_and_timed,
         each_wasmtime_option_acts_or_is_refused,
         other_compilers_work_only_as_stock,
-        a_what_if_keeps_wasmtimes_floor,
+        a_what_if_on_a_cwasm_is_exact,
+        twins_may_be_treated_differently,
         counting_code_stays_in_this_process
     );
     crate::tests!(suite, ["clang-19", "llvm-dwarfdump-19"], debug_scopes_stay_sound);
@@ -86,6 +87,15 @@ fn a_cwasm_loads_in_the_engine_that_it_was_made_for() {
     );
 }
 
+/// Each section's name and contents, but for those that only describe the file.
+fn loaded_sections(cwasm: &[u8]) -> Vec<(String, Vec<u8>)> {
+    use object::{Object, ObjectSection, SectionKind};
+    let file = object::File::parse(cwasm).unwrap();
+    assert!(file.symbols().next().is_none() || file.section_by_name(".wasmtime.addrmap").is_none());
+    let sections = file.sections().filter(|it| it.kind() != SectionKind::Metadata);
+    sections.map(|it| (it.name().unwrap().into(), it.data().unwrap().into())).collect()
+}
+
 fn the_hosts_config_works_as_in_stock() {
     let changes: [fn(&mut Config) -> &mut Config; 11] = [
         |config| config.debug_symbols(false),
@@ -105,11 +115,15 @@ fn the_hosts_config_works_as_in_stock() {
         let (engine, mut recording) =
             (Engine::new(&config).unwrap(), Recording::new(&config, &wasm).unwrap());
         let stock = engine.precompile_module(&wasm).unwrap();
-        assert!(
-            text_of(&recording.precompile(&Policy::default(), Detail::Pads).unwrap().bytes)
-                == text_of(&stock),
-            "{index}"
-        );
+        let unchanged = recording.precompile(&Policy::default(), Detail::Pads).unwrap().bytes;
+        if engine.get_debug_info() {
+            // Wasmtime gives each compilation's DWARF another file name.
+            assert!(crate::support::text_of(&unchanged) == crate::support::text_of(&stock));
+        } else if engine.get_debug_symbols() && engine.get_generate_address_map() {
+            assert!(unchanged == stock, "{index}");
+        } else {
+            assert!(loaded_sections(&unchanged) == loaded_sections(&stock), "{index}");
+        }
         let compiled = recording
             .finish(&"-fshuffle-blocks=1".parse().unwrap(), Detail::Pads)
             .unwrap_or_else(|error| panic!("{index}: {error}"));
@@ -157,26 +171,13 @@ impl wasmtime::CacheStore for Cache {
     }
 }
 
-fn the_hosts_cache_is_used_or_refused_by_name() {
+fn the_hosts_cache_is_used() {
     let (cache, wasm, mut config) = (Arc::new(Cache::default()), module(), Config::new());
     let expected = precompile(&config, &wasm, &fit()).unwrap().bytes;
+    let given = Recording::with_cache(&config, &wasm, cache.clone()).unwrap();
+    assert!(given.finish(&fit(), Detail::Sizes).unwrap().bytes == expected);
     config.enable_incremental_compilation(cache.clone()).unwrap();
-    assert!(
-        precompile(&config, &wasm, &fit())
-            .unwrap_err()
-            .to_string()
-            .contains("enable_incremental_compilation")
-    );
-    for _ in 0..2 {
-        assert!(
-            Recording::with_cache(&config, &wasm, cache.clone())
-                .unwrap()
-                .finish(&fit(), Detail::Sizes)
-                .unwrap()
-                .bytes
-                == expected
-        );
-    }
+    assert!(precompile(&config, &wasm, &fit()).unwrap().bytes == expected);
     assert!(*cache.1.lock().unwrap() >= 5);
 }
 
@@ -311,7 +312,7 @@ fn other_compilers_work_only_as_stock() {
     assert!(refusal.contains(&expected), "{refusal}");
 }
 
-fn a_what_if_keeps_wasmtimes_floor() {
+fn a_what_if_on_a_cwasm_is_exact() {
     let folder = Folder::new();
     folder.run("codealign compile runtime.wat -o stock.cwasm");
     for flags in ["-prefalign=4", "--preset=none", "--preset=size", "-falign-functions=128"] {
@@ -324,11 +325,18 @@ fn a_what_if_keeps_wasmtimes_floor() {
             "{flags}"
         );
     }
-    assert!(
-        folder
-            .fail("codealign audit stock.cwasm --what-if -prefalign=4", 0)
-            .contains("warning: Wasmtime")
-    );
+}
+
+fn twins_may_be_treated_differently() {
+    let folder = Folder::new();
+    let twin = "(param i32) (result i32) (loop (br_if 0 (local.tee 0 (i32.shr_u (local.get 0) (i32.const 1))))) (local.get 0)";
+    folder.write("twins.wat", format!("(module (func $first {twin}) (func $second {twin}))"));
+    for options in ["", "--wasmtime '-D debug-info=y'"] {
+        folder.run(&format!("codealign compile twins.wat {options} --for=second -malign-loops=6 --strict --report r.json"));
+        let report = folder.json("r.json");
+        let pads = |index: usize| report["by_function"][index]["pads"].as_array().unwrap().len();
+        assert_eq!([pads(0), pads(1)], [0, 1], "{options}");
+    }
 }
 
 fn counting_code_stays_in_this_process() {

@@ -180,7 +180,7 @@ fn another_programs_profile_is_not_used() {
     let code = |flags: &str| {
         let said =
             folder.fail(&format!("codealign compile own.wat --preset=fit {flags} -o x.cwasm"), 0);
-        (folder.read("x.cwasm"), said.contains("another program"))
+        (crate::support::text_of(&folder.read("x.cwasm")), said.contains("another program"))
     };
     assert!(code("-fprofile-use=other") == (code("").0, true));
     folder.run("codealign run own.wat -fprofile-generate=own");

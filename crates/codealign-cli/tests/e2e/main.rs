@@ -12,6 +12,7 @@ mod chain;
 mod command;
 mod compare;
 mod counting;
+mod cwasm;
 mod execution;
 mod filetests;
 mod hosts;
@@ -28,7 +29,9 @@ mod random;
 mod realign;
 mod shipped;
 mod support;
+mod unwinding;
 mod wasm;
+mod wheels;
 
 fn main() -> std::process::ExitCode {
     let mut suite = support::Suite::default();
@@ -43,6 +46,7 @@ fn main() -> std::process::ExitCode {
         realign::add,
         command::add,
         counting::add,
+        cwasm::add,
         hot_cases::add,
         lasting::add,
         execution::add,
@@ -56,7 +60,9 @@ fn main() -> std::process::ExitCode {
         peers::add,
         plugin::add,
         shipped::add,
+        unwinding::add,
         wasm::add,
+        wheels::add,
     ] {
         add(&mut suite);
     }

@@ -10,7 +10,7 @@ use codealign_core::target::{Decoder, Flow, Inst, Role};
 use codealign_core::{Aligned, Aligner, Checker, Code, Fill, Start};
 use codealign_driver::clif::{Linking, Program};
 use cranelift_codegen::Context;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 pub fn add(suite: &mut Suite) {
     for arch in [X86_64, Aarch64, Alpha] {
@@ -91,6 +91,30 @@ fn overwrite_with_nops(arch: Arch, bytes: &mut [u8]) {
     bytes.copy_from_slice(&nops);
 }
 
+/// The output offsets of the instructions that control can reach. Cranelift leaves some jumps that it cannot.
+fn reached(code: &Code, good: &Aligned) -> BTreeSet<usize> {
+    let tables = good.data.iter().filter(|data| data.kind == DataKind::Table);
+    let cases = tables.flat_map(|table| {
+        table.range.clone().step_by(4).filter_map(|at| code.table_entry(table.range.start, at))
+    });
+    let roots = cases.chain(code.edges.iter().map(|edge| edge.1)).chain([0]);
+    let mut pending: Vec<_> = roots.map(|at| good.offsets.start(at)).collect();
+    let mut reached = BTreeSet::new();
+    while let Some(at) = pending.pop() {
+        let Some(inst) = Decoder::new(code.arch, &good.bytes).decode(at) else { continue };
+        if !reached.insert(at as usize) {
+            continue;
+        }
+        if inst.flow.falls_through() {
+            pending.push(at + inst.len);
+        }
+        if let (Flow::Branch | Flow::Jump, Some(operand)) = (inst.flow, inst.operand) {
+            pending.push(at.wrapping_add_signed(operand.distance as i32));
+        }
+    }
+    reached
+}
+
 /// Wrong versions of `good`, each with the name of its error.
 fn mutants(code: &Code, good: &Aligned) -> Vec<(&'static str, Aligned)> {
     let (arch, mut mutants) = (code.arch, Vec::new());
@@ -99,7 +123,8 @@ fn mutants(code: &Code, good: &Aligned) -> Vec<(&'static str, Aligned)> {
         change(&mut wrong);
         mutants.push((error, wrong));
     };
-    let branches = new_instructions(arch, good).into_iter();
+    let reached = reached(code, good);
+    let branches = new_instructions(arch, good).into_iter().filter(|(at, _)| reached.contains(at));
     for (at, inst) in branches.filter(|(_, it)| matches!(it.flow, Flow::Branch | Flow::Jump)) {
         let (operand, end) = (inst.operand.unwrap(), at + inst.len as usize);
         let taken = destination(arch, &good.bytes, at as i64 + operand.distance);

@@ -425,11 +425,14 @@ fn the_jit_keeps_exception_tables() {
 }
 
 fn a_function_that_cannot_be_lifted_keeps_its_bytes() {
-    // Without block starts, an x86-64 jump table has no certain end.
     let (program, isa) =
         load(&program("features.clif"), &TRIPLES[0].parse().unwrap(), Linking::Object);
     let mut context = Context::for_function(program.functions[2].clone());
-    let stock = context.compile(&*isa, &mut Default::default()).unwrap().clone();
+    let mut stock = context.compile(&*isa, &mut Default::default()).unwrap().clone();
+    // With `cmovae` for the clamp's `cmovb`, the jump table has no certain end.
+    let bytes = stock.buffer.data_mut();
+    let clamp = bytes.windows(2).position(|it| it == [0x0f, 0x42]).unwrap();
+    bytes[clamp + 1] = 0x43;
     let mut code = stock.clone();
     let report =
         Pass::new(&policy("-align-all-blocks=5"), &*isa).unwrap().run("table", &mut code).unwrap();

@@ -31,8 +31,10 @@ impl Suite {
         tools: &[&str],
         body: impl FnOnce() + Send + 'static,
     ) {
-        let missing: Vec<_> =
-            tools.iter().copied().filter(|tool| which::which(tool).is_err()).collect();
+        let is_there = |tool: &str| {
+            which::which(tool).is_ok() || (tool.contains('/') && Path::new(tool).exists())
+        };
+        let missing: Vec<_> = tools.iter().copied().filter(|tool| !is_there(tool)).collect();
         let trial = Trial::test(name, || {
             body();
             Ok(())

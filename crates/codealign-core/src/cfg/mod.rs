@@ -14,7 +14,7 @@ use crate::marks::Marks;
 use crate::target::glance::{Comparand, Glance};
 use crate::target::{CaseTest, Decoder, Field, Flow, Test};
 pub(crate) use case_tests::{CaseBranch, TestedTable};
-pub use outline::{Outline, Site};
+pub use outline::{Exit, Outline, Site};
 use std::ops::Range;
 
 /// How a block is joined to the one before it in the host's order.

@@ -4,7 +4,7 @@ use crate::boundary::Boundary;
 use crate::code::{Code, Data, DataKind};
 use crate::error::Error;
 use crate::marks::Marks;
-use crate::target::{Decoder, EXCLUSIVE_REACH, Field, Flow, Inst, Role};
+use crate::target::{Decoder, EXCLUSIVE_REACH, Field, Flow, Inst, Operand, Role};
 use std::ops::Range;
 
 /// An instruction that ends a block or names a place in the function.
@@ -20,6 +20,21 @@ pub struct Site {
     pub role: Role,
     /// Its operand, unless that is relocated.
     pub target: Option<(Field, u32)>,
+}
+
+/// An instruction of linked code that names a place outside its function, or calls its own entry.
+#[derive(Clone, Copy, Debug)]
+pub struct Exit {
+    /// Its first byte.
+    pub at: u32,
+    /// Its size.
+    pub len: u32,
+    /// Where control goes after it.
+    pub flow: Flow,
+    /// The encoding of its operand.
+    pub field: Field,
+    /// The bytes from its start to the place that it names.
+    pub distance: i64,
 }
 
 /// A front end's working memory, reused from function to function.
@@ -47,6 +62,9 @@ pub struct Outline {
     pub referenced: Marks,
     /// Those of them that are read.
     pub loaded: Marks,
+    /// Whether the function has been linked, so that its exits are collected and not refused.
+    pub(crate) is_linked: bool,
+    pub(crate) exits: Vec<Exit>,
     relocated: Marks,
     /// An exclusive load whose store has not come yet, and the end of the last such store.
     exclusive_load: Option<u32>,
@@ -60,6 +78,7 @@ impl Outline {
         self.sites.clear();
         self.data.clear();
         self.nop_runs.clear();
+        self.exits.clear();
         self.whole.clone_from(&code.whole);
         self.edges.clone_from(&code.edges);
         (self.exclusive_load, self.exclusive_end) = (None, None);
@@ -93,14 +112,7 @@ impl Outline {
                 self.add_data(code, data.clone())?;
             }
         }
-        let in_data = |at| {
-            let data = self.data.get(self.data.partition_point(|data| data.range.end <= at));
-            data.is_some_and(|data| data.range.start <= at)
-        };
-        let is_astray = |&&hint: &&u32| {
-            hint < code.size() && !self.instructions.contains(hint) && !in_data(hint)
-        };
-        code.block_hints.iter().find(is_astray).map_or(Ok(()), |&hint| Err(Error::Misplaced(hint)))
+        Ok(())
     }
 
     /// Decodes from the start of `run` until control cannot go on, or the run ends. Returns where
@@ -162,6 +174,12 @@ impl Outline {
         }
     }
 
+    /// Whether the instruction at `at` is an [`Exit`]. Only a call or a tail call leads to the prologue.
+    #[inline]
+    pub(crate) fn is_exit(&self, code: &Code, at: u32, operand: Operand) -> bool {
+        self.is_linked && !(1..i64::from(code.size())).contains(&(i64::from(at) + operand.distance))
+    }
+
     #[inline]
     fn add_site(&mut self, code: &Code, start: u32, inst: Inst) -> Result<Site, Error> {
         let operand =
@@ -170,6 +188,13 @@ impl Outline {
             Site { start, end: start + inst.len, flow: inst.flow, role: inst.role, target: None };
         if let Some(operand) = operand {
             match u32::try_from(i64::from(start) + operand.distance) {
+                _ if self.is_exit(code, start, operand) => self.exits.push(Exit {
+                    at: start,
+                    len: inst.len,
+                    flow: inst.flow,
+                    field: operand.field,
+                    distance: operand.distance,
+                }),
                 Ok(target) if target < code.size() => site.target = Some((operand.field, target)),
                 _ if code.irregularities.names_outside => {}
                 _ => return Err(Error::Escapes(start)),

@@ -50,11 +50,8 @@ impl Images {
                 .edges
                 .get(code.edges.partition_point(|it| it.0 <= at.0))
                 .is_some_and(|it| it.0 <= table.end);
-        // A load of one of its entries would have ended the table early.
-        let may_go_on = !survey.reached.contains(table.end)
-            && code.table_entry(table.start, table.end).is_some();
         let is_placed = image < size && code.arch.instruction_boundary().holds(image.0.into());
-        if table.is_empty() || !is_whole || is_entered || is_named || may_go_on || !is_placed {
+        if table.is_empty() || !is_whole || is_entered || is_named || !is_placed {
             return Err(CheckError::Changed(at.0));
         }
         self.segments[index..index + 2]

@@ -4,8 +4,8 @@
 //! takes one witness, the [`Segment`]s, and tests that. It sees no block, edge or request of the
 //! pass, and decodes by other means.
 //!
-//! [`survey`] follows control through the source, and so finds what is reached and where each
-//! table ends. An instruction that has a place in the output is a *node*. [`proof`] then shows:
+//! [`survey`] follows control through the source, and so finds what is reached, and [`tables`] proves
+//! where each table ends. An instruction that has a place in the output is a *node*. [`proof`] then shows:
 //!
 //! 1. the segments cover the source once, do not overlap in the output, and split no instruction;
 //! 2. what was copied is the same but for its distances, and what was dropped is a jump, fill, or
@@ -28,6 +28,7 @@ mod probes;
 mod proof;
 mod requests;
 mod survey;
+mod tables;
 
 use crate::code::{Code, Mobility};
 use crate::emit::Aligned;

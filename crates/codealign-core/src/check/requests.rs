@@ -76,6 +76,7 @@ impl Requests {
             self.find_tops(case, proof);
         }
         let mut follows_branch = false;
+        let mut follows_dead_jump = false;
         for Segment { source, output, fate } in
             images.kept.iter().map(|&index| &images.segments[index as usize])
         {
@@ -91,7 +92,8 @@ impl Requests {
                     Setting::Jumps => is_target && !is_fallen_into,
                     Setting::Labels => is_target,
                     Setting::NoFallthroughBlocks => {
-                        is_target && !is_fallen_into && !self.near_targets.contains(at)
+                        let is_near = follows_dead_jump || self.near_targets.contains(at);
+                        is_target && !is_fallen_into && !is_near
                     }
                     Setting::AllBlocks => {
                         is_target || (follows_branch && is_fallen_into && *fate == Fate::Copied)
@@ -104,6 +106,7 @@ impl Requests {
                 }
             }
             follows_branch = *fate == Fate::Rewritten;
+            follows_dead_jump = follows_branch && !case.survey.starts.contains(source.start.0);
         }
         Ok(())
     }

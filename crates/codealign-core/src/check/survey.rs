@@ -1,5 +1,6 @@
 //! What the checker finds in the source by itself, by following control.
 
+use super::tables;
 use crate::code::{Code, DataKind};
 use crate::error::CheckError;
 use crate::ids::SourceOffset;
@@ -17,6 +18,14 @@ pub(super) struct Naming {
     pub runs: bool,
 }
 
+/// A straight run of instructions that is being followed.
+#[derive(Clone, Copy)]
+struct Run {
+    start: u32,
+    /// The jump that led to it, if that was the last thing followed.
+    entered_by: Option<u32>,
+}
+
 #[derive(Debug, Default)]
 pub(super) struct Survey {
     /// Where reached instructions start, and all their bytes.
@@ -32,6 +41,9 @@ pub(super) struct Survey {
     pub namings: Vec<Naming>,
     pub tables: Vec<Range<u32>>,
     pub table_starts: Marks,
+    table_bytes: Marks,
+    /// How many of the tables the host has stated. Those come first, in order.
+    stated_tables: usize,
     /// In code that counts or drops a table, the places that a branch, a table or the host leads to.
     pub edge_ends: Marks,
     /// Along with those, the places that a call leads to.
@@ -43,8 +55,10 @@ pub(super) struct Survey {
     /// Whether an exclusive load has no store close after it.
     pub has_lone_exclusive: bool,
     pending: Vec<u32>,
-    /// The tables that may have more entries.
-    open_tables: Vec<usize>,
+    /// The instructions that only the one before may lead to, if a table's length is to hold.
+    clamp_interiors: Vec<u32>,
+    /// The jumps over an island that lie among those instructions.
+    island_jumps: Vec<u32>,
     exclusives: Vec<(u32, u32, Role)>,
 }
 
@@ -52,48 +66,74 @@ impl Survey {
     pub fn make(&mut self, code: &Code) -> Result<(), CheckError> {
         self.begin(code)?;
         let mut decoder = Decoder::without_short_cuts(code.arch, &code.bytes);
-        loop {
-            if let Some(at) = self.pending.pop() {
-                self.follow(code, &mut decoder, at)?;
-            } else if let Some(&table) = self.open_tables.last() {
-                self.read_entry(code, table);
-            } else {
-                break;
-            }
+        while let Some(at) = self.pending.pop() {
+            self.follow(code, &mut decoder, at)?;
         }
+        self.check_clamps_are_straight(code)?;
         self.table_starts.reset(code.size());
         self.tables.iter().for_each(|table| self.table_starts.insert(table.start));
         self.dispatches.sort_unstable_by_key(|&(at, ..)| at);
         self.find_exclusive_accesses();
-        // A load of code would see its distances change.
-        let loads_code = |it: &&Naming| !it.runs && self.reached.contains(it.target.0);
+        // A load of code, or of a table by anything but its dispatch, would see its distances change.
+        let loads_table =
+            |it: &Naming| it.inst.role != Role::Address && self.table_bytes.contains(it.target.0);
+        let loads_code =
+            |it: &&Naming| !it.runs && (self.reached.contains(it.target.0) || loads_table(it));
         self.namings
             .iter()
             .find(loads_code)
             .map_or(Ok(()), |it| Err(CheckError::RunsIntoData(it.target.0)))
     }
 
+    /// Control could skip a clamp if it could come in part of the way through.
+    fn check_clamps_are_straight(&mut self, code: &Code) -> Result<(), CheckError> {
+        if self.clamp_interiors.is_empty() {
+            return Ok(());
+        }
+        self.edge_ends.reset(code.size());
+        self.island_jumps.sort_unstable();
+        for naming in self.namings.iter().filter(|it| it.runs) {
+            if self.island_jumps.binary_search(&naming.at.0).is_err() {
+                self.edge_ends.insert(naming.target.0);
+            }
+        }
+        self.mark_indirect_ends(code);
+        let entered = self.clamp_interiors.iter().find(|&&at| self.edge_ends.contains(at));
+        entered.map_or(Ok(()), |&at| Err(CheckError::UnknownJump(at)))
+    }
+
     pub fn find_edge_ends(&mut self, code: &Code) {
         self.edge_ends.reset(code.size());
-        let runs = self.namings.iter().filter(|it| it.runs && it.inst.flow != Flow::Call);
-        let after = |it: &Naming| (it.inst.flow == Flow::Branch).then_some(it.at.0 + it.inst.len);
-        let cases = self.tables.iter().flat_map(|table| {
-            table.clone().step_by(4).filter_map(|at| code.table_entry(table.start, at))
-        });
-        let ends = runs
-            .flat_map(|it| after(it).into_iter().chain([it.target.0]))
-            .chain(cases)
-            .chain(code.edges.iter().map(|&(_, to)| to));
-        ends.for_each(|end| self.edge_ends.insert(end));
         self.called.reset(code.size());
-        let calls = self.namings.iter().filter(|it| it.inst.flow == Flow::Call);
-        calls.for_each(|call| self.called.insert(call.target.0));
+        for naming in self.namings.iter().filter(|it| it.runs) {
+            match naming.inst.flow {
+                Flow::Call => self.called.insert(naming.target.0),
+                _ => self.edge_ends.insert(naming.target.0),
+            }
+            if naming.inst.flow == Flow::Branch {
+                self.edge_ends.insert(naming.at.0 + naming.inst.len);
+            }
+        }
+        self.mark_indirect_ends(code);
+    }
+
+    /// Adds the places that a table or the host leads to, to the ends of edges.
+    fn mark_indirect_ends(&mut self, code: &Code) {
+        for table in &self.tables {
+            let entries = table.clone().step_by(4);
+            for case in entries.filter_map(|at| code.table_entry(table.start, at)) {
+                self.edge_ends.insert(case);
+            }
+        }
+        for &(_, to) in &code.edges {
+            self.edge_ends.insert(to);
+        }
     }
 
     fn begin(&mut self, code: &Code) -> Result<(), CheckError> {
         code.validate().map_err(|_| CheckError::Changed(0))?;
-        let Self { starts, reached, barriers, relocated, data, bounds, .. } = self;
-        for marks in [starts, reached, barriers, relocated, data, bounds] {
+        let Self { starts, reached, barriers, relocated, data, bounds, table_bytes, .. } = self;
+        for marks in [starts, reached, barriers, relocated, data, bounds, table_bytes] {
             marks.reset(code.size());
         }
         let is_inside = |&at: &u32| at < code.size();
@@ -102,13 +142,15 @@ impl Survey {
         self.tables.clear();
         self.dispatches.clear();
         self.pending.clear();
-        self.open_tables.clear();
+        self.clamp_interiors.clear();
+        self.island_jumps.clear();
         self.exclusives.clear();
         self.whole.clone_from(&code.whole);
         for data in &code.data {
             self.data.insert_all(data.range.clone());
             if data.kind == DataKind::Table {
                 self.tables.push(data.range.clone());
+                self.table_bytes.insert_all(data.range.clone());
                 for at in data.range.clone().step_by(4) {
                     let entry =
                         code.table_entry(data.range.start, at).filter(|_| at + 4 <= data.range.end);
@@ -116,7 +158,8 @@ impl Survey {
                 }
             }
         }
-        let stated = code.labels.iter().chain(&code.block_hints).rev().copied().filter(is_inside);
+        self.stated_tables = self.tables.len();
+        let stated = code.labels.iter().rev().copied().filter(is_inside);
         for at in stated.filter(|&at| !self.data.contains(at)) {
             self.bounds.insert(at);
             self.pending.push(at);
@@ -129,6 +172,9 @@ impl Survey {
     /// Decodes the straight run of instructions from `start`, and queues where it leads.
     fn follow(&mut self, code: &Code, decoder: &mut Decoder, start: u32) -> Result<(), CheckError> {
         let (mut at, mut address) = (start, None);
+        let last_naming = self.namings.last();
+        let jump_here = last_naming.filter(|it| it.inst.flow == Flow::Jump && it.target.0 == start);
+        let run = Run { start, entered_by: jump_here.map(|jump| jump.at.0) };
         while at < code.size() && !self.starts.contains(at) {
             let mut inst = decoder.decode(at).ok_or(CheckError::RunsIntoData(at))?;
             self.starts.insert(at);
@@ -153,7 +199,9 @@ impl Survey {
                         address.replace((self.namings.len(), target)).map(|(_, earlier)| earlier),
                     );
                 } else if inst.flow == Flow::Next {
-                    self.bounds.insert(target);
+                    if inst.role != Role::Address || !self.table_bytes.contains(target) {
+                        self.bounds.insert(target);
+                    }
                 } else {
                     self.pending.push(target);
                 }
@@ -167,7 +215,7 @@ impl Survey {
                 });
             }
             if inst.flow == Flow::IndirectJump {
-                self.explain_jump(code, here..at, &mut address)?;
+                self.explain_jump(code, run, here..at, &mut address)?;
             }
             if !inst.flow.falls_through() {
                 self.barriers.insert(at);
@@ -203,21 +251,30 @@ impl Survey {
     fn explain_jump(
         &mut self,
         code: &Code,
+        run: Run,
         jump: Range<u32>,
         address: &mut Option<(usize, u32)>,
     ) -> Result<(), CheckError> {
         let read = |(naming, _): (usize, u32)| {
             let sequence = code.slice(self.namings[naming].at.0..jump.end);
-            Some((naming, (code.arch.target().dispatching.as_ref()?.read)(sequence)?))
+            Some((naming, code.arch.read_dispatch(sequence)?))
         };
         if let Some((naming, dispatch)) =
             address.filter(|&(_, label)| label == jump.end).and_then(read)
         {
             *address = None;
-            self.dispatches.push((self.namings[naming].at, dispatch, self.tables.len()));
+            let at = self.namings[naming].at;
+            self.dispatches.push((at, dispatch, self.tables.len()));
             self.namings[naming].runs = false;
-            self.open_tables.push(self.tables.len());
-            self.tables.push(jump.end..jump.end);
+            let entries = self.count_entries(code, run, at.0..jump.end, dispatch);
+            return self.add_table(
+                code,
+                jump.end,
+                entries.ok_or(CheckError::UnknownJump(jump.start))?,
+            );
+        }
+        if let Some((at, dispatch, table)) = self.dispatch_to_stated_table(code, jump.end) {
+            self.dispatches.push((at, dispatch, table));
             return Ok(());
         }
         let is_stated = code.exits.binary_search(&jump.end).is_ok()
@@ -229,21 +286,61 @@ impl Survey {
         }
     }
 
-    /// Takes the next word of a table for an entry, unless it cannot be one. A word too many only
-    /// asks more of the output, and a true entry is passed over only if some other instruction loads it.
-    fn read_entry(&mut self, code: &Code, table: usize) {
-        let Range { start, end } = self.tables[table];
-        let word = end..end + 4;
-        let is_free = ![&self.bounds, &self.reached, &self.data]
-            .iter()
-            .any(|marks| marks.contains_any(word.clone()));
-        if let Some(target) = code.table_entry(start, end).filter(|_| is_free) {
-            self.data.insert_all(word);
-            self.tables[table].end += 4;
-            self.pending.push(target);
-        } else {
-            self.open_tables.pop();
+    /// The dispatch that ends at `end`, if the host has stated the table there, and so its length.
+    fn dispatch_to_stated_table(
+        &self,
+        code: &Code,
+        end: u32,
+    ) -> Option<(SourceOffset, Dispatch, usize)> {
+        let address = self.namings.last().filter(|it| it.target.0 == end && it.at.0 < end)?;
+        let table =
+            self.tables[..self.stated_tables].binary_search_by_key(&end, |it| it.start).ok()?;
+        Some((address.at, code.arch.read_dispatch(code.slice(address.at.0..end))?, table))
+    }
+
+    /// The entries that the dispatch at `sequence` may read.
+    fn count_entries(
+        &mut self,
+        code: &Code,
+        run: Run,
+        sequence: Range<u32>,
+        dispatch: Dispatch,
+    ) -> Option<u32> {
+        let Self { starts, barriers, clamp_interiors, .. } = self;
+        let earlier = std::iter::successors(Some(sequence.start), |&at| {
+            if at == run.start {
+                run.entered_by
+            } else if barriers.contains(at)
+                || (at < run.start && !self.reached.contains(at.wrapping_sub(1)))
+            {
+                None
+            } else {
+                starts.previous(at)
+            }
+        });
+        let first = clamp_interiors.len();
+        let entries = tables::count_entries(code, dispatch, earlier.skip(1), clamp_interiors)?;
+        clamp_interiors.extend(starts.within(sequence));
+        if clamp_interiors[first..].contains(&run.start) {
+            self.island_jumps.extend(run.entered_by);
         }
+        Some(entries)
+    }
+
+    fn add_table(&mut self, code: &Code, start: u32, entries: u32) -> Result<(), CheckError> {
+        let end = entries.checked_mul(4).and_then(|len| start.checked_add(len));
+        let table =
+            start..end.filter(|&end| end <= code.size()).ok_or(CheckError::WrongTarget(start))?;
+        if self.reached.contains_any(table.clone()) || self.data.contains_any(table.clone()) {
+            return Err(CheckError::RunsIntoData(start));
+        }
+        for at in table.clone().step_by(4) {
+            self.pending.push(code.table_entry(start, at).ok_or(CheckError::WrongTarget(at))?);
+        }
+        self.data.insert_all(table.clone());
+        self.table_bytes.insert_all(table.clone());
+        self.tables.push(table);
+        Ok(())
     }
 
     /// From each exclusive load to its store, and from the top of a retry loop to its branch.

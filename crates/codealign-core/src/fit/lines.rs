@@ -52,15 +52,11 @@ impl Planner {
     /// Solves the function, and returns the boundary that its section, or with a hidden
     /// offset the function, must lie on. That is chosen unless it is `settled`.
     pub fn solve(&mut self, problem: Problem, settled: Option<Boundary>) -> Boundary {
-        let Problem { subject, layout, line, .. } = problem;
+        let Problem { layout, line, .. } = problem;
         self.tabulate(problem);
         // With a hidden offset, a smaller boundary wastes less before the function but leaves
         // more positions open, and the loops must suit them all.
-        let given = if layout.is_hidden {
-            layout.alignment.max(subject.rules.host_floor()).min(line)
-        } else {
-            line
-        };
+        let given = if layout.is_hidden { layout.alignment.min(line) } else { line };
         let lowest = problem.least_modulus().max(given).max(settled.unwrap_or_default());
         let highest = if settled.is_some() { lowest } else { line };
         let mut least = f32::INFINITY;

@@ -178,16 +178,10 @@ fn choose_default(cfg: &Cfg, runs: &[Run]) -> Option<BlockId> {
 fn can_drop(cfg: &Cfg, dispatch: BlockId, at: SourceOffset) -> bool {
     let (table, source) = (dispatch.next(), &cfg.source);
     let inside = at.0..cfg.blocks[table].end.0;
-    let is_listed = |offsets: &[u32]| {
-        offsets
-            .get(offsets.partition_point(|&it| it < inside.start))
-            .is_some_and(|it| inside.contains(it))
-    };
-    // The checker cannot be sure where a table ends if data follows it.
-    cfg.blocks.get(table.next().index()).is_none_or(|next| next.is_code())
-        && !cfg.is_glued(table.next())
+    let next_relocation =
+        source.relocations.get(source.relocations.partition_point(|&it| it < inside.start));
+    !cfg.is_glued(table.next())
         && !cfg.glued.contains_any(inside.clone())
-        && !is_listed(&source.block_hints)
-        && !is_listed(&source.relocations)
+        && !next_relocation.is_some_and(|it| inside.contains(it))
         && cfg.edges[cfg.edges_of(dispatch)].iter().all(|edge| edge.kind == EdgeKind::Case)
 }

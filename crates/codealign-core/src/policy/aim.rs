@@ -49,9 +49,7 @@ impl Policy {
                     $(policy.$field = $field.clone().or(policy.$field);)*
                 };
             }
-            overlay!(preset functions jumps loops labels all_blocks no_fallthrough_blocks prefalign
-                min_functions limit_functions max_bytes short_branches fit_loops guard_branches
-                guarded_kinds ordering profile_use profile_generate fill opt_level ecoff);
+            with_flagged_fields!(overlay);
         }
         policy
     }

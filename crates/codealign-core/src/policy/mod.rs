@@ -1,6 +1,15 @@
 //! The policy language: flags are parsed into a [`Policy`], which a target and an
 //! optimisation level resolve into [`Rules`].
 
+/// Calls a macro with the name of each field of [`Policy`] that one flag sets.
+macro_rules! with_flagged_fields {
+    ($apply:ident) => {
+        $apply!(preset functions jumps loops labels all_blocks no_fallthrough_blocks prefalign
+            min_functions limit_functions max_bytes short_branches fit_loops guard_branches
+            guarded_kinds ordering profile_use profile_generate fill opt_level ecoff)
+    };
+}
+
 mod aim;
 mod arguments;
 mod choices;
@@ -132,6 +141,26 @@ impl Policy {
         if self.preset.as_ref().is_none_or(|preset| preset.value == Preset::Stock) {
             self.preset = Some(Flagged { value: Preset::None, flag: "--preset=none".into() });
         }
+    }
+
+    /// The flags that decide its code, as they were typed. Its profiles are left out.
+    pub fn flags(&self) -> Vec<String> {
+        let mut flags = Vec::new();
+        macro_rules! add {
+            ($($field:ident)*) => {
+                $(flags.extend(self.$field.as_ref().map(|it| it.flag.clone()));)*
+            };
+        }
+        with_flagged_fields!(add);
+        if let Some(guided) = &self.profile_use {
+            flags.retain(|flag| *flag != guided.flag);
+            flags.push("-fprofile-use".into());
+        }
+        for aim in &self.aims {
+            flags.push(aim.glob.to_string());
+            flags.extend(aim.flags.flags());
+        }
+        flags
     }
 
     /// The level that an `-O` flag set, if there was one.

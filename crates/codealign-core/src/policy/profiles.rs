@@ -14,6 +14,15 @@ pub(super) enum Source {
     Read(PathBuf, Option<Arc<Profile>>),
 }
 
+impl Source {
+    fn path(&self) -> Option<&Path> {
+        match self {
+            Self::File(path) | Self::Read(path, _) => Some(path),
+            Self::Memory(_) => None,
+        }
+    }
+}
+
 impl Policy {
     /// The same policy with counters, like `-fprofile-generate` with no file. The host reads them.
     pub fn counting(self) -> Self {
@@ -46,12 +55,12 @@ impl Policy {
 
     /// The files and folders that its profiles are read from.
     pub fn profile_inputs(&self) -> impl Iterator<Item = &Path> {
-        self.profiles.iter().chain(&self.judging_profiles).filter_map(|source| {
-            match &source.value {
-                Source::File(path) | Source::Read(path, _) => Some(path.as_path()),
-                Source::Memory(_) => None,
-            }
-        })
+        self.profiles.iter().chain(&self.judging_profiles).filter_map(|source| source.value.path())
+    }
+
+    /// Those of them that guide its layout.
+    pub fn guiding_profile_inputs(&self) -> impl Iterator<Item = &Path> {
+        self.profiles.iter().filter_map(|source| source.value.path())
     }
 
     /// Reads its profiles now. Otherwise they are read each time that it is resolved.

@@ -3,8 +3,8 @@
 use super::preset::Defaults;
 use super::profiles::Profiles;
 use super::{
-    BranchSizes, Explanation, Fitting, Flagged, GccAlignment, Guards, Host, OptLevel, Ordering,
-    Policy, PolicyError, Preset, Rules, Spelling,
+    BranchSizes, Explanation, Fitting, Flagged, GccAlignment, Guards, OptLevel, Ordering, Policy,
+    PolicyError, Preset, Rules, Spelling,
 };
 use crate::boundary::{Boundary, CACHE_LINE};
 use crate::request::{Extent, Request, Setting};
@@ -16,8 +16,6 @@ pub(super) struct Context {
     pub arch: Arch,
     host_level: OptLevel,
     is_binary: bool,
-    /// Whether an assembler made the binary, and so shortened its branches.
-    was_assembled: bool,
     pub profiles: Profiles,
 }
 
@@ -42,7 +40,6 @@ impl Policy {
             arch,
             host_level,
             is_binary: false,
-            was_assembled: false,
             profiles: self.load_profiles()?,
         })
     }
@@ -50,17 +47,8 @@ impl Policy {
     /// Resolves the policy for code that is already in a binary. There, `stock` stands for
     /// the alignments that the binary has, and branches are short where they reach.
     pub fn resolve_for_binary(&self, arch: Arch) -> Result<Rules, PolicyError> {
-        self.resolve_in(&self.context_of_binary(arch, true)?)
-    }
-
-    /// The same for a `.cwasm`, whose branches stay as they are unless the policy shortens them.
-    pub fn resolve_for_cwasm(&self, arch: Arch) -> Result<Rules, PolicyError> {
-        self.resolve_in(&self.context_of_binary(arch, false)?)?.hosted_by(Host::WASMTIME)
-    }
-
-    fn context_of_binary(&self, arch: Arch, was_assembled: bool) -> Result<Context, PolicyError> {
         let profiles = self.load_profiles()?;
-        Ok(Context { arch, host_level: OptLevel::Speed, is_binary: true, was_assembled, profiles })
+        self.resolve_in(&Context { arch, host_level: OptLevel::Speed, is_binary: true, profiles })
     }
 
     pub(super) fn resolve_in(&self, context: &Context) -> Result<Rules, PolicyError> {
@@ -82,7 +70,7 @@ impl<'a> Resolver<'a> {
         })?;
         let level =
             policy.opt_level.as_ref().map_or(flag_of(host_level), |level| &level.flag).to_owned();
-        defaults.short_branches |= is_binary && context.was_assembled;
+        defaults.short_branches |= is_binary;
         let rules = Rules {
             context: context.clone(),
             aims: None,
@@ -101,14 +89,16 @@ impl<'a> Resolver<'a> {
             explicit: Vec::new(),
             limits_functions: false,
             fill: None,
-            is_stock: preset.value == Preset::Stock,
+            replaces_hosts_boundary: matches!(preset.value, Preset::None | Preset::Size)
+                || policy.functions.is_some()
+                || policy.prefalign.is_some(),
             kept: Vec::new(),
             strict: policy.strict,
             checks: !policy.unchecked,
             explanations: Vec::new(),
             notes: Vec::new(),
         };
-        let keeps_found = is_binary && rules.is_stock;
+        let keeps_found = is_binary && preset.value == Preset::Stock;
         Ok(Self { policy, rules, defaults, preset: preset.flag, level, keeps_found })
     }
 

@@ -37,24 +37,30 @@ pub struct Note {
     pub is_unmet_request: bool,
 }
 
-/// What places functions, where that is not the pass.
+/// The toolchain that the functions are for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Host {
     /// Its name, for notes.
     pub name: &'static str,
-    /// The boundary that it gives every function anyway.
-    pub floor: Boundary,
+    /// Whether it places the functions itself, and does not say where.
+    pub hides_offsets: bool,
+    /// The boundary that it gives functions, unless the policy lowers that.
+    pub default_boundary: Boundary,
     /// Why its functions must keep their block order, if they must.
     pub keeps_order: Option<&'static str>,
 }
 
 impl Host {
-    /// Wasmtime, as it places the functions that Wasm defines.
-    pub const WASMTIME: Self = Self { floor: Boundary::covering(32), ..Self::named("Wasmtime") };
+    /// Wasmtime, whose finished text we link again. Its boundary is for the functions that the Wasm defines.
+    pub const WASMTIME: Self = Self {
+        hides_offsets: false,
+        default_boundary: Boundary::covering(32),
+        ..Self::named("Wasmtime")
+    };
 
-    /// A host that asks nothing of its own.
+    /// A host that takes each function's alignment, and decides its address.
     pub const fn named(name: &'static str) -> Self {
-        Self { name, floor: Boundary::NONE, keeps_order: None }
+        Self { name, hides_offsets: true, default_boundary: Boundary::NONE, keeps_order: None }
     }
 }
 
@@ -82,8 +88,8 @@ pub struct Rules {
     /// Whether `-flimit-function-alignment` was given.
     pub(super) limits_functions: bool,
     pub(super) fill: Option<Fill>,
-    /// Whether the preset is `stock`, which asks for whatever the host does.
-    pub(super) is_stock: bool,
+    /// Whether the preset or a function flag takes the place of the host's boundary for functions.
+    pub(super) replaces_hosts_boundary: bool,
     /// The settings for which the alignments found in a binary stand.
     pub(super) kept: Vec<Setting>,
     pub(super) strict: bool,
@@ -123,6 +129,14 @@ impl Rules {
             .unwrap_or_default()
     }
 
+    /// The host's own boundary for functions, if that stands.
+    pub fn hosts_boundary(&self) -> Boundary {
+        match self.host {
+            Some(host) if !self.replaces_hosts_boundary => host.default_boundary,
+            _ => Boundary::NONE,
+        }
+    }
+
     /// The fill that `--fill` chose.
     pub fn fill(&self) -> Option<Fill> {
         self.fill
@@ -156,6 +170,7 @@ impl Rules {
     pub fn changes_nothing(&self) -> bool {
         self.all().all(|rules| {
             rules.requests.is_empty()
+                && rules.host.is_none_or(|host| host.default_boundary == rules.hosts_boundary())
                 && rules.branch_sizes != BranchSizes::Short
                 && rules.fill.is_none()
                 && rules.fitting.is_none()
@@ -235,10 +250,9 @@ impl Rules {
         }
     }
 
-    /// Notes what cannot be honoured when `host` hides each function's offset. Under
-    /// `--strict`, an explicit flag among that is an error.
+    /// Notes what `host` cannot honour. Under `--strict`, an explicit flag among that is an error.
     pub fn hosted_by(mut self, host: Host) -> Result<Self, PolicyError> {
-        let Host { name, floor, keeps_order } = host;
+        let Host { name, hides_offsets, keeps_order, .. } = host;
         self.host = Some(host);
         if let Some(reason) = keeps_order.filter(|_| self.ordering.take().is_some()) {
             let source = self.source_of(Setting::Order);
@@ -256,35 +270,40 @@ impl Rules {
                 .map(|rules| rules.hosted_by(host))
                 .collect::<Result<_, _>>()?;
         }
-        for setting in [Setting::Functions, Setting::Prefalign] {
-            let Some(source) = self.explanation_of(setting).map(|line| line.source.clone()) else {
-                continue;
-            };
-            let explicit = self.is_explicit(setting);
-            let first = self.requests.iter().find(|request| request.setting == setting).copied();
-            let is_lower = match first {
-                Some(request) if setting == Setting::Prefalign => request.boundary > Boundary::NONE,
-                Some(request) => request.boundary < floor,
-                None => explicit || !(self.is_stock || self.asks_for(Setting::Prefalign)),
-            };
-            if is_lower && floor > self.arch().instruction_boundary() {
-                self.note(explicit, format!("{name} keeps functions on {floor} bytes or more, trampolines aside, so {source} cannot go lower"))?;
-            }
-            if first.is_some_and(|first| {
-                first.boundary > floor
-                    && (first.max_skip.is_some() || matches!(first.extent, Extent::Limited(_)))
-            }) {
-                self.note(explicit || self.limits_functions, format!("{name} hides each function's offset, so {source} applies without its max skip"))?;
-            }
+        if self.hosts_boundary() > Boundary::NONE {
+            self.explanations.push(Explanation {
+                name: "the Wasm's functions",
+                value: format!("{} bytes or more", self.hosts_boundary()),
+                source: format!("{name}'s default"),
+                setting: None,
+                explicit: false,
+            });
         }
-        if let Some(fill) = self.fill {
-            self.note(true, format!("{name} fills the gaps between functions itself, so --fill={fill} covers only padding within them"))?;
+        if hides_offsets {
+            self.note_hidden_offsets(name)?;
         }
         self.adopt_notes_of_aims();
         Ok(self)
     }
 
-    pub(super) fn note(&mut self, is_unmet_request: bool, text: String) -> Result<(), PolicyError> {
+    fn note_hidden_offsets(&mut self, host: &str) -> Result<(), PolicyError> {
+        let first = self.requests.iter().find(|request| request.setting == Setting::Functions);
+        if first.is_some_and(|it| it.max_skip.is_some() || matches!(it.extent, Extent::Limited(_)))
+        {
+            let source = self.source_of(Setting::Functions);
+            let text = format!(
+                "{host} hides each function's offset, so {source} applies without its max skip"
+            );
+            self.note(self.is_explicit(Setting::Functions) || self.limits_functions, text)?;
+        }
+        if let Some(fill) = self.fill {
+            self.note(true, format!("{host} fills the gaps between functions itself, so --fill={fill} covers only padding within them"))?;
+        }
+        Ok(())
+    }
+
+    /// Notes something that the host cannot do. If `is_unmet_request`, that is an error under `--strict`.
+    pub fn note(&mut self, is_unmet_request: bool, text: String) -> Result<(), PolicyError> {
         if is_unmet_request && self.strict {
             return Err(PolicyError::Unmet(text));
         }
@@ -347,10 +366,6 @@ impl Rules {
 
     pub(crate) fn guards(&self) -> Guards {
         self.guards
-    }
-
-    pub(crate) fn host_floor(&self) -> Boundary {
-        self.host.map_or(Boundary::NONE, |host| host.floor)
     }
 
     pub(crate) fn branch_sizes(&self) -> BranchSizes {

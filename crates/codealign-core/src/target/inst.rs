@@ -117,6 +117,16 @@ impl Field {
         Some(())
     }
 
+    /// Sets the field of `inst` to zero, as it is under a relocation.
+    pub fn clear(self, inst: &mut [u8]) {
+        let origin = match self {
+            Self::Rel8 | Self::Rel32(_) => inst.len() as i64,
+            Self::Disp21 => 4,
+            Self::Imm14 | Self::Imm19 | Self::Imm26 | Self::Adr21 => 0,
+        };
+        self.patch(inst, origin).expect("zero fits in any field");
+    }
+
     /// The field's first byte within an instruction of `len` bytes: where a relocation points.
     pub fn position(self, len: u32) -> u32 {
         match self {

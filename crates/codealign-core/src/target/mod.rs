@@ -3,6 +3,7 @@
 
 mod aarch64;
 pub mod alpha;
+pub(crate) mod clamp;
 pub(crate) mod glance;
 mod inst;
 mod x86_64;
@@ -147,6 +148,8 @@ pub(crate) struct Dispatching {
     /// Reads bytes that take the address just past their end, add to it a 32-bit entry of the table
     /// there, and jump to the sum.
     pub read: fn(&[u8]) -> Option<Dispatch>,
+    /// Reads the instruction that these bytes start with, if it can be part of the clamp of an index.
+    pub read_step: fn(&[u8]) -> Option<clamp::Step>,
     /// Appends a test's comparison, which writes only the flags and the scratch register. Returns
     /// the test of the branch to the case.
     pub write_test: fn(&mut Vec<u8>, CaseTest) -> Option<Test>,
@@ -270,7 +273,15 @@ impl Arch {
     /// Whether `sequence` takes the address just past its end, adds to it a 32-bit entry of the
     /// table there, and jumps to the sum.
     pub fn is_dispatch(self, sequence: &[u8]) -> bool {
-        self.target().dispatching.as_ref().is_some_and(|it| (it.read)(sequence).is_some())
+        self.read_dispatch(sequence).is_some()
+    }
+
+    pub(crate) fn read_dispatch(self, sequence: &[u8]) -> Option<Dispatch> {
+        (self.target().dispatching.as_ref()?.read)(sequence)
+    }
+
+    pub(crate) fn read_step(self, bytes: &[u8]) -> Option<clamp::Step> {
+        (self.target().dispatching.as_ref()?.read_step)(bytes)
     }
 
     /// Whether `fill` is made of whole instructions.

@@ -1,7 +1,7 @@
 //! Puts `runtime.clif` and its data in an object.
 
-use crate::counters::file::ATTEMPTS;
 use codealign_core::profile::{Batch, STIR_FACTOR, STIR_ROTATION};
+use codealign_counters::SAVE_ATTEMPTS as ATTEMPTS;
 use cranelift_codegen::Context;
 use cranelift_codegen::ir::{self, ExternalName, GlobalValueData, UserExternalName};
 use cranelift_module::{DataDescription, DataId, FuncId, Linkage, Module, ModuleResult};

@@ -1,15 +1,12 @@
 //! The host's `Config`, and the engines that compile under it.
 
 use crate::{Arch, Error, OptLevel, Policy, Rules, arch_of};
-use codealign_core::Host;
-use std::sync::Arc;
-use wasmtime::{
-    CacheStore, Config, Engine, InstanceAllocationStrategy, ProfilingStrategy, Strategy,
-};
+use codealign_cwasm::{Debugging, Options};
+use wasmtime::{Config, Engine, InstanceAllocationStrategy, ProfilingStrategy, Strategy};
 
-const DWARF_NEEDS_ORDER: &str = "Wasmtime's native debug information finds scopes by that order";
+/// The release of Wasmtime that this crate links.
+pub(super) const RELEASE: u32 = 48;
 
-#[derive(Clone)]
 pub(super) struct HostConfig {
     /// The host's, less what only a running engine needs.
     config: Config,
@@ -46,23 +43,6 @@ impl HostConfig {
         Ok(Self { engine: Engine::new(&config).map_err(Error::Wasmtime)?, config })
     }
 
-    pub fn is_parallel(&self) -> bool {
-        self.engine.get_parallel_compilation() && rayon::current_num_threads() > 1
-    }
-
-    pub fn honours_branch_hints(&self) -> bool {
-        self.engine.get_wasm_branch_hinting()
-    }
-
-    /// Whether the host has set a compiler option that has no getter.
-    fn has_set(&self, field: &str) -> bool {
-        format!("{:?}", self.config).contains(&format!(" {field}: Some("))
-    }
-
-    pub fn has_cache(&self) -> bool {
-        self.has_set("cache_store")
-    }
-
     /// The instruction set, if Cranelift generates it and the pass knows it.
     pub fn arch(&self) -> Result<Arch, Error> {
         let target = self.engine.get_target().unwrap_or_default();
@@ -79,60 +59,33 @@ impl HostConfig {
             Some(wasmtime::OptLevel::SpeedAndSize) => OptLevel::Size,
             _ => OptLevel::Speed,
         };
-        let keeps_order = self.engine.get_debug_info().then_some(DWARF_NEEDS_ORDER);
-        Ok(policy.resolve(arch, level)?.hosted_by(Host { keeps_order, ..Host::WASMTIME })?)
+        let debugging = Debugging {
+            is_native: self.engine.get_debug_info(),
+            is_guest: self.engine.get_guest_debug(),
+        };
+        Ok(policy.resolve(arch, level)?.hosted_by(debugging.host())?)
     }
 
-    /// Fails unless its code can run in this process.
-    pub fn ensure_runs_here(&self) -> Result<(), Error> {
-        let target = self.engine.get_target().and_then(|target| target.parse().ok());
-        target.map_or(Ok(()), |triple| crate::isa::ensure_runs_here(&triple))
-    }
-
-    pub fn compile_stock(&self, wasm: &[u8]) -> Result<Vec<u8>, Error> {
+    pub fn compile(&self, wasm: &[u8]) -> Result<Vec<u8>, Error> {
         precompile(&self.engine, wasm)
     }
 
-    /// Compiles `wasm` with `store` as its cache.
-    pub fn compile(
-        &self,
-        wasm: &[u8],
-        store: Arc<dyn CacheStore>,
-        run: Run,
-    ) -> Result<Vec<u8>, Error> {
-        let _run = tracing::debug_span!("wasmtime", ?run).entered();
+    /// Compiles with the address map and the symbols, which profiles and reports need. The options leave out
+    /// again what the host did not ask for.
+    pub fn compile_for_rewriting(&self, wasm: &[u8]) -> Result<(Vec<u8>, Options), Error> {
+        let mut options = Options::default();
+        options.is_parallel = self.engine.get_parallel_compilation();
+        options.omits_address_map = !self.engine.get_generate_address_map();
+        // Native debug information refers to whatever symbols there are.
+        options.omits_symbols = !self.engine.get_debug_symbols() && !self.engine.get_debug_info();
+        if !options.omits_address_map && !options.omits_symbols {
+            return Ok((self.compile(wasm)?, options));
+        }
         let mut config = self.config.clone();
-        // SAFETY: the first flag only records block starts, and the second only stops the
-        // cache from comparing our code with Cranelift's. Neither changes what is generated.
-        unsafe {
-            config.cranelift_flag_set("machine_code_cfg_info", "true");
-            config.cranelift_flag_set("enable_incremental_compilation_cache_checks", "false");
+        config.generate_address_map(true);
+        if options.omits_symbols {
+            config.debug_symbols(true);
         }
-        config.parallel_compilation(run == Run::Record && self.is_parallel());
-        config.enable_incremental_compilation(store).map_err(Error::Wasmtime)?;
-        if run != Run::Replay {
-            config.debug_symbols(true).generate_address_map(true);
-        }
-        // A function from the cache is not optimised, so its CLIF must not replace the host's copy.
-        let scratch =
-            (run != Run::Record && self.has_set("clif_dir")).then(tempfile::tempdir).transpose();
-        let scratch = scratch.map_err(|_| {
-            Error::Config("`emit_clif` needs a temporary folder, and none can be made")
-        })?;
-        if let Some(folder) = &scratch {
-            config.emit_clif(folder.path());
-        }
-        precompile(&Engine::new(&config).map_err(Error::Wasmtime)?, wasm)
+        Ok((precompile(&Engine::new(&config).map_err(Error::Wasmtime)?, wasm)?, options))
     }
-}
-
-/// The times that Wasmtime goes through a module.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Run {
-    /// It generates code, on all cores.
-    Record,
-    /// It takes that code by key on one thread, which shows the order of its look-ups.
-    LearnOrder,
-    /// It takes the aligned code in that order.
-    Replay,
 }

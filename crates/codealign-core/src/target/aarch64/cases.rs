@@ -1,5 +1,6 @@
 //! Jump table dispatches, and the tests of their hot cases.
 
+use crate::target::clamp::{Holder, Limit, Step};
 use crate::target::{CaseTest, Dispatch, RecognisedTest, Test, word_at};
 
 /// `adr t, +16; ldrsw u, [t, i, uxtw 2]; add t, t, u; br t`.
@@ -57,4 +58,46 @@ pub(super) fn recognise_test(bytes: &[u8], dispatch: Dispatch) -> Option<Recogni
         _ => return None,
     };
     Some((at + 4, first..=bias + value, is_taken_on_hit))
+}
+
+/// `cmp wi, n; mov t, n; csel t, i, t, lo`, or in older releases `cmp wi, n; b.hs default; csel t, xzr, i, hs`,
+/// and what may lie among them. Each constant is made just before its use, so slots are not followed.
+pub(super) fn read_step(bytes: &[u8]) -> Option<Step> {
+    const CSDB: u32 = 0xd503_229f;
+    let word = word_at(bytes, 0)?;
+    let is = |mask: u32, bits: u32| word & mask == bits;
+    let to = Holder::Register(word as u8 & 31);
+    let second_source = Holder::Register((word >> 16) as u8 & 31);
+    let shift = (word >> 21 & 3) * 16;
+    let halfword = (u64::from(word >> 5 & 0xffff) << shift) as u32;
+    let is_load_or_store = is(0x3a00_0000, 0x3800_0000);
+    let is_vector = word >> 26 & 1 == 1;
+    Some(if is(0x7f80_0000, 0x5280_0000) {
+        Step::Constant { to, value: halfword }
+    } else if is(0x7f80_0000, 0x1280_0000) {
+        Step::Constant { to, value: !halfword }
+    } else if is(0x7f80_0000, 0x7280_0000) {
+        Step::Insert { to, mask: (0xffff_u64 << shift) as u32, bits: halfword }
+    } else if is(0xffc0_03e0, 0xb240_03e0) {
+        // `orr` of a run of ones, rotated.
+        let ones = u64::MAX >> (63 - (word >> 10 & 63));
+        Step::Constant { to, value: ones.rotate_right(word >> 16 & 63) as u32 }
+    } else if is(0x7fe0_ffe0, 0x2a00_03e0) {
+        Step::Copy { to, from: second_source }
+    } else if is(0xff80_001f, 0x7100_001f) {
+        Step::Compare(Limit::Immediate((word >> 10 & 0xfff) << (12 * (word >> 22 & 1))))
+    } else if is(0xffe0_fc1f, 0x6b00_001f) {
+        Step::Compare(Limit::In(second_source))
+    } else if is(0xffe0_fc00, 0x9a80_3000) {
+        Step::ClampToLast { to, last: second_source }
+    } else if is(0xffe0_ffe0, 0x9a80_23e0) {
+        Step::ClampToFirst { to }
+    } else if is_load_or_store && !is_vector && word >> 22 & 3 != 0 {
+        Step::Overwrite { to }
+    } else {
+        let is_vector_copy = is(0xbfe0_fc00, 0x0ea0_1c00) || is(0xffbf_fc00, 0x1e20_4000);
+        let is_branch = is(0xff00_001f, 0x5400_0002) || is(0xfc00_0000, 0x1400_0000);
+        return (is_load_or_store || is_vector_copy || is_branch || word == CSDB)
+            .then_some(Step::Idle);
+    })
 }

@@ -22,6 +22,7 @@ pub(super) static TARGET: Target = Target {
     decoding: Decoding::Words { decode, is_plain },
     dispatching: Some(Dispatching {
         read: cases::read_dispatch,
+        read_step: cases::read_step,
         write_test: cases::write_test,
         recognise_test: cases::recognise_test,
     }),

@@ -1,5 +1,6 @@
 //! Jump table dispatches, and the tests of their hot cases.
 
+use crate::target::clamp::{Holder, Limit, Step};
 use crate::target::{CaseTest, Dispatch, RecognisedTest, Test};
 use iced_x86::{ConditionCode, DecoderOptions, Instruction, Mnemonic, OpKind, Register};
 
@@ -84,4 +85,52 @@ pub(super) fn recognise_test(bytes: &[u8], dispatch: Dispatch) -> Option<Recogni
         _ => return None,
     };
     Some((branch.ip() as u32, first..=last, is_taken_on_hit))
+}
+
+/// `mov r, n; cmp i, r; cmovb r, i`, and the copies, spills and reloads among them.
+pub(super) fn read_step(bytes: &[u8]) -> Option<Step> {
+    let inst = iced_x86::Decoder::new(64, bytes, DecoderOptions::NONE).decode();
+    let holder = |operand: u32| match inst.op_kind(operand) {
+        OpKind::Register => {
+            let register = inst.op_register(operand);
+            let is_whole = register.is_gpr32() || register.is_gpr64();
+            is_whole.then(|| Holder::Register(register.number() as u8))
+        }
+        OpKind::Memory => {
+            let is_slot =
+                inst.memory_base() == Register::RSP && inst.memory_index() == Register::None;
+            is_slot.then(|| Holder::Slot(inst.memory_displacement32() as i32))
+        }
+        _ => None,
+    };
+    let immediate = || u32::try_from(inst.try_immediate(1).ok()?).ok();
+    if inst.op0_register() == Register::RSP {
+        return None;
+    }
+    match inst.mnemonic() {
+        Mnemonic::Mov => {
+            let to = holder(0)?;
+            match (holder(1), immediate()) {
+                (Some(from), _) => Some(Step::Copy { to, from }),
+                (None, Some(value)) => Some(Step::Constant { to, value }),
+                (None, None) => Some(Step::Overwrite { to }),
+            }
+        }
+        // It writes the flags too, but Cranelift puts nothing between a comparison and its `cmov`.
+        Mnemonic::Xor if holder(0) == holder(1) => {
+            Some(Step::Constant { to: holder(0)?, value: 0 })
+        }
+        Mnemonic::Movzx => Some(Step::Overwrite { to: holder(0)? }),
+        Mnemonic::Cmp => {
+            holder(1).map(Limit::In).or(immediate().map(Limit::Immediate)).map(Step::Compare)
+        }
+        Mnemonic::Cmovb => holder(0).map(|to| Step::ClampToLast { to, last: to }),
+        Mnemonic::Movdqa | Mnemonic::Movdqu | Mnemonic::Vmovdqa | Mnemonic::Vmovdqu => {
+            match inst.op0_kind() {
+                OpKind::Register => Some(Step::Idle),
+                _ => Some(Step::Overwrite { to: holder(0)? }),
+            }
+        }
+        _ => None,
+    }
 }

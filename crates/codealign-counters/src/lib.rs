@@ -1,15 +1,25 @@
-//! The counters of code that runs in this process.
+//! The counters of code that runs in this process, and the saving of their counts.
 
-pub(crate) mod file;
+mod file;
 mod process;
 
-use crate::{Error, Profile};
 use codealign_core::profile::FunctionKey;
-pub use file::check_profile_output;
+use codealign_core::{Profile, ProfileError};
+pub use file::{SAVE_ATTEMPTS, check_profile_output};
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError};
+
+/// Counts cannot be added to a file, which is left as it was.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot add counts to {}: {cause}", path.display())]
+pub struct SaveError {
+    /// The file.
+    pub path: PathBuf,
+    /// Why not.
+    pub cause: ProfileError,
+}
 
 /// The counters of the functions that were compiled under a counting policy. A clone shares them.
 ///
@@ -59,7 +69,7 @@ fn profile_of<'a, C: IntoIterator<Item = u64>>(
     profile
 }
 
-fn save_functions(functions: Vec<&mut Function>, path: &Path) -> Result<(), Error> {
+fn save_functions(functions: Vec<&mut Function>, path: &Path) -> Result<(), SaveError> {
     let news: Vec<Vec<_>> = functions.iter().map(|function| function.news().collect()).collect();
     file::append(
         path,
@@ -74,13 +84,19 @@ fn save_functions(functions: Vec<&mut Function>, path: &Path) -> Result<(), Erro
 
 /// One function's counters.
 #[derive(Debug)]
-pub(crate) enum Slots {
+#[doc(hidden)]
+pub enum Slots {
     Own(Box<[AtomicU64]>),
     Lent(&'static [AtomicU64]),
 }
 
 impl Slots {
-    pub fn get(&self) -> &[AtomicU64] {
+    /// The address of the first, for code to count at.
+    pub fn address(&self) -> u64 {
+        self.get().as_ptr().expose_provenance() as u64
+    }
+
+    fn get(&self) -> &[AtomicU64] {
         match self {
             Self::Own(slots) => slots,
             Self::Lent(slots) => slots,
@@ -110,12 +126,12 @@ impl Counters {
 
     /// Adds what has been counted since the last save, or since this process was forked, to the profile
     /// in `path`. `%p` in the name is the process id. A file that is no profile is left alone.
-    pub fn save(&self, path: &Path) -> Result<(), Error> {
+    pub fn save(&self, path: &Path) -> Result<(), SaveError> {
         self.with_state(|state| save_functions(state.functions.iter_mut().collect(), path))
     }
 
     /// Saves each function to the file that its policy names, where anything has run since the last save.
-    pub fn save_news(&self) -> Result<(), Error> {
+    pub fn save_news(&self) -> Result<(), SaveError> {
         self.with_state(|state| {
             let mut by_file = BTreeMap::<_, Vec<_>>::new();
             for function in &mut state.functions {
@@ -147,7 +163,9 @@ impl Counters {
         self.with_state(|state| state.is_released = true);
     }
 
-    pub(crate) fn allocate(&self, len: usize) -> Slots {
+    /// Makes room for the counters of one function.
+    #[doc(hidden)]
+    pub fn allocate(&self, len: usize) -> Slots {
         match self.with_state(|state| state.allocator) {
             Some(allocator) => Slots::Lent(&allocator(len)[..len]),
             None => Slots::Own(std::iter::repeat_with(AtomicU64::default).take(len).collect()),
@@ -155,7 +173,8 @@ impl Counters {
     }
 
     /// Takes in a function that now counts in `slots`, and is saved to `file` at exit.
-    pub(crate) fn add(&self, key: FunctionKey<'static>, slots: Slots, file: Option<&Path>) {
+    #[doc(hidden)]
+    pub fn add(&self, key: FunctionKey<'static>, slots: Slots, file: Option<&Path>) {
         let file = file.map(|file| std::path::absolute(file).unwrap_or_else(|_| file.to_owned()));
         let is_first = self.with_state(|state| {
             if file.is_some() && !std::mem::replace(&mut state.is_saved_at_exit, true) {
@@ -167,12 +186,6 @@ impl Counters {
         if is_first {
             process::register(self);
         }
-    }
-
-    /// Forgets its functions, whose code was thrown away before it could run.
-    #[cfg(feature = "wasmtime")]
-    pub(crate) fn clear(&self) {
-        self.with_state(|state| state.functions.clear());
     }
 
     /// In a forked child: what was counted before is the parent's to save.

@@ -1,13 +1,14 @@
-//! What the Wasm itself says of the function behind a symbol.
+//! What the Wasm itself says of each function.
 
 use super::code::WasmCode;
+use crate::info::Definition;
 use codealign_core::names::WasmSymbol;
 use std::collections::HashMap;
 use wasmparser::{KnownCustom, Name, Parser, Payload, TypeRef};
 
 /// The core modules of a module or a component, in the order that Wasmtime numbers them.
 #[derive(Debug, Default)]
-pub(super) struct Bodies<'a>(Vec<CoreModule<'a>>);
+pub(crate) struct Bodies<'a>(Vec<CoreModule<'a>>);
 
 #[derive(Debug, Default)]
 struct CoreModule<'a> {
@@ -18,18 +19,16 @@ struct CoreModule<'a> {
 }
 
 /// A function that the Wasm defines.
-pub(super) struct Body<'a> {
+pub(crate) struct Body<'a> {
     /// Its symbol, with its name whole.
     pub symbol: WasmSymbol<'a>,
-    /// Its name as Wasmtime wrote that.
-    pub short_name: Option<&'a str>,
-    pub code: Option<WasmCode<'a>>,
+    pub code: WasmCode<'a>,
     /// The position of each hinted branch, and whether its condition is usually true.
     pub hints: &'a [(u32, bool)],
 }
 
 impl<'a> Bodies<'a> {
-    /// Reads `wasm`, which Wasmtime has accepted. Of text, it learns nothing.
+    /// Reads as much of `wasm` as is valid. Of text, it learns nothing.
     pub fn read(wasm: &'a [u8]) -> Self {
         let mut modules = Vec::new();
         for payload in Parser::new(0).parse_all(wasm).map_while(Result::ok) {
@@ -55,18 +54,24 @@ impl<'a> Bodies<'a> {
         Self(modules)
     }
 
-    /// The function behind `symbol`; `None` for Wasmtime's own glue.
-    pub fn of<'b>(&'b self, symbol: &'b str) -> Option<Body<'b>> {
-        let symbol = WasmSymbol::parse(symbol)?;
-        let (module, index) = (self.0.get(symbol.module), symbol.function as usize);
-        let name = module.and_then(|module| module.names.get(&symbol.function).copied());
+    pub fn of(&self, definition: Definition) -> Option<Body<'_>> {
+        let module = self.0.get(definition.module)?;
+        let function = (module.imported_functions + definition.index) as u32;
+        let name = module.names.get(&function).copied().filter(|name| !name.is_empty());
         Some(Body {
-            symbol: WasmSymbol { name: name.or(symbol.name), ..symbol },
-            short_name: symbol.name,
-            code: module
-                .and_then(|it| it.bodies.get(index.checked_sub(it.imported_functions)?).copied()),
-            hints: module.and_then(|it| it.hints.get(&symbol.function)).map_or(&[], Vec::as_slice),
+            symbol: WasmSymbol { module: definition.module, function, name },
+            code: *module.bodies.get(definition.index)?,
+            hints: module.hints.get(&function).map_or(&[], Vec::as_slice),
         })
+    }
+
+    pub fn modules(&self) -> usize {
+        self.0.len()
+    }
+
+    /// The number of functions that they define.
+    pub fn functions(&self) -> usize {
+        self.0.iter().map(|module| module.bodies.len()).sum()
     }
 
     pub fn has_hints(&self) -> bool {

@@ -24,7 +24,7 @@ const GLOBAL_SET: u8 = 0x24;
 
 /// A function's body.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct WasmCode<'a> {
+pub(crate) struct WasmCode<'a> {
     pub bytes: &'a [u8],
     /// Where it starts in the file.
     pub offset: u32,
@@ -52,6 +52,16 @@ impl<'a> WasmCode<'a> {
 
     fn first_position(self) -> u32 {
         self.operators().next().map_or(0, |(position, _)| position)
+    }
+
+    /// Whether an operator starts at each of `offsets` in the file that lies among this body's operators.
+    pub fn has_operators_at(self, offsets: impl Iterator<Item = u32>) -> bool {
+        let starts: Vec<_> = self.operators().map(|(position, _)| position).collect();
+        let end =
+            self.operators().last().map_or(0, |(position, bytes)| position + bytes.len() as u32);
+        let operators = starts.first().copied().unwrap_or(0)..end;
+        let positions = offsets.map(|offset| offset.wrapping_sub(self.offset));
+        positions.filter(|it| operators.contains(it)).all(|it| starts.binary_search(&it).is_ok())
     }
 
     /// Sets the origins of `code`, from the offset in it and the offset in the file at which each starts.

@@ -1,6 +1,7 @@
-//! Appends counts to a profile on disk. `object/runtime.clif` does the same for a linked program.
+//! Appends counts to a profile on disk. A counting object has code of its own that does the same.
 
-use crate::{Error, Profile, ProfileError};
+use crate::SaveError;
+use codealign_core::{Profile, ProfileError};
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
@@ -9,11 +10,12 @@ use std::path::{Path, PathBuf};
 /// As in Linux.
 const MOST_LINKS: usize = 40;
 /// How often a write that is interrupted or cut short is tried.
-pub(crate) const ATTEMPTS: usize = 8;
+#[doc(hidden)]
+pub const SAVE_ATTEMPTS: usize = 8;
 
 /// Fails if counts could not be added to `path`, so that a host can know before its workload runs.
 /// It makes the file's folder, but not the file.
-pub fn check_profile_output(path: &Path) -> Result<(), Error> {
+pub fn check_profile_output(path: &Path) -> Result<(), SaveError> {
     at(path, |path| {
         if !path.exists() {
             let follow = |link: &PathBuf| Some(link.parent()?.join(link.read_link().ok()?));
@@ -34,10 +36,10 @@ pub fn check_profile_output(path: &Path) -> Result<(), Error> {
 }
 
 /// Appends `news` as one batch in one write, so that others may do so at the same time.
-pub(super) fn append(path: &Path, news: &Profile) -> Result<(), Error> {
+pub(super) fn append(path: &Path, news: &Profile) -> Result<(), SaveError> {
     at(path, |path| {
         let (mut file, batch) = (open(path)?, news.to_bytes());
-        for _ in 0..ATTEMPTS {
+        for _ in 0..SAVE_ATTEMPTS {
             ensure_under_size_limit(file.metadata()?.len() + batch.len() as u64)?;
             // The rest of a short write might land after another's batch, so it all goes again.
             match file.write(&batch) {
@@ -51,14 +53,14 @@ pub(super) fn append(path: &Path, news: &Profile) -> Result<(), Error> {
 }
 
 /// Does `work` on the file that `path` names in this process, once its folder exists.
-fn at(path: &Path, work: impl FnOnce(&Path) -> Result<(), ProfileError>) -> Result<(), Error> {
+fn at(path: &Path, work: impl FnOnce(&Path) -> Result<(), ProfileError>) -> Result<(), SaveError> {
     let path = with_process_id(path);
     let in_folder = || {
         let whole = std::path::absolute(&path)?;
         whole.parent().map_or(Ok(()), std::fs::create_dir_all)?;
         work(&whole)
     };
-    in_folder().map_err(|cause| Error::ProfileOutput { path, cause })
+    in_folder().map_err(|cause| SaveError { path, cause })
 }
 
 fn open(path: &Path) -> Result<File, ProfileError> {

@@ -1,0 +1,45 @@
+//! Moves ranges of code that a host has tagged, such as with their source locations.
+
+use crate::check::Tagged;
+use crate::emit::Aligned;
+use crate::offsets::Fate;
+
+impl Aligned {
+    /// Makes `new` the images of `old`, which are in order and do not overlap. It goes through the output
+    /// from front to back, so that they come out in order too.
+    pub fn move_ranges(&self, old: &[Tagged<u32>], new: &mut Vec<Tagged<u32>>) {
+        new.clear();
+        new.reserve(old.len());
+        let (mut next, mut reached) = (0, 0);
+        for segment in self.segments.iter().filter(|segment| segment.fate != Fate::Dropped) {
+            let (start, end) = (segment.source.start.0, segment.source.end.0);
+            if start != reached {
+                next = old.partition_point(|&(_, end, _)| end <= start);
+            }
+            while let Some(&(from, to, location)) = old.get(next).filter(|&&(from, ..)| from < end)
+            {
+                let part = segment.clip(from..to);
+                let had_no_gap =
+                    from < start || (from == start && next > 0 && old[next - 1].1 == from);
+                // A pad goes with the code before it. Wasmtime's DWARF would give a gap to the scopes on both sides.
+                if let Some(last) =
+                    new.last_mut().filter(|_| had_no_gap && start == reached && !part.is_empty())
+                {
+                    last.1 = part.start;
+                }
+                match new.last_mut() {
+                    _ if part.is_empty() => {}
+                    Some(last) if from < start && (last.1, last.2) == (part.start, location) => {
+                        last.1 = part.end
+                    }
+                    _ => new.push((part.start, part.end, location)),
+                }
+                if to > end {
+                    break;
+                }
+                next += 1;
+            }
+            reached = end;
+        }
+    }
+}
