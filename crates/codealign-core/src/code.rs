@@ -3,6 +3,7 @@
 
 use crate::boundary::Boundary;
 use crate::error::Error;
+use crate::frame::Moves;
 use crate::limits::MAX_FUNCTION_BYTES;
 use crate::request::Request;
 use crate::target::Arch;
@@ -105,6 +106,8 @@ pub struct Code {
     /// Whether a jump through a table leaves nothing that is read later: not in the flags, nor in the two
     /// registers that it works in. If so, a direct branch to a case may stand in for it.
     pub allows_case_tests: bool,
+    /// Whether its moves may be elided, and the facts that this takes.
+    pub moves: Moves,
     /// The bytes, with every internal distance filled in.
     pub bytes: Vec<u8>,
     /// The alignment that the function needs in order to be correct.
@@ -155,6 +158,7 @@ impl Code {
         self.hints.clear();
         self.alignment = Boundary::NONE;
         self.probes_from = None;
+        self.moves = Moves::Unknown;
     }
 
     /// Its size.

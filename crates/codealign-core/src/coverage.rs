@@ -2,7 +2,7 @@
 
 use crate::policy::{Glob, Rules};
 use crate::profile::{Match, Profile};
-
+use crate::report::Counts;
 use std::collections::HashMap;
 use std::sync::Arc;
 
@@ -28,6 +28,8 @@ pub struct ProfileTotals {
     pub taken_branches: u64,
     /// The jumps through a table that it would make.
     pub dispatches: u64,
+    /// The instructions that it would execute.
+    pub instructions: u64,
 }
 
 /// A function of a profile, some of whose counts found no branch.
@@ -47,6 +49,7 @@ pub struct Coverage {
     judging: Option<Reach>,
     taken_branches: u64,
     dispatches: u64,
+    instructions: u64,
     missed_globs: Vec<Glob>,
     /// What would let a profile match more.
     advice: Option<&'static str>,
@@ -200,19 +203,14 @@ impl Coverage {
         }
     }
 
-    pub(crate) fn add(
-        &mut self,
-        name: &str,
-        matches: &[Vec<Match>; 2],
-        taken_branches: u64,
-        dispatches: u64,
-    ) {
+    pub(crate) fn add(&mut self, name: &str, matches: &[Vec<Match>; 2], counts: Counts) {
         self.missed_globs.retain(|glob| !glob.matches(name));
         for (reach, matches) in [&mut self.guiding, &mut self.judging].into_iter().zip(matches) {
             reach.iter_mut().for_each(|reach| reach.add(matches));
         }
-        self.taken_branches = self.taken_branches.saturating_add(taken_branches);
-        self.dispatches = self.dispatches.saturating_add(dispatches);
+        self.taken_branches = self.taken_branches.saturating_add(counts.taken_branches);
+        self.dispatches = self.dispatches.saturating_add(counts.dispatches);
+        self.instructions = self.instructions.saturating_add(counts.instructions);
     }
 
     /// What the profile matched, if there is one. Under `--weigh-by`, the branches and dispatches are
@@ -224,6 +222,7 @@ impl Coverage {
             profile_coverage: coverage_of(&reach.parts()),
             taken_branches: self.taken_branches,
             dispatches: self.dispatches,
+            instructions: self.instructions,
         })
     }
 

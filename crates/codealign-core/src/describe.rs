@@ -2,6 +2,8 @@
 
 use crate::cfg::{EdgeKind, Joint};
 use crate::code::Data;
+use crate::ids::SourceOffset;
+use crate::offsets::Side;
 use crate::phases::Phases;
 use crate::pipeline::Aligner;
 use crate::plan::PlacedRequest;
@@ -16,12 +18,15 @@ use crate::weigh::Trust;
 impl Aligner {
     /// Describes the last function aligned. Its name and address are the caller's to fill in.
     pub fn report(&mut self, detail: Detail) -> FunctionReport {
-        let Self { aligned, tally, phases, fitter, .. } = self;
+        let Self { aligned, tally, phases, fitter, elider, unelided, .. } = self;
+        let is_elided = aligned.offsets.elision().is_some();
         let mut report = FunctionReport {
             size: aligned.bytes.len() as u32,
             gap: aligned.gap.len() as u32,
             gap_setting: aligned.gap_setting,
             alignment: aligned.alignment,
+            elided_moves: if is_elided { elider.elided_moves } else { 0 },
+            unelided: unelided.clone(),
             counts: tally.counts,
             matches: [tally.matches.clone(), tally.judged_matches.clone()],
             branches: tally.branches.clone(),
@@ -38,6 +43,14 @@ impl Aligner {
             phases.find_loops_late();
             report.loop_decisions = fitter.decisions(&phases.spans, &phases.layout);
             report.edits = phases.edits();
+            if is_elided {
+                let place = |edit: &Edit| Edit {
+                    offset: aligned.offsets.image(SourceOffset(edit.offset), Side::Start).0,
+                    ..*edit
+                };
+                report.edits.extend(elider.edits.iter().map(place));
+                report.edits.sort_by_key(|edit| edit.offset);
+            }
             report.given_up = phases.given_up();
             phases.describe_flow(&mut report, detail);
         }

@@ -96,4 +96,13 @@ pub enum CheckError {
     /// A piece of metadata is no longer on its instruction, or never was on one.
     #[error("the metadata at offset {0:#x} is not on its instruction")]
     MovedMetadata(u32),
+    /// With its moves elided, an instruction, a callee or the caller may find another value.
+    #[error("the code at offset {0:#x} may find another value")]
+    OtherValue(u32),
+    /// A stack slot whose moves were elided may be seen in some other way.
+    #[error("the code at offset {0:#x} may share a stack slot that was taken to be private")]
+    SharedSlot(u32),
+    /// The stack pointer cannot be followed.
+    #[error("the frame at offset {0:#x} is not understood")]
+    UnknownFrame(u32),
 }

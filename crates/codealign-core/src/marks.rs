@@ -44,6 +44,12 @@ impl Marks {
         self.words[offset as usize / 64] &= !(1 << (offset % 64));
     }
 
+    /// Unmarks all of `range`, which must lie in the function.
+    #[inline]
+    pub fn remove_all(&mut self, range: Range<u32>) {
+        masks(range).for_each(|(word, bits)| self.words[word] &= !bits);
+    }
+
     /// Whether `offset` is marked.
     #[inline]
     pub fn contains(&self, offset: u32) -> bool {

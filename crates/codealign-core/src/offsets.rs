@@ -1,5 +1,6 @@
 //! Where each source offset ended up.
 
+use crate::edit_map::Elision;
 use crate::ids::{OutputOffset, SourceOffset};
 use crate::marks::Marks;
 use std::ops::Range;
@@ -43,7 +44,7 @@ pub struct Segment {
 
 /// Maps source offsets to output offsets, both from the function's symbol. The default moves
 /// nothing.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default)]
 pub struct OffsetMap {
     /// The segments in source order, and last an empty one at the end. Empty if nothing moved.
     segments: Vec<Segment>,
@@ -53,6 +54,8 @@ pub struct OffsetMap {
     /// The blocks that a probe stands before, and where that starts.
     landings: Vec<(SourceOffset, OutputOffset)>,
     is_reordered: bool,
+    /// If moves were elided, the code that the segments are of, and the way to that from the source.
+    elision: Option<Box<Elision>>,
 }
 
 impl OffsetMap {
@@ -71,7 +74,18 @@ impl OffsetMap {
 
     /// Whether nothing moved.
     pub fn is_identity(&self) -> bool {
-        self.segments.is_empty()
+        self.segments.is_empty() && self.elision.is_none()
+    }
+
+    /// What eliding moves made of the source before it was laid out, if they were elided.
+    #[inline]
+    pub fn elision(&self) -> Option<&Elision> {
+        self.elision.as_deref()
+    }
+
+    /// Makes `elision` the first stage of the map, and returns the one that was.
+    pub fn replace_elision(&mut self, elision: Option<Box<Elision>>) -> Option<Box<Elision>> {
+        std::mem::replace(&mut self.elision, elision)
     }
 
     /// Whether blocks may have changed places. If so, tables by offset must be sorted again, and
@@ -83,7 +97,8 @@ impl OffsetMap {
     /// The image of `offset`.
     #[inline]
     pub fn map(&self, offset: u32, side: Side) -> u32 {
-        self.image(SourceOffset(offset), side).0
+        let edited = self.elision().map_or(offset, |elision| elision.map.map(offset, side));
+        self.image(SourceOffset(edited), side).0
     }
 
     #[inline]
@@ -116,10 +131,14 @@ impl OffsetMap {
     /// The output that holds what is left of `range`, in source order. Parts that are still
     /// neighbours are joined.
     pub fn ranges(&self, range: Range<u32>) -> impl Iterator<Item = Range<u32>> {
+        let range = self.elision().map_or(range.clone(), |Elision { map, .. }| {
+            map.map(range.start, Side::Within)..map.map(range.end, Side::Within)
+        });
         let size = self.segments.last().map_or(0, |last| last.source.start.0);
         let first =
             if range.start < size { self.starts.rank(range.start) } else { self.segments.len() };
-        let unmoved = Some(range.clone()).filter(|range| self.is_identity() && !range.is_empty());
+        let unmoved =
+            Some(range.clone()).filter(|range| self.segments.is_empty() && !range.is_empty());
         let touched =
             self.segments[first..].iter().take_while(move |it| it.source.start.0 < range.end);
         let mut parts = touched

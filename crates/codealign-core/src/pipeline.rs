@@ -1,9 +1,11 @@
 //! The one path from a machine CFG to aligned code. Each phase reads only those before it.
 
+mod eliding;
 mod weighing;
 
 use crate::cfg::Cfg;
 use crate::check::Checker;
+use crate::elide::Elider;
 use crate::emit::Aligned;
 use crate::error::Error;
 use crate::fit::Fitter;
@@ -45,6 +47,9 @@ pub struct Aligner {
     weigher: Weigher,
     pub(crate) tally: Tally,
     cases: Cases,
+    pub(crate) elider: Elider,
+    /// Why the last function kept its moves, if the rules asked otherwise and its front end knows its frame.
+    pub(crate) unelided: Option<String>,
     pub(crate) fitter: Fitter,
     pub(crate) aligned: Aligned,
     checker: Checker,
@@ -83,31 +88,49 @@ impl Aligner {
         }
         let job = Job { cfg, rules: &rules.for_function(extras.name), start, extras };
         let ordering = order::ordering_for(cfg, job.rules);
-        match self.run_phases(job, ordering) {
-            // What reached in the host's order may not reach in ours.
-            Err(Error::OutOfReach(_)) if ordering.is_some() => self.run_phases(job, None),
+        self.unelided = None;
+        match self.run_in_any_order(job, ordering) {
+            // Its layout need not suffer for that.
+            Err(error @ Error::Check(_)) if self.aligned.offsets.elision().is_some() => {
+                tracing::warn!(function = extras.name, %error, "moves are kept");
+                self.unelided = Some(error.to_string());
+                self.run_in_any_order(job, ordering)
+            }
             outcome => outcome,
         }?;
         Ok(&self.aligned)
     }
 
+    fn run_in_any_order(&mut self, job: Job, ordering: Option<Ordering>) -> Result<(), Error> {
+        match self.run_phases(job, ordering) {
+            // What reached in the host's order may not reach in ours.
+            Err(Error::OutOfReach(_)) if ordering.is_some() => self.run_phases(job, None),
+            outcome => outcome,
+        }
+    }
+
     fn run_phases(&mut self, job: Job, ordering: Option<Ordering>) -> Result<(), Error> {
         let Job { cfg: hosts_cfg, rules, extras, .. } = job;
+        self.aligned.offsets.replace_elision(None);
         self.phases.reset();
         self.weigher.reset();
         let first_counter = self.place_counters(job)?;
         self.read_profiles(job, ordering);
         let has_case_tests = first_counter.is_none() && self.test_cases(job, ordering);
         self.weigh(job, ordering, has_case_tests);
+        let elision = self.elide_moves(job, ordering, has_case_tests);
 
-        let Self { phases, weigher, tally, cases, fitter, aligned, checker } = self;
-        let cfg = if has_case_tests { &cases.cfg } else { hosts_cfg };
+        let Self { phases, weigher, tally, cases, elider, fitter, aligned, checker, .. } = self;
+        let cfg = match (has_case_tests, &elision) {
+            (true, _) => &cases.cfg,
+            (false, Some(_)) => &elider.cfg,
+            (false, None) => hosts_cfg,
+        };
         let start = extras.cold_start.filter(|_| tally.never_ran()).unwrap_or(job.start);
         debug_span!("order").in_scope(|| phases.order.choose(cfg, &phases.weights, ordering));
         let counting = first_counter
             .map(|first_counter| Counting { shape: weigher.matcher.shape(), first_counter });
         phases.sequence(cfg, rules.guards(), counting);
-        tally.sum_up(cfg, &phases.sequence, &phases.weights);
 
         let (subject, loops, plan, layout) = phases.split(cfg, rules);
         let spacer = extras
@@ -119,6 +142,11 @@ impl Aligner {
             .in_scope(|| layout.relax(subject.sequence, plan, rules.branch_sizes(), start))?;
         debug_span!("fit").in_scope(|| fitter.fit(subject, loops, plan, layout))?;
         debug_span!("emit").in_scope(|| aligned.emit(subject, layout))?;
+        tally.sum_up(cfg, phases, &aligned.bytes);
+        if let Some(mut elision) = elision {
+            elision.code = std::mem::take(&mut elider.cfg.source);
+            aligned.offsets.replace_elision(Some(elision.into()));
+        }
         if rules.checks() {
             debug_span!("check").in_scope(|| {
                 checker.check_spaced(&hosts_cfg.source, rules, aligned, start, spacer.bytes)

@@ -8,6 +8,8 @@ impl Aligned {
     /// Makes `new` the images of `old`, which are in order and do not overlap. It goes through the output
     /// from front to back, so that they come out in order too.
     pub fn move_ranges(&self, old: &[Tagged<u32>], new: &mut Vec<Tagged<u32>>) {
+        let edited = self.offsets.elision().map(|elision| elision.map.map_ranges(old));
+        let old = edited.as_deref().unwrap_or(old);
         new.clear();
         new.reserve(old.len());
         let (mut next, mut reached) = (0, 0);

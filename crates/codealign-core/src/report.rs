@@ -104,6 +104,12 @@ pub enum Change {
     Inverted,
     /// The jump here is new.
     AddedJump,
+    /// A move that stood before the instruction here is gone, or has been sunk.
+    ElidedMove,
+    /// The move here has come from an earlier block.
+    SunkMove,
+    /// The instruction here uses other registers or slots.
+    OtherOperands,
     /// The code here counts.
     Probe,
     /// The comparison and branch here take these entries of a jump table.
@@ -123,6 +129,9 @@ impl fmt::Display for Change {
             Self::Moved { from } => write!(f, "block moved here from +{from:#x}"),
             Self::Inverted => f.write_str("branch inverted"),
             Self::AddedJump => f.write_str("jump added"),
+            Self::ElidedMove => f.write_str("move elided"),
+            Self::SunkMove => f.write_str("move sunk to here"),
+            Self::OtherOperands => f.write_str("operands changed"),
             Self::Probe => f.write_str("probe"),
             &Self::CaseTest { first, last, is_hot } => {
                 let cases = match first == last {
@@ -147,6 +156,8 @@ pub struct Counts {
     pub taken_branches: u64,
     /// The jumps through a table that it would make.
     pub dispatches: u64,
+    /// The instructions that the run would execute in this output.
+    pub instructions: u64,
     /// The bytes of its source that the run went through, which stands for its share of the time.
     pub bytes_run: u64,
 }
@@ -296,6 +307,12 @@ pub struct FunctionReport {
     pub alignment: Boundary,
     /// Why it kept its source bytes, if it did.
     pub skipped: Option<String>,
+    /// How many of its instructions `-felide-moves` removed.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub elided_moves: u32,
+    /// Why it kept its moves, if that flag applies to it and it did.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unelided: Option<String>,
     /// The pads within it.
     pub pads: Vec<Pad>,
     /// The pads that a max skip gave up.
@@ -343,6 +360,10 @@ impl FunctionReport {
     }
 }
 
+fn is_zero<T: Default + PartialEq>(count: &T) -> bool {
+    *count == T::default()
+}
+
 fn name_and_symbol<S: serde::Serializer>(symbol: &str, serializer: S) -> Result<S::Ok, S::Error> {
     serializer.collect_map([("name", names::readable(symbol)), ("symbol", symbol.into())])
 }
@@ -354,6 +375,12 @@ pub struct Totals {
     pub functions: u64,
     /// How many of them kept their source bytes.
     pub skipped_functions: u64,
+    /// The instructions that `-felide-moves` removed from them.
+    #[serde(default)]
+    pub elided_moves: u64,
+    /// How many of them that flag applies to, but left alone.
+    #[serde(default)]
+    pub unelided_functions: u64,
     /// Their sizes and gaps.
     pub text_bytes: u64,
     /// Their pads and gaps.
@@ -378,6 +405,8 @@ impl std::ops::Add for Totals {
         Self {
             functions: self.functions + other.functions,
             skipped_functions: self.skipped_functions + other.skipped_functions,
+            elided_moves: self.elided_moves + other.elided_moves,
+            unelided_functions: self.unelided_functions + other.unelided_functions,
             text_bytes: self.text_bytes + other.text_bytes,
             padding_bytes: self.padding_bytes + other.padding_bytes,
             executed_padding_bytes: self.executed_padding_bytes + other.executed_padding_bytes,
@@ -395,6 +424,8 @@ impl Totals {
     pub fn count(&mut self, function: &FunctionReport) {
         self.functions += 1;
         self.skipped_functions += u64::from(function.skipped.is_some());
+        self.elided_moves += u64::from(function.elided_moves);
+        self.unelided_functions += u64::from(function.unelided.is_some());
         self.text_bytes += u64::from(function.gap) + u64::from(function.size);
         self.padding_bytes += u64::from(function.gap);
         for pad in &function.pads {
@@ -434,8 +465,7 @@ pub struct Report {
 impl Coverage {
     /// Counts one more function.
     pub fn count(&mut self, function: &FunctionReport) {
-        let Counts { taken_branches, dispatches, .. } = function.counts.unwrap_or_default();
-        self.add(&function.name, &function.matches, taken_branches, dispatches);
+        self.add(&function.name, &function.matches, function.counts.unwrap_or_default());
     }
 }
 

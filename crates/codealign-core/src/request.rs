@@ -31,6 +31,8 @@ pub enum Setting {
     Branches,
     /// `-freorder-blocks`, a profile, or the preset's order. It asks for no pad.
     Order,
+    /// `-felide-moves`, or the preset's. It asks for no pad.
+    Moves,
     /// A [`Spacer`](crate::Spacer), such as a benchmark's stand-in for an unrelated edit.
     #[serde(rename = "shift")]
     Spacer,
@@ -122,6 +124,16 @@ impl Extent {
         match self {
             Self::Any => None,
             Self::Proportional(end) | Self::Limited(end) | Self::Clear(end) => Some(end),
+        }
+    }
+
+    /// The same, with that offset moved by `map`.
+    pub(crate) fn with_end(self, map: impl Fn(u32) -> u32) -> Self {
+        match self {
+            Self::Any => Self::Any,
+            Self::Proportional(end) => Self::Proportional(map(end)),
+            Self::Limited(end) => Self::Limited(map(end)),
+            Self::Clear(end) => Self::Clear(map(end)),
         }
     }
 }

@@ -5,11 +5,13 @@ use crate::ids::BlockId;
 use crate::loops::Loops;
 use crate::odds::Facts;
 use crate::order::Cases;
+use crate::phases::Phases;
 use crate::policy::Rules;
 use crate::profile::{Identity, Match};
 use crate::report::Counts;
-use crate::sequence::Sequence;
+use crate::target::{Decoder, Test};
 use crate::weigh::{Trust, Weigher, Weights};
+use std::ops::Range;
 
 #[derive(Debug, Default)]
 pub(crate) struct Tally {
@@ -80,24 +82,56 @@ impl Tally {
         }
     }
 
-    pub fn sum_up(&mut self, cfg: &Cfg, sequence: &Sequence, guiding: &Weights) {
+    /// `bytes` are the function as `phases` have laid it out.
+    pub fn sum_up(&mut self, cfg: &Cfg, phases: &Phases, bytes: &[u8]) {
         self.counts = match self.is_judged {
             true if self.judged_matches.is_empty() => None,
-            true => Some(sum(cfg, sequence, &self.judging)),
+            true => Some(sum(cfg, phases, bytes, &self.judging)),
             false if self.matches.is_empty() => None,
             false if self.never_ran => Some(Counts::default()),
-            false => Some(sum(cfg, sequence, guiding)),
+            false => Some(sum(cfg, phases, bytes, &phases.weights)),
         };
     }
 }
 
-fn sum(cfg: &Cfg, sequence: &Sequence, weights: &Weights) -> Counts {
-    let (mut taken, mut dispatches, mut bytes) = (0.0, 0.0, 0.0);
-    for piece in &sequence.pieces {
-        bytes += weights.blocks[piece.block] * f64::from(piece.source_end() - piece.start);
+fn count_instructions(decoder: &mut Decoder, range: Range<u32>) -> f64 {
+    let starts = std::iter::successors(Some(range.start), |&at| {
+        Some(at + decoder.skim(at).or_else(|| Some(decoder.decode(at)?.len))?)
+    });
+    starts.take_while(|&at| at < range.end).count() as f64
+}
+
+fn sum(
+    cfg: &Cfg,
+    Phases { sequence, layout, .. }: &Phases,
+    output: &[u8],
+    weights: &Weights,
+) -> Counts {
+    let mut decoder = Decoder::new(sequence.arch, output);
+    let mut taken: f64 = 0.0;
+    let mut dispatches: f64 = 0.0;
+    let mut bytes: f64 = 0.0;
+    let mut instructions: f64 = 0.0;
+    for (position, piece) in sequence.pieces.iter().enumerate() {
+        let mut runs = weights.blocks[piece.block];
+        if runs == 0.0 {
+            continue;
+        }
+        bytes += runs * f64::from(piece.source_end() - piece.start);
+        let start = layout.offset(position).0;
+        if piece.is_code() {
+            instructions += runs * count_instructions(&mut decoder, start..start + piece.body_len);
+        }
         if let Some(branch) = piece.branch {
             let (if_taken, if_not) = weights.outcomes(cfg, piece.block);
-            taken += if branch.is_for_taken_way { if_taken } else { if_not };
+            let own = if branch.is_for_taken_way { if_taken } else { if_not };
+            taken += own;
+            instructions += if branch.test == Test::ALWAYS { own } else { runs };
+            runs -= own;
+        }
+        if piece.falls_through && position + 1 < sequence.pieces.len() {
+            let pad = start + layout.slots[position].size..layout.offset(position + 1).0;
+            instructions += runs.max(0.0) * count_instructions(&mut decoder, pad);
         }
     }
     for (id, block) in BlockId::all(cfg.blocks.len()).zip(&cfg.blocks) {
@@ -105,7 +139,11 @@ fn sum(cfg: &Cfg, sequence: &Sequence, weights: &Weights) -> Counts {
             dispatches += weights.blocks[id];
         }
     }
-    let [calls, taken_branches, dispatches, bytes_run] =
-        [weights.calls, taken, dispatches, bytes].map(|it| it.round() as u64);
-    Counts { calls, taken_branches, dispatches, bytes_run }
+    Counts {
+        calls: weights.calls.round() as u64,
+        taken_branches: taken.round() as u64,
+        dispatches: dispatches.round() as u64,
+        instructions: instructions.round() as u64,
+        bytes_run: bytes.round() as u64,
+    }
 }

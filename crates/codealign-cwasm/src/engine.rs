@@ -14,6 +14,8 @@ pub(crate) struct Engine {
     /// What Cranelift was told to align every function to.
     pub least_alignment: Boundary,
     pub honours_branch_hints: bool,
+    /// Why its functions may use registers in ways that their convention does not say, if they may.
+    pub keeps_moves: Option<&'static str>,
     /// Where in the section the settings for the address map and the symbols are.
     pub address_map_setting: usize,
     pub symbols_setting: Option<usize>,
@@ -23,7 +25,7 @@ pub(crate) struct Engine {
 enum FlagValue<'a> {
     Enum(&'a str),
     Number(u8),
-    Bool(#[expect(dead_code, reason = "no such flag matters here")] bool),
+    Bool(bool),
 }
 
 /// What every release writes ahead of its tunables, and the first of those.
@@ -73,8 +75,21 @@ impl Engine {
             }
             _ => Boundary::NONE,
         };
+        let is_on = |name| matches!(flag(name), Some(FlagValue::Bool(true)));
+        let keeps_moves = if is_on("enable_pinned_reg") {
+            Some("the host has pinned a register")
+        } else if is_on("enable_probestack")
+            && !matches!(flag("probestack_strategy"), Some(FlagValue::Enum("inline")))
+        {
+            Some("the host calls a stack probe")
+        } else if switches.is_interrupted_by_faults {
+            Some("the host resumes code after a fault")
+        } else {
+            None
+        };
         Ok(Self {
             release,
+            keeps_moves,
             target: head.target.to_owned(),
             arch,
             opt_level,
@@ -92,6 +107,7 @@ struct Switches {
     symbols: Option<usize>,
     address_map: usize,
     is_winch: bool,
+    is_interrupted_by_faults: bool,
 }
 
 impl Switches {
@@ -116,6 +132,8 @@ impl Switches {
             symbols: release.has(Tunable::DebugSymbols).then_some(symbols),
             address_map,
             is_winch: section[winch] == 1,
+            is_interrupted_by_faults: release.has(Tunable::MmuInterruption)
+                && section[epochs + 1] == 1,
         })
     }
 }

@@ -178,6 +178,9 @@ impl Worker {
         let own = &file.functions()[function];
         let body = own.definition.and_then(|it| file.bodies.as_ref()?.of(it));
         let code = &mut self.cfg.source;
+        if rules.elides_moves() {
+            code.moves = crate::frame::describe(file, function);
+        }
         let refuelling = self
             .links
             .iter()
@@ -284,7 +287,7 @@ impl Worker {
         let began = Instant::now();
         anchors.into_iter().try_for_each(|anchor| checker.check_anchor(code, aligned, anchor))?;
         ranges_of(positions, aligned.bytes.len() as u32, &mut self.new_ranges);
-        let verdict = checker.check_ranges(&self.old_ranges, &self.new_ranges);
+        let verdict = checker.check_ranges(aligned, &self.old_ranges, &self.new_ranges);
         self.check_time += began.elapsed();
         verdict
     }

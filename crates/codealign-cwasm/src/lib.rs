@@ -16,6 +16,7 @@ mod dwarf;
 mod engine;
 mod error;
 mod file;
+mod frame;
 mod function;
 mod info;
 mod layout;

@@ -84,7 +84,8 @@ impl Debugging {
         } else {
             None
         };
-        Host { keeps_order, ..Host::WASMTIME }
+        let keeps_moves = keeps_order.map(|_| "debug information says where each value is");
+        Host { keeps_order, keeps_moves, ..Host::WASMTIME }
     }
 }
 
@@ -93,8 +94,9 @@ impl Cwasm<'_> {
     pub fn rules(&self, policy: &Policy) -> Result<Rules, Error> {
         let debugging =
             Debugging { is_native: self.has_dwarf, is_guest: self.tables.has_guest_debugging() };
-        let mut rules =
-            policy.resolve(self.arch(), self.engine.opt_level)?.hosted_by(debugging.host())?;
+        let mut host = debugging.host();
+        host.keeps_moves = host.keeps_moves.or(self.engine.keeps_moves);
+        let mut rules = policy.resolve(self.arch(), self.engine.opt_level)?.hosted_by(host)?;
         let has_hints = self.engine.honours_branch_hints
             && self.bodies.as_ref().is_some_and(|it| it.has_hints());
         if !self.tables.has_address_map && (rules.needs_identities() || has_hints) {

@@ -28,6 +28,7 @@
 
 mod error;
 mod facts;
+mod frame;
 mod isa;
 #[cfg(feature = "jit")]
 mod jit;

@@ -82,7 +82,7 @@ impl Mover {
         self.value_bounds
             .iter()
             .try_for_each(|&bound| checker.check_anchor(code, aligned, bound))?;
-        checker.check_ranges(&self.source_ranges, &mirror.source_ranges)?;
+        checker.check_ranges(aligned, &self.source_ranges, &mirror.source_ranges)?;
         self.value_ranges.iter().try_for_each(|(old, parts)| {
             checker.check_range(old.clone(), &self.parts[parts.clone()])
         })

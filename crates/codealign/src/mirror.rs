@@ -35,7 +35,7 @@ pub(crate) struct Mirror<'a> {
     pub debug_tags: Vec<DebugTags>,
     debug_tag_pool: Vec<DebugTag>,
     pub stack_maps: Vec<(u32, u32, UserStackMap)>,
-    frame_layout: Option<MachBufferFrameLayout>,
+    pub frame_layout: Option<MachBufferFrameLayout>,
     pub unwind: Vec<(u32, UnwindInst)>,
     pub alignment: u32,
     #[serde(borrow)]
@@ -77,8 +77,9 @@ impl<'a> Mirror<'a> {
     }
 
     /// What the pass needs of `code`, with no serialising; `None` if it has handlers or debug tags. It
-    /// lacks the rest, so it must not be written. Only marks need its source ranges and block starts.
-    pub fn borrow(code: &'a CompiledCode, has_marks: bool) -> Option<Self> {
+    /// lacks the rest, so it must not be written. Only marks need its source ranges and block starts, and only the
+    /// elision of moves its frame.
+    pub fn borrow(code: &'a CompiledCode, has_marks: bool, needs_frame: bool) -> Option<Self> {
         let buffer = &code.buffer;
         let call_site = |call: cranelift_codegen::FinalizedMachCallSite| {
             call.exception_handlers.is_empty().then_some(CallSite {
@@ -106,6 +107,8 @@ impl<'a> Mirror<'a> {
                 .iter()
                 .map(|range| (range.start, range.end, range.loc.bits()))
                 .collect(),
+            stack_maps: if needs_frame { buffer.user_stack_maps().to_vec() } else { Vec::new() },
+            frame_layout: if needs_frame { buffer.frame_layout().cloned() } else { None },
             unwind: buffer.unwind_info.to_vec(),
             alignment: buffer.alignment,
             block_starts: if has_marks { code.bb_starts.clone() } else { Vec::new() },

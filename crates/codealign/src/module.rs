@@ -1,5 +1,6 @@
 //! A `Module` that aligns each function before the wrapped module gets it.
 
+use crate::frame::Declarations;
 use crate::isa::rules_for;
 use crate::pass::{Outcome, Task, first_report};
 use crate::{
@@ -108,6 +109,7 @@ struct Compiled {
     rules: Option<Rules>,
     is_unprofiled: bool,
     marks: BlockMarks,
+    declarations: Option<Declarations>,
     /// In the order of the code's own. Their offsets may be stale.
     relocs: Vec<ModuleReloc>,
 }
@@ -160,10 +162,10 @@ impl<M: Backend> AlignedModule<M> {
         let counters = M::RUNS_HERE.then(Counters::default);
         Ok(Self {
             isa: with_block_info(inner.isa())?,
+            report: first_report(&rules),
+            pass: Pass::with_rules(rules.into(), inner.isa(), counters),
             inner,
             tables,
-            report: first_report(&rules),
-            pass: Pass::with_rules(rules.into(), counters),
             wishes: HashMap::new(),
             reported: Vec::new(),
             updates_context: true,
@@ -263,6 +265,7 @@ impl<M: Backend> AlignedModule<M> {
         (task.start, task.extras.cold_start) = self.starts();
         task.extras.identity.take_if(|_| function.is_unprofiled);
         self.pass.set_marks(std::mem::take(&mut function.marks));
+        self.pass.set_declarations(function.declarations.take());
         let needs_metadata = self.updates_context || M::keeps_metadata(&self.tables);
         let (outcome, bare_relocs) =
             (!needs_metadata).then(|| self.pass.align_bytes(code, task)).flatten().unzip();
@@ -395,7 +398,10 @@ impl<M: Backend> Module for AlignedModule<M> {
             let relocs = code.buffer.relocs().iter();
             relocs.map(|reloc| ModuleReloc::from_mach_reloc(reloc, function, id)).collect()
         };
-        let mut function = Compiled { id, rules, is_unprofiled, marks, relocs: Vec::new() };
+        let elides_moves = rules.as_ref().unwrap_or(self.pass.rules()).elides_any_moves();
+        let declarations = elides_moves.then(|| Declarations::of(&context.func));
+        let mut function =
+            Compiled { id, rules, is_unprofiled, marks, declarations, relocs: Vec::new() };
         if self.updates_context {
             let (outcome, _) = self.align(&mut function, code)?;
             if let Some(blob) = &outcome.blob {

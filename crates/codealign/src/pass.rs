@@ -1,6 +1,7 @@
 //! The pass on one compiled function.
 
 use crate::facts::Lifter;
+use crate::frame::{self, Declarations};
 use crate::isa::rules_for;
 use crate::metadata::Mover;
 use crate::mirror::{self, Mirror};
@@ -48,6 +49,8 @@ pub struct Pass {
     counters: Option<Counters>,
     weights: Vec<(u32, u32)>,
     marks: BlockMarks,
+    settings: frame::Settings,
+    declarations: Option<Declarations>,
     lifter: Lifter,
     cfg: Cfg,
     aligner: Aligner,
@@ -135,10 +138,14 @@ impl Pass {
         mirror::verify_layout()?;
         let rules = rules_for(policy, isa)?.hosted_by(ANY_HOST)?;
         first_report(&rules);
-        Ok(Self::with_rules(rules.into(), counters))
+        Ok(Self::with_rules(rules.into(), isa, counters))
     }
 
-    pub(crate) fn with_rules(rules: Arc<Rules>, counters: Option<Counters>) -> Self {
+    pub(crate) fn with_rules(
+        rules: Arc<Rules>,
+        isa: &dyn TargetIsa,
+        counters: Option<Counters>,
+    ) -> Self {
         let mut cfg = Cfg::default();
         cfg.source.arch = rules.arch();
         Self {
@@ -148,6 +155,8 @@ impl Pass {
             counters,
             weights: Vec::new(),
             marks: BlockMarks::default(),
+            settings: frame::Settings::of(isa),
+            declarations: None,
             lifter: Lifter::default(),
             cfg,
             aligner: Aligner::default(),
@@ -184,6 +193,16 @@ impl Pass {
         self.marks = marks;
     }
 
+    /// Gives it the CLIF that the next function was compiled from, which has the calling conventions and the sizes
+    /// of stack slots. With those, `-felide-moves` removes more.
+    pub fn set_function(&mut self, function: &ir::Function) {
+        self.set_declarations(Some(Declarations::of(function)));
+    }
+
+    pub(crate) fn set_declarations(&mut self, declarations: Option<Declarations>) {
+        self.declarations = declarations;
+    }
+
     /// The resolved policy.
     pub fn rules(&self) -> &Rules {
         &self.rules
@@ -199,7 +218,10 @@ impl Pass {
     /// A function that cannot be aligned is left as it is, and its report says why. Under
     /// `--strict` that is an error.
     pub fn run(&mut self, name: &str, code: &mut CompiledCode) -> Result<FunctionReport, Error> {
-        let outcome = self.align_compiled(code, Task::named(name))?;
+        let outcome = self.align_compiled(code, Task::named(name));
+        // They must never be taken for those of another function.
+        self.declarations = None;
+        let outcome = outcome?;
         if let Some(blob) = outcome.blob {
             *code = self.read(&blob)?;
         }
@@ -273,8 +295,12 @@ impl Pass {
     ) -> Option<(Outcome, Vec<FinalizedMachReloc>)> {
         let (own, marks) = (self.rules.clone(), std::mem::take(&mut self.marks));
         let aligned = self.timed(|pass| {
-            let mut mirror = Mirror::borrow(code, !marks.is_empty())
-                .filter(|_| !pass.is_idle(task.rules) && pass.spacing.is_none())?;
+            let mut mirror = Mirror::borrow(
+                code,
+                !marks.is_empty(),
+                task.rules.unwrap_or(&own).elides_any_moves(),
+            )
+            .filter(|_| !pass.is_idle(task.rules) && pass.spacing.is_none())?;
             let outcome =
                 pass.align_mirror(&mut mirror, task.rules.unwrap_or(&own), &marks, task).ok()?;
             Some((outcome, mirror.relocs))
@@ -324,6 +350,10 @@ impl Pass {
         self.lifter.lift(mirror, &mut self.cfg)?;
         marks.describe(mirror, &mut self.cfg.source);
         marks.remove_from_ranges(mirror);
+        if rules.elides_any_moves() {
+            self.cfg.source.moves =
+                frame::describe(mirror, self.settings, self.declarations.as_ref());
+        }
         if !weights.is_empty() {
             self.cfg.source.weights = weights;
         }

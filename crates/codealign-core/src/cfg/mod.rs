@@ -161,7 +161,7 @@ pub struct Cfg {
     /// Where blocks start, so that a block's id is its start's rank.
     pub(crate) starts: Marks,
     /// Where instructions start.
-    instructions: Marks,
+    pub(crate) instructions: Marks,
     /// The blocks that were added to test a table's cases: their offset, id, test and size. They
     /// have no source bytes.
     pub(crate) case_tests: Vec<(SourceOffset, BlockId, CaseTest, u32)>,

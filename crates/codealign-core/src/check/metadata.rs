@@ -2,6 +2,7 @@
 
 use super::{CheckError, Checker};
 use crate::code::Code;
+use crate::edit_map::Elision;
 use crate::emit::Aligned;
 use crate::ids::{OutputOffset, SourceOffset};
 use crate::offsets::{Fate, Segment, Side};
@@ -45,6 +46,13 @@ impl Checker {
         aligned: &Aligned,
         Anchor { old, new, side }: Anchor,
     ) -> Result<(), CheckError> {
+        let moved = CheckError::MovedMetadata(old);
+        let (code, old) = match aligned.offsets.elision() {
+            Some(elision) => {
+                (&elision.code, self.moves.follow(elision, old, side).ok_or(moved.clone())?)
+            }
+            None => (code, old),
+        };
         let (at, new, survey) = (SourceOffset(old), OutputOffset(new), &self.survey);
         let is_between_instructions = survey.starts.contains(old) || !survey.reached.contains(old);
         let holds = match side {
@@ -77,7 +85,7 @@ impl Checker {
                 new == image || probe_len(code, aligned, new).is_some_and(|len| new + len == image)
             }
         };
-        if holds { Ok(()) } else { Err(CheckError::MovedMetadata(old)) }
+        if holds { Ok(()) } else { Err(moved) }
     }
 
     /// Judges one moved range: `new`, in order, holds what is left of `old`, and no other code.
@@ -112,6 +120,7 @@ impl Checker {
     /// Both lists must be in order, and their ranges must not overlap.
     pub fn check_ranges<T: PartialEq>(
         &self,
+        aligned: &Aligned,
         old: &[Tagged<T>],
         new: &[Tagged<T>],
     ) -> Result<(), CheckError> {
@@ -122,6 +131,9 @@ impl Checker {
         let size = self.images.segments.last().map_or(0, |end| end.output.end.0);
         if !is_tidy(old) || !is_tidy(new) || new.last().is_some_and(|last| last.1 > size) {
             return Err(CheckError::MovedMetadata(0));
+        }
+        if let Some(elision) = aligned.offsets.elision() {
+            return self.check_tags_of_paired(elision, old, new);
         }
         let (mut before, mut after, mut reached) = (old, new, 0);
         for Segment { source, output, fate } in
@@ -143,6 +155,33 @@ impl Checker {
                 done = done.saturating_add(same.min(new_same));
             }
             reached = source.end.0;
+        }
+        Ok(())
+    }
+
+    /// A move may have gone anywhere, but each other instruction has the tag that it had.
+    fn check_tags_of_paired<T: PartialEq>(
+        &self,
+        elision: &Elision,
+        old: &[Tagged<T>],
+        new: &[Tagged<T>],
+    ) -> Result<(), CheckError> {
+        let mut before = old;
+        let mut after = new;
+        let mut last_image = 0;
+        for at in self.moves.paired(elision) {
+            let edited = SourceOffset(elision.map.map(at, Side::Start));
+            if self.images.is_dropped(edited) {
+                continue;
+            }
+            let image = self.images.of(edited).0;
+            if image < last_image || after.get(4).is_some_and(|it| it.1 <= image) {
+                after = &new[new.partition_point(|it| it.1 <= image)..];
+            }
+            last_image = image;
+            if tag_at(&mut before, at).0 != tag_at(&mut after, image).0 {
+                return Err(CheckError::MovedMetadata(at));
+            }
         }
         Ok(())
     }

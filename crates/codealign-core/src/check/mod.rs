@@ -17,6 +17,9 @@
 //! 4. each table entry and operand names the image of its old target;
 //! 5. constants stay whole and aligned, and nothing lies inside a sequence that must stay whole.
 //!
+//! If moves were elided, [`moves`] first shows that the edited code does what the source did, and all of this is
+//! then about the edited code.
+//!
 //! By induction on the nodes that run, both versions run the same ones in the same order.
 //! [`requests`] shows that the boundaries asked for are met, [`probes`] that counting was asked for
 //! and is relocated, and [`metadata`] judges moved offsets.
@@ -24,6 +27,7 @@
 mod cases;
 mod loops;
 mod metadata;
+mod moves;
 mod probes;
 mod proof;
 mod requests;
@@ -45,6 +49,7 @@ use survey::Survey;
 /// Judges the pass's output. Reuse one to reuse its memory.
 #[derive(Debug, Default)]
 pub struct Checker {
+    moves: moves::MoveChecker,
     survey: Survey,
     images: Images,
     proof: proof::Proof,
@@ -96,6 +101,13 @@ impl Checker {
             Start::At(offset) => offset + aligned.gap.len() as u64,
             Start::Hidden => 0,
         };
+        if let Some(elision) = aligned.offsets.elision() {
+            if !rules.elides_moves() || aligned.is_counting {
+                return Err(CheckError::Changed(0));
+            }
+            self.moves.check(code, elision)?;
+        }
+        let code = aligned.offsets.elision().map_or(code, |elision| &elision.code);
         self.survey.make(code)?;
         self.images.make(code, aligned)?;
         let drops_a_table = self.survey.dispatches.iter().any(|it| self.images.is_dropped(it.0));

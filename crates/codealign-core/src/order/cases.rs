@@ -5,7 +5,9 @@
 //! can stand for is replaced by them, as a native compiler would never have made it.
 
 use crate::cfg::{CaseBranch, Cfg, EdgeKind, TestedTable};
+use crate::edit_map::EditMap;
 use crate::ids::{BlockId, SourceOffset};
+use crate::offsets::Side;
 use crate::target::{CaseTest, Dispatch, MOST_HOT_CASES, MOST_REPLACING_TESTS};
 use crate::weigh::{Trust, Weights};
 
@@ -48,6 +50,14 @@ impl Cases {
             self.cfg.copy_with_tests(cfg, &self.tables);
         }
         !self.tables.is_empty()
+    }
+
+    /// Makes [`cfg`](Self::cfg) the `edited` function, with the same tests.
+    pub fn follow_edits(&mut self, edited: &Cfg, map: &EditMap) {
+        for table in &mut self.tables {
+            table.at = SourceOffset(map.map(table.at.0, Side::Start));
+        }
+        self.cfg.copy_with_tests(edited, &self.tables);
     }
 
     fn choose_for(

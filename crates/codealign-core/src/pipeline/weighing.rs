@@ -9,6 +9,7 @@ use crate::weigh::Trust;
 impl Job<'_> {
     fn needs_loops(self, ordering: Option<Ordering>) -> bool {
         ordering.is_some()
+            || self.may_elide()
             || self.extras.spacing.is_some()
             || self.rules.needs_loops(self.cfg.source.requests.len())
     }
@@ -64,7 +65,9 @@ impl Aligner {
             tally.keep_branches(weigher, cfg, &phases.loops);
         }
         let is_fitted = job.rules.fitting().is_some() && !phases.loops.all.is_empty();
-        if phases.weights.trust == Trust::None && (ordering.is_some() || is_fitted) {
+        if phases.weights.trust == Trust::None
+            && (ordering.is_some() || is_fitted || job.may_elide())
+        {
             let _phase = tracing::debug_span!("weigh").entered();
             weigher.estimate(cfg, &phases.loops, &mut phases.weights);
         }

@@ -6,7 +6,7 @@ macro_rules! with_flagged_fields {
     ($apply:ident) => {
         $apply!(preset functions jumps loops labels all_blocks no_fallthrough_blocks prefalign
             min_functions limit_functions max_bytes short_branches fit_loops guard_branches
-            guarded_kinds ordering profile_use profile_generate fill opt_level ecoff)
+            guarded_kinds ordering elide_moves profile_use profile_generate fill opt_level ecoff)
     };
 }
 
@@ -119,6 +119,7 @@ pub struct Policy {
     guard_branches: Option<Flagged<bool>>,
     guarded_kinds: Option<Flagged<Guards>>,
     ordering: Option<Flagged<Option<Ordering>>>,
+    elide_moves: Option<Flagged<bool>>,
     profile_use: Option<Flagged<()>>,
     profile_generate: Option<Flagged<Option<PathBuf>>>,
     fill: Option<Flagged<Fill>>,

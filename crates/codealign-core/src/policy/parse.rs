@@ -60,6 +60,8 @@ const FLAGS: &[(&str, Setter)] = &[
     ("-freorder-blocks", set!(ordering = bare(Some(Ordering::ByWeight)))),
     ("-fno-reorder-blocks", set!(ordering = bare(None))),
     ("-fshuffle-blocks", set!(ordering = shuffle())),
+    ("-felide-moves", set!(elide_moves = bare(true))),
+    ("-fno-elide-moves", set!(elide_moves = bare(false))),
     ("-fprofile-generate", set!(profile_generate = output())),
     ("-fprofile-use", |policy, used| {
         policy.profiles.extend(used.with(Source::File(used.file()?))?);

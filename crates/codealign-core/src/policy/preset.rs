@@ -13,6 +13,7 @@ pub(super) enum Preset {
     None,
     Size,
     Fit,
+    Speed,
 }
 
 /// What a preset gives on one target.
@@ -24,11 +25,12 @@ pub(super) struct Defaults {
     pub short_branches: bool,
     pub fitting: Option<Fitting>,
     pub ordering: Option<Ordering>,
+    pub elides_moves: bool,
     pub peer: Option<Peer>,
 }
 
 impl Preset {
-    pub const NAMES: [(&str, Self); 8] = [
+    pub const NAMES: [(&str, Self); 9] = [
         ("stock", Self::Stock),
         ("gcc-2.95", Self::Gcc295),
         ("gcc", Self::Gcc),
@@ -37,10 +39,14 @@ impl Preset {
         ("none", Self::None),
         ("size", Self::Size),
         ("fit", Self::Fit),
+        ("speed", Self::Speed),
     ];
 
     /// `None` if the compiler that the preset follows has no such target.
     pub fn defaults(self, arch: Arch) -> Option<Defaults> {
+        if self == Self::Speed {
+            return Self::Fit.defaults(arch).map(|fit| Defaults { elides_moves: true, ..fit });
+        }
         let plain = |bytes: [u32; 3]| bytes.map(GccAlignment::plain);
         let peer_defaults = &arch.target().peer_defaults;
         let [functions, jumps, loops] = match self {
@@ -49,7 +55,7 @@ impl Preset {
             Self::Gcc => peer_defaults.gcc.map(GccAlignment),
             Self::Llvm => plain(peer_defaults.llvm?),
             Self::Ryujit => peer_defaults.ryujit_settles.map(|_| plain([1, 1, 1]))?,
-            Self::None | Self::Size | Self::Fit => plain([1, 1, 1]),
+            Self::None | Self::Size | Self::Fit | Self::Speed => plain([1, 1, 1]),
         };
         let peer = match self {
             Self::Gcc => Some(Peer::Gcc),
@@ -63,6 +69,15 @@ impl Preset {
             _ => None,
         };
         let short_branches = matches!(self, Self::Size | Self::Fit);
-        Some(Defaults { functions, jumps, loops, short_branches, fitting, ordering, peer })
+        Some(Defaults {
+            functions,
+            jumps,
+            loops,
+            short_branches,
+            fitting,
+            ordering,
+            elides_moves: false,
+            peer,
+        })
     }
 }

@@ -80,6 +80,7 @@ impl<'a> Resolver<'a> {
             fitting: None,
             guards: Guards::NONE,
             ordering: None,
+            elides_moves: false,
             peer: defaults.peer,
             uses_profile: policy.profile_use.is_some(),
             counts: policy.profile_generate.is_some(),
@@ -108,6 +109,7 @@ impl<'a> Resolver<'a> {
         self.fitting()?;
         self.profiles()?;
         self.order()?;
+        self.moves()?;
         self.guards()?;
         self.branches()?;
         self.fill()?;
@@ -292,6 +294,33 @@ impl<'a> Resolver<'a> {
         self.rules.ordering = ordering;
         self.explain("block order", value.into(), &source, Some(Setting::Order), explicit);
         Ok(())
+    }
+
+    fn moves(&mut self) -> Result<(), PolicyError> {
+        let flag = self.policy.elide_moves.as_ref();
+        let source = match flag {
+            Some(flag) => flag.flag.clone(),
+            None if self.defaults.elides_moves => self.preset.clone(),
+            None => return Ok(()),
+        };
+        let explicit = flag.is_some();
+        self.rules.elides_moves = flag.is_none_or(|flag| flag.value);
+        let value =
+            if self.rules.elides_moves { "elided where they are needless" } else { "as compiled" };
+        self.explain("moves", value.into(), &source, Some(Setting::Moves), explicit);
+        if self.rules.arch() != Arch::X86_64 {
+            self.rules.keep_moves("they are elided only on x86-64", explicit)
+        } else if self.rules.context.is_binary {
+            self.rules.keep_moves("a binary does not state its conventions and frames", explicit)
+        } else if self.rules.counts {
+            self.rules.keep_moves("counting code keeps them", false)
+        } else if let Some(cause) = self.exception()
+            && !explicit
+        {
+            self.rules.keep_moves(&format!("{cause} drops the preset's elision"), false)
+        } else {
+            Ok(())
+        }
     }
 
     fn guards(&mut self) -> Result<(), PolicyError> {

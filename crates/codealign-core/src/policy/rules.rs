@@ -48,6 +48,8 @@ pub struct Host {
     pub default_boundary: Boundary,
     /// Why its functions must keep their block order, if they must.
     pub keeps_order: Option<&'static str>,
+    /// Why they must keep their moves, if they must.
+    pub keeps_moves: Option<&'static str>,
 }
 
 impl Host {
@@ -60,7 +62,13 @@ impl Host {
 
     /// A host that takes each function's alignment, and decides its address.
     pub const fn named(name: &'static str) -> Self {
-        Self { name, hides_offsets: true, default_boundary: Boundary::NONE, keeps_order: None }
+        Self {
+            name,
+            hides_offsets: true,
+            default_boundary: Boundary::NONE,
+            keeps_order: None,
+            keeps_moves: None,
+        }
     }
 }
 
@@ -75,6 +83,7 @@ pub struct Rules {
     pub(super) fitting: Option<Fitting>,
     pub(super) guards: Guards,
     pub(super) ordering: Option<Ordering>,
+    pub(super) elides_moves: bool,
     pub(super) peer: Option<Peer>,
     pub(super) uses_profile: bool,
     pub(super) counts: bool,
@@ -176,10 +185,21 @@ impl Rules {
                 && rules.fitting.is_none()
                 && rules.guards.is_empty()
                 && rules.ordering.is_none()
+                && !rules.elides_moves
                 && !rules.counts
                 && !rules.uses_profile
                 && rules.judging_profile().is_none()
         })
+    }
+
+    /// Whether needless moves are removed, aims aside.
+    pub fn elides_moves(&self) -> bool {
+        self.elides_moves
+    }
+
+    /// Whether they are in any function.
+    pub fn elides_any_moves(&self) -> bool {
+        self.all().any(|rules| rules.elides_moves)
     }
 
     /// Whether functions get counters, aims aside.
@@ -263,6 +283,9 @@ impl Rules {
                 (line.value, line.source) = ("as compiled".into(), reason.into());
             }
         }
+        if let Some(reason) = host.keeps_moves {
+            self.keep_moves(reason, self.is_explicit(Setting::Moves))?;
+        }
         if let Some(aims) = &mut self.aims {
             aims.rules = aims
                 .rules
@@ -284,6 +307,23 @@ impl Rules {
         }
         self.adopt_notes_of_aims();
         Ok(self)
+    }
+
+    /// Turns the elision of moves off, and says why if it was on.
+    pub(super) fn keep_moves(
+        &mut self,
+        reason: &str,
+        is_unmet_request: bool,
+    ) -> Result<(), PolicyError> {
+        if !std::mem::take(&mut self.elides_moves) {
+            return Ok(());
+        }
+        let text = format!("{} leaves moves as they are: {reason}", self.source_of(Setting::Moves));
+        for line in self.explanations.iter_mut().filter(|it| it.setting == Some(Setting::Moves)) {
+            line.value = "as compiled".into();
+            line.source = reason.into();
+        }
+        self.note(is_unmet_request, text)
     }
 
     fn note_hidden_offsets(&mut self, host: &str) -> Result<(), PolicyError> {

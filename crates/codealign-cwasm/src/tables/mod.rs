@@ -127,6 +127,11 @@ impl<'a> Tables<'a> {
         Ok((tables, metadata))
     }
 
+    /// The offsets from the stack pointer of the references in the stack map at `map`.
+    pub fn references_in(&self, map: u32) -> impl Iterator<Item = u32> {
+        stack_maps::references_in(self.stack_map_pool.unwrap_or_default(), map)
+    }
+
     pub fn has_guest_debugging(&self) -> bool {
         self.frames.is_some()
     }

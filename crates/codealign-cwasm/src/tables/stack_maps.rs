@@ -24,6 +24,12 @@ fn bits_of(pool: &[u8], map: u32) -> Option<&[u8]> {
     rest.get(..count as usize * 4)
 }
 
+pub(super) fn references_in(pool: &[u8], map: u32) -> impl Iterator<Item = u32> {
+    let bits = bits_of(pool, map).unwrap_or_default();
+    let set = (0..bits.len() * 8).filter(move |bit| bits[bit / 8] >> (bit % 8) & 1 == 1);
+    set.map(|bit| 4 * bit as u32)
+}
+
 pub(super) fn write(functions: &[Placed], pool: &[u8]) -> Vec<u8> {
     let maps = || {
         functions.iter().flat_map(|(range, metadata)| {

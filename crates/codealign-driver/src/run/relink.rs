@@ -71,6 +71,7 @@ impl<'a> Relinker<'a> {
         for &index in &arrangement.order {
             let mut code = self.functions[index].1.clone();
             pass.set_marks(self.functions[index].2.clone());
+            pass.set_function(&self.functions[index].0);
             pass.run(self.program.name(index), &mut code)?;
             let start = end.next_multiple_of(code.buffer.alignment as usize);
             (start, code.code_buffer()).hash(&mut layout);
