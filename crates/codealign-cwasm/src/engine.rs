@@ -44,7 +44,8 @@ impl Engine {
         let damaged = || Error::damaged("its engine section cannot be read");
         let [0, len, rest @ ..] = section else { return Err(damaged()) };
         let (version, rest) = rest.split_at_checked(usize::from(*len)).ok_or_else(damaged)?;
-        let release = Release::of(&String::from_utf8_lossy(version), options)?;
+        let major = options.major_of(&String::from_utf8_lossy(version))?;
+        let release = Release::of(major, options)?;
         let (head, rest) = postcard::take_from_bytes::<Head>(rest).map_err(|_| damaged())?;
         let arch = match head.target.split('-').next() {
             Some("x86_64" | "x86_64h") => Arch::X86_64,
@@ -76,7 +77,9 @@ impl Engine {
             _ => Boundary::NONE,
         };
         let is_on = |name| matches!(flag(name), Some(FlagValue::Bool(true)));
-        let keeps_moves = if is_on("enable_pinned_reg") {
+        let keeps_moves = if major > release.major {
+            Some("the calling conventions of so new a release are not known")
+        } else if is_on("enable_pinned_reg") {
             Some("the host has pinned a register")
         } else if is_on("enable_probestack")
             && !matches!(flag("probestack_strategy"), Some(FlagValue::Enum("inline")))

@@ -5,7 +5,7 @@
 //! if its guess was right as far as its own boundaries can tell, and otherwise lays it out again. That soon falls
 //! into step with the guess, and the result is the same on any number of threads.
 
-use crate::file::{CONSTANTS, MAX_TEXT_BYTES};
+use crate::file::MAX_TEXT_BYTES;
 use crate::function::{Job, Output, Unreadable, Worker};
 use crate::{Error, links};
 use codealign_core::{Boundary, CACHE_LINE, names};
@@ -59,15 +59,10 @@ pub(crate) fn lay_out(job: Job, keeps_all: bool) -> Result<Layout, Error> {
 /// A call that we cannot find is still right if its distance stays. So each of `unreadable` moves as one with all
 /// the functions up to the furthest that it may call.
 fn hold_around(job: Job, unreadable: Vec<(usize, Unreadable)>, holds: &mut [Option<Hold>]) {
-    let has_far_constants = job.file.sections.get(CONSTANTS).is_some();
     let mut reaches = Vec::new();
     for (function, Unreadable(reason)) in unreadable {
         holds[function] = Some(Hold::Unreadable(reason));
-        let all = 0..=holds.len() - 1;
-        reaches.push((
-            if has_far_constants { all } else { links::possible_reach(job.file, function) },
-            function,
-        ));
+        reaches.push((links::possible_reach(job.file, function), function));
     }
     reaches.sort_by_key(|(reach, _)| *reach.start());
     let mut held_until = 0;

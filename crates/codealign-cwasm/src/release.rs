@@ -11,7 +11,16 @@ pub struct ReleaseOptions {
     /// The release, for a host that writes a version string of its own.
     pub release: Option<u32>,
     /// Whether a later release than we know is read as the latest that we do, under all the same checks.
+    /// Its moves are kept, since no check shows that its calling conventions are the same.
     pub allows_newer: bool,
+}
+
+impl ReleaseOptions {
+    /// The release that wrote `version`, which is its whole version or only the major number.
+    pub(crate) fn major_of(self, version: &str) -> Result<u32, Error> {
+        let written = version.split('.').next().and_then(|major| major.parse().ok());
+        self.release.or(written).ok_or_else(|| Error::OwnVersion(version.into()))
+    }
 }
 
 /// Where `.wasmtime.info` has each function's start and length.
@@ -92,10 +101,8 @@ static RELEASES: [Release; 14] = {
 };
 
 impl Release {
-    /// The release that wrote `version`, which is its whole version or only the major number.
-    pub fn of(version: &str, options: ReleaseOptions) -> Result<&'static Self, Error> {
-        let written = version.split('.').next().and_then(|major| major.parse().ok());
-        let major = options.release.or(written).ok_or_else(|| Error::OwnVersion(version.into()))?;
+    /// The row by which the files of release `major` are read.
+    pub fn of(major: u32, options: ReleaseOptions) -> Result<&'static Self, Error> {
         let newest = &RELEASES[RELEASES.len() - 1];
         match RELEASES.iter().find(|release| release.major == major) {
             Some(release) => Ok(release),

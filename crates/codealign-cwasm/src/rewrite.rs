@@ -203,7 +203,7 @@ impl Cwasm<'_> {
         }
         report.pass_time = layout.time.saturating_sub(layout.check_time) + began.elapsed();
         let began = Instant::now();
-        if is_changed && rules.checks() {
+        if (is_changed || has_omissions) && rules.checks() {
             read_back::check(self, &layout.functions, &bytes, options)?;
         }
         report.check_time = layout.check_time + began.elapsed();

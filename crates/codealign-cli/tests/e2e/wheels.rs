@@ -4,7 +4,8 @@ use crate::support::{Folder, Suite, number, repository, text_of};
 use std::path::PathBuf;
 
 /// The policies of the manual, orders at random, and one that makes the code several times as large.
-const POLICIES: [&str; 6] = [
+const POLICIES: [&str; 7] = [
+    "--preset=speed",
     "--preset=fit",
     "--preset=size",
     "-fshuffle-blocks=1 -mshort-branches",
@@ -109,6 +110,8 @@ fn the_host_runs_what_it_did(release: u32) {
         "{printed}"
     );
 
+    assert_eq!(runs_as_stock(&folder, &host, "references.wat", "", "apply:5"), "apply 36\n");
+
     // The older wheels' Python has no components, exceptions or GC, but their C API does.
     build_c_host(&folder, "gcc", &release.to_string(), "x86_64");
     assert_eq!(runs_as_stock(&folder, "./host", "adapters.wat", "", ""), "instantiated\n");
@@ -127,6 +130,7 @@ fn on_aarch64(release: u32) {
     assert!(
         runs_as_stock(&folder, host, "portable.wat", "", PORTABLE_CALLS).contains("sum 1174408161")
     );
+    assert_eq!(runs_as_stock(&folder, host, "references.wat", "", "apply:5"), "apply 36\n");
     assert_eq!(runs_as_stock(&folder, host, "adapters.wat", "", ""), "instantiated\n");
     if release > 36 {
         assert!(

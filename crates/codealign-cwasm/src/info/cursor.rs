@@ -31,7 +31,16 @@ impl<'a> Cursor<'a> {
         start: usize,
         budget: &'a Budget,
     ) -> impl Iterator<Item = Self> {
-        (start..bytes.len()).map(move |at| Self { bytes, at, budget })
+        Self::within(bytes, start..bytes.len(), budget)
+    }
+
+    /// A cursor at each of `offsets`.
+    pub fn within(
+        bytes: &'a [u8],
+        offsets: Range<usize>,
+        budget: &'a Budget,
+    ) -> impl DoubleEndedIterator<Item = Self> {
+        offsets.map(move |at| Self { bytes, at, budget })
     }
 
     pub fn remaining(&self) -> usize {

@@ -24,15 +24,15 @@ pub(super) fn complete(source: &Source, functions: &mut [Function]) {
     let budget = Budget::for_section(source.section);
     let lists = name_lists(source, &budget);
     let module_of = |function: &Function| function.definition.map(|it| it.module);
-    let mut searched_until = 0;
+    let mut unsearched = 0..source.section.len();
     let mut imports = Vec::new();
-    for own in functions.chunk_by_mut(|a, b| module_of(a) == module_of(b)) {
+    for own in functions.chunk_by_mut(|a, b| module_of(a) == module_of(b)).rev() {
         let Some(last) = own.last().and_then(|it| it.definition) else { continue };
-        let mut cursors = Cursor::everywhere(source.section, searched_until, &budget);
-        let Some((imported, end)) = cursors.find_map(|it| read_imports(it, last.index + 1)) else {
+        let Some(found) = find_imports(source, unsearched.clone(), last.index + 1, &budget) else {
             continue;
         };
-        searched_until = end;
+        let Imports { count: imported, bytes: Range { start, end } } = found;
+        unsearched.end = start;
         imports.push((last.module, imported));
         let list = lists.iter().find(|list| list.at >= end);
         for function in own {
@@ -48,6 +48,7 @@ pub(super) fn complete(source: &Source, functions: &mut [Function]) {
             }
         }
     }
+    imports.reverse();
     if source.symbols.is_empty() {
         functions.iter_mut().for_each(|function| count_imports_in_trampoline(function, &imports));
     }
@@ -67,16 +68,37 @@ fn count_imports_in_trampoline(function: &mut Function, imports: &[(usize, u32)]
     }
 }
 
-/// Reads the fields of a `Module` from its count of imported functions to the end of its list of all of them,
-/// if it defines so many. Returns that count, and the end.
-fn read_imports(mut cursor: Cursor, defined: usize) -> Option<(u32, usize)> {
+/// A module's count of imported functions, and the bytes from its list of types to the end of its list of functions.
+struct Imports {
+    count: u32,
+    bytes: Range<usize>,
+}
+
+/// Finds those of the last module within `bytes`, which defines so many functions. Other tables can look like a
+/// small module. They follow a lone module, and precede a component's.
+fn find_imports(
+    source: &Source,
+    bytes: Range<usize>,
+    defined: usize,
+    budget: &Budget,
+) -> Option<Imports> {
+    let cursors = Cursor::within(source.section, bytes, budget);
+    let mut matches = cursors.filter_map(|cursor| read_imports(cursor, defined));
+    if source.is_component { matches.next_back() } else { matches.next() }
+}
+
+fn read_imports(mut cursor: Cursor, defined: usize) -> Option<Imports> {
+    let start = cursor.at;
+    for _ in 0..cursor.len().filter(|&types| types > 0)? {
+        read_type(&mut cursor)?;
+    }
     let imported = cursor.len()?;
     (0..4).try_for_each(|_| cursor.number().map(drop))?;
     // The number of flags that follow differs between releases.
     for _ in 0..4 {
         cursor.flag()?;
         if let Some(end) = read_function_types(cursor, imported + defined) {
-            return Some((imported as u32, end));
+            return Some(Imports { count: imported as u32, bytes: start..end });
         }
     }
     None
@@ -84,15 +106,19 @@ fn read_imports(mut cursor: Cursor, defined: usize) -> Option<(u32, usize)> {
 
 /// Reads how many functions escape, and then the type of each of `count` and its index among those.
 fn read_function_types(mut cursor: Cursor, count: usize) -> Option<usize> {
-    const TYPE_OF_THE_MODULE: u8 = 1;
     let mut escaping = cursor.number()?;
     cursor.len().filter(|&len| len == count)?;
     for _ in 0..count {
-        cursor.byte().filter(|&tag| tag == TYPE_OF_THE_MODULE)?;
-        cursor.number()?;
+        read_type(&mut cursor)?;
         escaping = escaping.checked_sub((cursor.number()? != u32::MAX).into())?;
     }
     (escaping == 0).then_some(cursor.at)
+}
+
+fn read_type(cursor: &mut Cursor) -> Option<u32> {
+    const TYPE_OF_THE_MODULE: u8 = 1;
+    cursor.byte().filter(|&tag| tag == TYPE_OF_THE_MODULE)?;
+    cursor.number()
 }
 
 /// One module's names.
