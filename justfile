@@ -24,12 +24,13 @@ bench-pass *arguments: release
 
 # The presets and two loop flags on the built-in kernels
 bench-kernels: release
-    target/release/codealign bench --time 90 -p --preset=stock -p --preset=fit -p --preset=size \
+    target/release/codealign bench --time 90 -p --preset=stock -p --preset=speed -p --preset=fit -p --preset=size \
         -p --preset=gcc -p --preset=llvm -p --preset=ryujit -p -ffit-loops -p -malign-loops=6
 
-# The fit preset, with and without a profile, against its peers on one Wasm program
+# The speed and fit presets, with and without a profile, against their peers on one Wasm program
 bench-peers program profile *options: release
     target/release/codealign bench '{{ program }}' --time 60 -p --preset=stock \
+        -p '--preset=speed -fprofile-use={{ profile }}' -p --preset=speed \
         -p '--preset=fit -fprofile-use={{ profile }}' -p --preset=fit -p '--preset=fit -fno-reorder-blocks' \
         -p --preset=size -p --preset=gcc -p --preset=llvm -p --preset=ryujit -p -malign-loops=6 {{ options }}
 
@@ -40,6 +41,11 @@ calibrate *arguments: release
 # Run a folder of Cranelift's run tests: just runtests FOLDER aarch64 --preset=fit
 runtests folder target *flags: release
     scripts/run-clif-folder.sh '{{ folder }}' {{ target }} {{ flags }}
+
+# Hold 20,000 random modules and 2,400 random CLIF programs against stock
+random scale='400':
+    CODEALIGN_FUZZ_SCALE={{ scale }} cargo test --release --workspace --test seeded random_modules -- --nocapture
+    CODEALIGN_FUZZ_SCALE={{ scale }} cargo test --release --workspace --test e2e under_pressure
 
 # Fuzz flags, lifters, pass, cwasm, binaries, profiles or samples with coverage; needs cargo-fuzz
 fuzz target seconds='60':

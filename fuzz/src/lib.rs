@@ -7,9 +7,13 @@ mod cwasm;
 mod files;
 mod pipeline;
 mod policy;
+#[cfg(feature = "files")]
+mod wasm;
 
 pub use cwasm::cwasm;
 #[cfg(feature = "files")]
 pub use files::{binaries, profiles, samples};
 pub use pipeline::{lifters, pass};
 pub use policy::flags;
+#[cfg(feature = "files")]
+pub use wasm::{Trial, wasm};

@@ -11,7 +11,7 @@ const FLAGS: &str = "-malign-functions=N -malign-jumps=N -malign-loops=N -falign
     -fmin-function-alignment=B -align-all-blocks=N -align-all-nofallthru-blocks=N -prefalign=N \
     -max-bytes-for-alignment=B -mshort-branches -mno-short-branches -ffit-loops -ffit-loops=16 \
     -ffit-loops=256 --fill=trap --fill=00010203 --preset=fit --preset=fit --preset=gcc \
-    --preset=size -O0 -Os -gcoff -mbranches-within-32B-boundaries --preset=ryujit \
+    --preset=speed -felide-moves --preset=size -O0 -Os -gcoff -mbranches-within-32B-boundaries --preset=ryujit \
     -freorder-blocks -freorder-blocks -fshuffle-blocks=B -fshuffle-blocks=B -fno-reorder-blocks \
     -malign-branch=jcc+ret+indirect";
 

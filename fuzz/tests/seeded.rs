@@ -3,14 +3,20 @@
 use ar_archive_writer::{
     ArchiveKind, DEFAULT_OBJECT_READER, NewArchiveMember, write_archive_to_stream,
 };
-use codealign_core::Detail;
+use codealign_core::{Detail, Totals};
 use codealign_driver::{Input, Target, compile};
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
+use std::panic::RefUnwindSafe;
 use std::path::Path;
+use std::sync::Mutex;
 
-fn run(cases: u64, target: fn(&[u8]), input: impl Fn(&mut ChaCha8Rng) -> Vec<u8>) {
+fn run(
+    cases: u64,
+    target: impl Fn(&[u8]) + RefUnwindSafe,
+    input: impl Fn(&mut ChaCha8Rng) -> Vec<u8>,
+) {
     let scale = std::env::var("CODEALIGN_FUZZ_SCALE").map_or(1, |scale| scale.parse().unwrap());
     let fails = |&seed: &u64| {
         let data = input(&mut ChaCha8Rng::seed_from_u64(seed));
@@ -119,6 +125,23 @@ fn cwasm() {
         }
         file
     });
+}
+
+#[test]
+fn random_modules() {
+    let trials = Mutex::new(Vec::new());
+    let target = |data: &[u8]| {
+        let trial = codealign_fuzz::wasm(data);
+        trials.lock().unwrap().extend(trial);
+    };
+    // A zero ends a function.
+    run(50, target, |rng| (0..40_000).map(|_| rng.random_range(1..=255)).collect());
+    let trials = trials.into_inner().unwrap();
+    let totals = trials.iter().fold(Totals::default(), |sum, it| sum + it.totals);
+    let returns: usize = trials.iter().map(|it| it.returns).sum();
+    println!("{} modules, in which {returns} calls returned: {totals:?}", trials.len());
+    assert!(trials.len() >= 40 && returns >= trials.len());
+    assert!(totals.elided_moves > 0 || !cfg!(target_arch = "x86_64"));
 }
 
 #[test]

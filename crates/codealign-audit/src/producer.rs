@@ -128,6 +128,7 @@ impl Producer {
         let (starts, changes, for_x86): (&[_], &[_], &[_]) = match self {
             Self::Cranelift => (
                 &[
+                    "--preset=speed",
                     "--preset=fit",
                     "--preset=size",
                     "--preset=size -ffit-loops",
@@ -144,7 +145,7 @@ impl Producer {
                     "-malign-loops=4",
                     "-mshort-branches",
                 ],
-                &["-mno-short-branches", "-mbranches-within-32B-boundaries"],
+                &["-felide-moves", "-mno-short-branches", "-mbranches-within-32B-boundaries"],
             ),
             Self::Gcc => (
                 &[

@@ -30,7 +30,7 @@ fn example(line: &str) -> String {
 
 /// How the help of a command that takes policy flags starts.
 pub const TAKES_POLICY: &str = "Policy flags";
-const FOR_INPUTS: &str = "--preset=fit, -fprofile-use=FILE and -malign-loops=N";
+const FOR_INPUTS: &str = "--preset=speed, -fprofile-use=FILE and -malign-loops=N";
 
 /// The same, for a command that takes policy flags such as `some`.
 fn with_policy(some: &str, line: &str) -> String {

@@ -18,12 +18,14 @@ mod filetests;
 mod hosts;
 mod hot_cases;
 mod lasting;
+mod moves;
 mod mutations;
 mod names;
 mod order;
 mod outputs;
 mod peers;
 mod plugin;
+mod pressure;
 mod profiles;
 mod random;
 mod realign;
@@ -32,6 +34,7 @@ mod support;
 mod unwinding;
 mod wasm;
 mod wheels;
+mod wrong_moves;
 
 fn main() -> std::process::ExitCode {
     let mut suite = support::Suite::default();
@@ -52,6 +55,7 @@ fn main() -> std::process::ExitCode {
         execution::add,
         filetests::add,
         hosts::add,
+        moves::add,
         mutations::add,
         names::add,
         order::add,
@@ -63,6 +67,7 @@ fn main() -> std::process::ExitCode {
         unwinding::add,
         wasm::add,
         wheels::add,
+        wrong_moves::add,
     ] {
         add(&mut suite);
     }

@@ -8,8 +8,8 @@ use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, Output};
 
-/// Policies that between them use every kind of pad. The last two choose an order, which Alpha cannot.
-pub const POLICIES: [&str; 9] = [
+/// Policies that between them use every kind of pad. The last three choose an order, which Alpha cannot.
+pub const POLICIES: [&str; 10] = [
     "",
     "--preset=gcc-2.95 -malign-loops=6",
     "-align-all-blocks=5 --fill=trap",
@@ -19,6 +19,7 @@ pub const POLICIES: [&str; 9] = [
     "-ffit-loops=32 -mshort-branches -mbranches-within-32B-boundaries -falign-jumps=16:9",
     "-fshuffle-blocks=1 -mshort-branches -malign-jumps=3 --fill=trap",
     "-freorder-blocks --preset=gcc -malign-branch=fused+jcc+jmp+call+ret+indirect",
+    "--preset=speed -freorder-blocks",
 ];
 
 #[derive(Default)]

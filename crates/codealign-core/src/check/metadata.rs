@@ -49,7 +49,7 @@ impl Checker {
         let moved = CheckError::MovedMetadata(old);
         let (code, old) = match aligned.offsets.elision() {
             Some(elision) => {
-                (&elision.code, self.moves.follow(elision, old, side).ok_or(moved.clone())?)
+                (&elision.code, self.moves.follow(code, elision, old, side).ok_or(moved.clone())?)
             }
             None => (code, old),
         };

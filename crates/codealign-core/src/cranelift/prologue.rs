@@ -20,6 +20,7 @@ pub(super) fn end(code: &Code) -> u32 {
 
 fn end_on_x86_64(bytes: &[u8]) -> u32 {
     const PUSH_RBP_AND_SET_IT: &[u8] = &[0x55, 0x48, 0x89, 0xe5];
+    const RESTORE_RSP: &[u8] = &[0x48, 0x89, 0xec];
     if !bytes.starts_with(PUSH_RBP_AND_SET_IT) {
         return 0;
     }
@@ -30,6 +31,12 @@ fn end_on_x86_64(bytes: &[u8]) -> u32 {
     let mut stretch = 0;
     while stretch < LONGEST_STRETCH {
         let inst = decoder.decode();
+        // A small function comes straight to its epilogue, which also adds to the stack pointer.
+        if bytes[(inst.next_ip() as usize).min(bytes.len())..].starts_with(RESTORE_RSP)
+            && inst.mnemonic() == Mnemonic::Add
+        {
+            break;
+        }
         let is_ours = match inst.mnemonic() {
             Mnemonic::Mov | Mnemonic::Cmp | Mnemonic::Lea => false,
             Mnemonic::Add | Mnemonic::Sub => inst.op0_register() == Register::RSP,

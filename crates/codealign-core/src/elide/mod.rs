@@ -100,16 +100,11 @@ impl Elider {
     ) -> Result<Elision, Refusal> {
         let Self { machine, program, values, liveness, webs, sinker, .. } = self;
         machine.read(cfg, frame, weights, program)?;
-        for step in std::env::var("STEPS").unwrap_or("vpwls".into()).chars() {
-            match step {
-                'v' => values.propagate(program, machine),
-                'p' => liveness.prune(program, machine),
-                'w' => webs.coalesce(program, liveness),
-                'l' => liveness.solve(program),
-                's' => sinker.sink(program, liveness),
-                _ => {}
-            }
-        }
+        values.propagate(program, machine);
+        liveness.prune(program, machine);
+        webs.coalesce(program, liveness);
+        liveness.solve(program);
+        sinker.sink(program, liveness);
         self.assemble(cfg, drops_jumps)
     }
 }

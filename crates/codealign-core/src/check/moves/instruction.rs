@@ -360,7 +360,9 @@ impl Locations<'_> {
             if size == 0 || index != Register::None || takes_bit_offset {
                 let offset = position + i64::from(self.frame_size);
                 let is_contained = (0..i64::from(self.first_private)).contains(&offset);
-                parts.exposes_frame |= !is_contained && position < FIRST_INCOMING_ARGUMENT;
+                // Where no explicit slot is known, this may be the address of one with an offset added.
+                let is_argument = position >= FIRST_INCOMING_ARGUMENT && self.first_private > 0;
+                parts.exposes_frame |= !is_contained && !is_argument;
             } else if let Some((slot, within)) = self.slot_near(position)
                 && within + size > 0
             {

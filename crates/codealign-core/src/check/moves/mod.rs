@@ -74,17 +74,20 @@ impl MoveChecker {
     }
 
     /// The edited offset that stands for `offset`, if metadata may name that.
-    pub fn follow(&self, elision: &Elision, offset: u32, side: Side) -> Option<u32> {
+    pub fn follow(&self, source: &Code, elision: &Elision, offset: u32, side: Side) -> Option<u32> {
         let map = &elision.map;
-        let is_paired_or_dead =
-            |at: u32| self.pairing.paired.contains(at) || !self.survey.reached.contains(at);
+        // Nothing is proved of code that control cannot reach, so that must be just as it was.
+        let is_followed = |at: u32| {
+            self.pairing.paired.contains(at)
+                || (!self.survey.reached.contains(at) && is_intact(source, elision, at))
+        };
         let has_image = match side {
             Side::Within => true,
-            Side::Start => is_paired_or_dead(offset),
+            Side::Start => is_followed(offset),
             Side::End if offset == 0 => true,
             Side::End => {
                 let start = map.image_of(offset - 1).source;
-                map.image_of(offset).source == offset && is_paired_or_dead(start)
+                map.image_of(offset).source == offset && is_followed(start)
             }
             Side::Landing => self.pairing.is_entered_at(offset),
         };
@@ -95,6 +98,16 @@ impl MoveChecker {
     pub fn paired(&self, elision: &Elision) -> impl Iterator<Item = u32> {
         let size = elision.map.images().last().map_or(0, |end| end.source);
         self.pairing.paired.within(0..size)
+    }
+}
+
+/// Whether the part of the source that holds `offset` has the same bytes in the edited code.
+fn is_intact(source: &Code, elision: &Elision, offset: u32) -> bool {
+    match elision.map.images_from(offset) {
+        [image, next, ..] => {
+            source.slice(image.source..next.source) == elision.code.slice(image.start..image.end)
+        }
+        _ => offset == source.size(),
     }
 }
 
@@ -172,6 +185,7 @@ impl Case<'_> {
         let whole = source.whole.iter().map(|range| start(range.start)..end(range.end));
         let requests = source.requests.iter().map(|&(at, request)| (start(at), request.boundary));
         let are_images = relocations.eq(edited.relocations.iter().copied())
+            && source.relocations.iter().all(|&at| is_intact(source, self.elision, at))
             && edges.eq(edited.edges.iter().copied())
             && exits.eq(edited.exits.iter().copied())
             && whole.eq(edited.whole.iter().cloned())

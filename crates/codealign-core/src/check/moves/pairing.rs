@@ -76,8 +76,9 @@ impl Pairing {
                 first_private: frame.first_private,
                 only_compares_stack_pointer: frame.only_compares_stack_pointer,
             },
-            source: Decoder::new(64, &source.bytes, DecoderOptions::NONE),
-            edited: Decoder::new(64, &elision.code.bytes, DecoderOptions::NONE),
+            // AMD takes a branch with an operand-size prefix for one of 16 bits, which nothing here accepts.
+            source: Decoder::new(64, &source.bytes, DecoderOptions::AMD),
+            edited: Decoder::new(64, &elision.code.bytes, DecoderOptions::AMD),
             prologue_end: source.probes_from.unwrap_or(0),
             usage: Usage::default(),
             at: 0,
@@ -184,6 +185,7 @@ impl Walk<'_> {
         let image = elision.map.image_of(target);
         let only_traps = source.bytes.get(target as usize..).is_some_and(|it| it.starts_with(UD2))
             && image.source == target
+            && image.landing == image.start
             && elision.code.slice(image.landing..image.end) == UD2;
         if only_traps {
             // It reads no value, and so needs none from the many branches to it.
@@ -318,7 +320,9 @@ impl Walk<'_> {
             let new = decode(&mut self.edited, at).ok_or(self.changed())?;
             at = new.next_ip() as u32;
             let does_nothing = new.code() == iced_x86::Code::Nopd
-                || (new.is_jmp_short_or_near() && new.near_branch_target() == new.next_ip());
+                || (new.is_jmp_short_or_near()
+                    && new.op0_kind() == OpKind::NearBranch64
+                    && new.near_branch_target() == new.next_ip());
             if !does_nothing {
                 let found = self.locations.as_move(&new, self.stack).ok_or(self.changed())?;
                 self.run_move(found, Version::Edited);

@@ -156,8 +156,9 @@ impl Stack {
                 let below = if base == Register::RBP { self.size } else { 0 };
                 let offset = instruction.memory_displacement64() as i64 + i64::from(below);
                 let is_contained = (0..i64::from(frame.first_private)).contains(&offset);
-                self.is_exposed |=
-                    !is_contained && offset < i64::from(self.size) + INCOMING_ARGUMENTS;
+                let is_argument =
+                    offset >= i64::from(self.size) + INCOMING_ARGUMENTS && frame.first_private > 0;
+                self.is_exposed |= !is_contained && !is_argument;
             }
         }
     }

@@ -142,7 +142,8 @@ impl X86_64 {
         } else {
             (Code::Mov_r64_rm64, 8)
         };
-        let mut new = iced_x86::Instruction::with(code);
+        let mut new = iced_x86::Instruction::new();
+        new.set_code(code);
         self.set_operand(program, &mut new, 0, to.location, size);
         self.set_operand(program, &mut new, 1, from.location, size);
         new
