@@ -30,6 +30,9 @@ pub struct Account {
     /// Its samples, under `--perf`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub samples: Option<u64>,
+    /// The sum of their periods.
+    #[serde(skip)]
+    pub period: u64,
 }
 
 /// Bytes for each of [`Cause::ALL`].
@@ -89,6 +92,7 @@ impl Account {
     fn add(&mut self, other: &Self) {
         self.totals = self.totals + other.totals;
         self.samples = self.samples.into_iter().chain(other.samples).reduce(|a, b| a + b);
+        self.period = self.period.saturating_add(other.period);
         self.code_bytes += other.code_bytes;
         self.data_bytes += other.data_bytes;
         self.unknown_bytes += other.unknown_bytes;
@@ -181,7 +185,7 @@ pub struct Audit<'a> {
     pub sections: Vec<(Section<'a>, Vec<FunctionReport>)>,
     is_filtered: bool,
     /// The size of the recording that it was weighed by.
-    pub(crate) recorded_samples: Option<u64>,
+    pub(crate) recorded_samples: Option<crate::perf::Weight>,
 }
 
 impl<'a> Audit<'a> {
@@ -255,11 +259,13 @@ impl<'a> Audit<'a> {
         });
         self.functions()
             .map(|(section, function)| {
+                let weight = section.weight_of(function, 0..function.size);
                 (
                     section,
                     function.name.as_str(),
                     Account {
-                        samples: section.samples_in(function, 0..function.size),
+                        samples: weight.map(|it| it.samples),
+                        period: weight.map_or(0, |it| it.period),
                         ..Account::of(function)
                     },
                 )
@@ -275,12 +281,12 @@ impl<'a> Audit<'a> {
     }
 
     /// The samples in the executed padding that has `cause`.
-    fn samples_of(&self, cause: Cause) -> Option<u64> {
+    fn samples_of(&self, cause: Cause) -> Option<crate::perf::Weight> {
         let pads = self
             .functions()
             .flat_map(|(section, it)| it.pads.iter().map(move |pad| (section, it, pad)));
         let samples = pads.filter(|it| it.2.cause == cause).filter_map(|(section, it, pad)| {
-            section.samples_in(it, pad.offset..pad.offset + pad.len)
+            section.weight_of(it, pad.offset..pad.offset + pad.len)
         });
         self.recorded_samples.map(|_| samples.sum())
     }
@@ -307,8 +313,10 @@ impl<'a> Audit<'a> {
             let of_cause = |cause| {
                 let [bytes, executed] = [total.padding_by_cause, total.executed_padding_by_cause]
                     .map(|it| it.0[cause as usize]);
+                let weight = self.samples_of(cause);
                 Account {
-                    samples: self.samples_of(cause),
+                    samples: weight.map(|it| it.samples),
+                    period: weight.map_or(0, |it| it.period),
                     ..Account::of_padding(cause, bytes, executed)
                 }
             };
@@ -330,9 +338,14 @@ impl<'a> Audit<'a> {
         };
         // An account is large and there may be a million groups, so they are first ranked by size alone.
         let mut sizes: HashMap<&str, [u64; 3]> = HashMap::new();
-        for (name, Account { totals, samples, .. }) in entries() {
-            let own = [samples.unwrap_or(0), totals.padding_bytes, totals.text_bytes];
-            sizes.entry(name).or_default().iter_mut().zip(own).for_each(|(sum, more)| *sum += more);
+        for (name, Account { totals, period, .. }) in entries() {
+            let own = [period, totals.padding_bytes, totals.text_bytes];
+            sizes
+                .entry(name)
+                .or_default()
+                .iter_mut()
+                .zip(own)
+                .for_each(|(sum, more)| *sum = sum.saturating_add(more));
         }
         let mut ranked: Vec<_> =
             sizes.into_iter().map(|(name, sizes)| (Reverse(sizes), name)).collect();

@@ -1,6 +1,7 @@
 //! The loops that touch more cache lines than they need, and those that began or ceased to.
 
 use crate::growth::identity;
+use crate::perf::Weight;
 use crate::{Audit, Section, demangle};
 use codealign_core::{FunctionReport, LoopReport, names};
 use serde::Serialize;
@@ -33,21 +34,21 @@ impl Loop<'_> {
         self.2.crosses_needlessly(self.1.address)
     }
 
-    fn samples(self) -> Option<u64> {
-        self.0.samples_in(self.1, self.2.offset..self.2.offset + self.2.span)
+    fn samples(self) -> Option<Weight> {
+        self.0.weight_of(self.1, self.2.offset..self.2.offset + self.2.span)
     }
 }
 
 /// The `top` of `loops`: those with most samples first, then the deepest, and then the smallest, since
 /// they are the likeliest to be hot and lose the most.
-fn ranked(mut loops: Vec<(Loop, Option<u64>)>, top: usize) -> Vec<Crossing> {
+fn ranked(mut loops: Vec<(Loop, Option<Weight>)>, top: usize) -> Vec<Crossing> {
     loops.sort_by_key(|&(Loop(.., found), samples)| (Reverse((samples, found.depth)), found.size));
-    let describe = |(Loop(_, function, found), samples): (Loop, _)| Crossing {
+    let describe = |(Loop(_, function, found), samples): (Loop, Option<Weight>)| Crossing {
         function: demangle(&function.name),
         address: function.address + u64::from(found.offset),
         bytes: found.size,
         depth: found.depth,
-        samples,
+        samples: samples.map(|it| it.samples),
     };
     loops.into_iter().take(top).map(describe).collect()
 }
@@ -77,7 +78,7 @@ pub fn changed_crossings(audits: [&Audit; 2]) -> [Vec<Crossing>; 2] {
     // A stripped file's loops are all one list, and two such lists may have nothing in common.
     let (deadline, mut began, mut ceased) =
         (Instant::now() + Duration::from_secs(5), Vec::new(), Vec::new());
-    let unpaired_samples = audits[1].recorded_samples.map(|_| 0);
+    let unpaired_samples = audits[1].recorded_samples.map(|_| Weight::default());
     for [old, new] in by_name.values() {
         let [before, after] =
             [old, new].map(|loops| Vec::from_iter(loops.iter().map(|it| (it.2.size, it.2.depth))));

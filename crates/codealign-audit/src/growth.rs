@@ -1,5 +1,6 @@
 //! Why one build is larger than another: by section, by cause and by function.
 
+pub use crate::symbol_sizes::{Contents, by_symbol};
 use crate::{Account, Audit, Subject};
 use anyhow::Result;
 use codealign_core::{Cause, FunctionReport, names};
@@ -48,7 +49,7 @@ impl Change {
 }
 
 /// Keeps what changed, the largest change first.
-fn rank(changes: impl Iterator<Item = Change>) -> Vec<Change> {
+pub(crate) fn rank(changes: impl Iterator<Item = Change>) -> Vec<Change> {
     let has_changed = |it: &Change| it.growth() != 0 || it.padding_change.is_some_and(|by| by != 0);
     let mut changes: Vec<_> = changes.filter(has_changed).collect();
     let key = |it: &Change| Reverse(it.growth().unsigned_abs());
@@ -141,6 +142,17 @@ pub(crate) fn identity(function: &FunctionReport) -> &str {
         Some((section, _)) if section != "function" => "[other text]",
         _ if !names::is_named(symbol) => "[unnamed functions]",
         _ if names::is_numbered_glue(symbol) => "[trampolines]",
-        _ => names::undecorated(symbol),
+        _ => without_clone_suffix(names::undecorated(symbol)),
     }
+}
+
+/// GCC numbers the copies and the parts of a function that it makes, such as `scan.constprop.0`. Whether it makes
+/// one changes with any edit.
+pub(crate) fn without_clone_suffix(symbol: &str) -> &str {
+    const KINDS: [&str; 5] = ["constprop.", "isra.", "part.", "lto_priv.", "specialized."];
+    let is_suffix = |&(at, _): &(usize, &str)| {
+        let number = KINDS.iter().find_map(|kind| symbol[at + 1..].strip_prefix(kind));
+        number.is_some_and(|it| it.starts_with(|first: char| first.is_ascii_digit()))
+    };
+    symbol.match_indices('.').find(is_suffix).map_or(symbol, |(at, _)| &symbol[..at])
 }

@@ -26,6 +26,7 @@ mod relayout;
 mod samples;
 mod section;
 mod subject;
+mod symbol_sizes;
 mod units;
 
 pub use account::{Account, Audit, ByCause, Grouping, LaidOut, Row, TinyFunction, Unread, WhatIf};

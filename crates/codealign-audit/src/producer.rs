@@ -71,7 +71,7 @@ impl Producer {
             (Self::Clang, Cause::Loop) => "-falign-loops=1",
             (Self::Rustc, Cause::Function) => "-Cllvm-args=-align-all-functions=2",
             (Self::Rustc, Cause::Loop) => "-Cllvm-args=-max-bytes-for-alignment=1",
-            (Self::Go, Cause::Function) => "-ldflags=-funcalign=16",
+            (Self::Go, Cause::Function) => "-ldflags=-funcalign=16 (from Go 1.25)",
             _ => return None,
         })
     }

@@ -4,13 +4,12 @@ use crate::{Audit, Section, demangle, perf};
 use anyhow::{Result, ensure};
 use codealign_core::FunctionReport;
 use serde::Serialize;
-use std::cmp::Reverse;
 use std::ops::Range;
 
 /// The hottest places, each list hottest first.
 #[derive(Clone, Debug, Serialize)]
 pub struct Sampled {
-    /// The samples in the whole recording. Each percentage is of these, as in `perf report`.
+    /// The samples in the whole recording.
     pub recorded_samples: u64,
     /// The functions.
     pub hot_functions: Vec<SampledPlace>,
@@ -33,7 +32,7 @@ pub struct SampledPlace {
     pub bytes: u32,
     /// Its samples.
     pub samples: u64,
-    /// The same, as a percentage.
+    /// Their periods, as a percentage of the recording's.
     pub percent: f64,
 }
 
@@ -43,9 +42,18 @@ type Place = (u32, u32, u32);
 impl Section<'_> {
     /// The samples at these `offsets` of `function`, if the audit has any.
     pub fn samples_in(&self, function: &FunctionReport, offsets: Range<u32>) -> Option<u64> {
+        Some(self.weight_of(function, offsets)?.samples)
+    }
+
+    /// The same with their periods, which is what they are ranked by.
+    pub fn weight_of(
+        &self,
+        function: &FunctionReport,
+        offsets: Range<u32>,
+    ) -> Option<perf::Weight> {
         let [start, end] =
             [offsets.start, offsets.end].map(|offset| function.address + u64::from(offset));
-        Some(self.samples.as_ref()?.range(start..end).map(|(_, count)| count).sum())
+        Some(self.samples.as_ref()?.range(start..end).map(|(_, &weight)| weight).sum())
     }
 }
 
@@ -65,13 +73,13 @@ impl Audit<'_> {
             "none of the recording's samples is in {}, by its build id",
             self.subjects[0].path().display()
         );
-        self.recorded_samples = Some(recording.samples);
+        self.recorded_samples = Some(recording.total);
         Ok(())
     }
 
     /// The `top` of each list, if it has been weighed.
     pub fn sampled(&self, top: usize) -> Option<Sampled> {
-        let recorded_samples = self.recorded_samples?;
+        let total = self.recorded_samples?;
         let ran: Vec<_> = self
             .functions()
             .filter(|(section, it)| section.samples_in(it, 0..it.size) > Some(0))
@@ -81,26 +89,28 @@ impl Audit<'_> {
             let mut found = Vec::new();
             for (section, function) in &ran {
                 for (offset, span, bytes) in places(function) {
-                    let samples =
-                        section.samples_in(function, offset..offset + span).filter(|&it| it > 0);
-                    found.extend(samples.map(|samples| SampledPlace {
+                    let weight = section.weight_of(function, offset..offset + span);
+                    found.extend(weight.filter(|it| it.samples > 0).map(|weight| SampledPlace {
                         function: demangle(&function.name),
                         address: function.address + u64::from(offset),
                         bytes,
-                        samples,
-                        percent: 100.0 * samples as f64 / recorded_samples as f64,
+                        samples: weight.samples,
+                        percent: 100.0 * weight.period as f64 / total.period.max(1) as f64,
                     }));
                 }
             }
-            found.sort_by_key(|it| Reverse(it.samples));
+            found.sort_by(|a, b| b.percent.total_cmp(&a.percent));
             found.truncate(top);
             found
         };
         Some(Sampled {
-            recorded_samples,
+            recorded_samples: total.samples,
             hot_functions: ranked(&|it| vec![(0, it.size, it.size)]),
             hot_loops: ranked(&|it| {
-                it.loops.iter().map(|found| (found.offset, found.span, found.size)).collect()
+                let short = it.loops.iter().map(|found| (found.offset, found.span, found.size));
+                let long =
+                    it.long_loops.iter().map(|it| (it.start, it.end - it.start, it.end - it.start));
+                short.chain(long).collect()
             }),
             hot_crossings: ranked(&|it| {
                 it.loops

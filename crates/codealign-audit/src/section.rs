@@ -50,7 +50,7 @@ pub struct Section<'a> {
     /// For an Alpha object, what stands in the way of moving its code.
     pub(crate) hazards: Option<Hazards>,
     /// Under `--perf`, the samples at each address of its file.
-    pub(crate) samples: Option<std::collections::BTreeMap<u64, u64>>,
+    pub(crate) samples: Option<std::collections::BTreeMap<u64, crate::perf::Weight>>,
     /// The compiler that made its file.
     pub producer: Producer,
     /// The pass's own account, if the code was compiled here.
@@ -66,7 +66,11 @@ impl<'a> Section<'a> {
         report: Option<&'a Report>,
     ) -> Result<Vec<Self>> {
         let foreign = || {
-            format!("its architecture is {:?}, not x86-64, aarch64 or Alpha", file.architecture())
+            let order = if file.is_little_endian() { "" } else { "big-endian " };
+            let architecture = file.architecture();
+            format!(
+                "it is for {order}{architecture:?}, and only little-endian x86-64, aarch64 and Alpha can be decoded"
+            )
         };
         let arch = arch_of(file).with_context(foreign)?;
         ensure!(
@@ -165,7 +169,7 @@ impl<'a> Section<'a> {
         Ok(sections)
     }
 
-    /// The text of a universal file's slice for a processor that we cannot decode: all unknown.
+    /// The text of a file for a processor that we cannot decode: all unknown.
     pub(crate) fn all_unread(name: &str, file: &object::File<'a>) -> Result<Vec<Self>> {
         let unread = |section: object::Section<'a, '_>| {
             let bytes = section.data()?;

@@ -26,6 +26,8 @@ pub struct Subject {
     compiler: Option<Compiler>,
     /// If it is a `.cwasm`, how to tell its release.
     release: ReleaseOptions,
+    /// Whether text for a processor that we cannot decode counts as unknown, where it would be refused.
+    takes_any_processor: bool,
 }
 
 enum Contents {
@@ -64,6 +66,23 @@ impl Subject {
         self
     }
 
+    /// Lets its text be for a processor that we cannot decode.
+    pub fn for_any_processor(self) -> Self {
+        Self { takes_any_processor: true, ..self }
+    }
+
+    /// Whether we can decode any of its code.
+    pub fn is_decodable(&self) -> Result<bool> {
+        let members = self.members()?;
+        Ok(members.is_empty()
+            || members.iter().any(|it| it.file.as_ref().and_then(arch_of).is_some()))
+    }
+
+    /// The file that has its symbols, if it is stripped.
+    pub(crate) fn debug_file(&self) -> Option<object::File<'_>> {
+        object::File::parse(self.debug_file.as_deref()?).ok()
+    }
+
     /// Its tables, if it is a `.cwasm` whose formats we know. Any other is read by its symbols.
     fn cwasm(&self) -> Result<Option<Cwasm<'_>>> {
         match Cwasm::read(self.bytes(), self.release) {
@@ -91,6 +110,7 @@ impl Subject {
             debug_file: None,
             compiler: None,
             release: ReleaseOptions::default(),
+            takes_any_processor: false,
         }
     }
 
@@ -156,14 +176,16 @@ impl Subject {
             FileKind::parse(self.bytes()),
             Ok(FileKind::MachOFat32 | FileKind::MachOFat64)
         );
-        let debug_file = self.debug_file.as_deref().and_then(|it| object::File::parse(it).ok());
+        let debug_file = self.debug_file();
         let cwasm = self.cwasm()?;
         for Member { name, file } in members {
             let Some(file) = file else {
                 bail!("{name}: an object for LTO has no machine code yet: audit the linked file")
             };
             let found = match arch_of(&file) {
-                None if is_universal && has_ours => Section::all_unread(&name, &file),
+                None if (is_universal && has_ours) || self.takes_any_processor => {
+                    Section::all_unread(&name, &file)
+                }
                 _ => Section::all_of(
                     &name,
                     &file,

@@ -1,7 +1,7 @@
 //! Turns samples into ratios, intervals and verdicts.
 
 use crate::statistics::{Estimate, median, median_log_ratio};
-use crate::{KernelSamples, Samples, Setup, Speed, Unit, speeds};
+use crate::{KernelSamples, Metric, Samples, Setup, Speed, Unit, speeds};
 use serde::Serialize;
 use statrs::statistics::Statistics;
 
@@ -59,6 +59,12 @@ pub struct Row {
     pub ratio: Option<f64>,
     /// Its typical time for one run, in seconds. The control's is the baseline's.
     pub seconds: Option<f64>,
+    /// Its typical figure, where that is no time.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub value: Option<f64>,
+    /// The most memory that a typical run held, if it was a process.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub peak_bytes: Option<u64>,
     /// The interval of that ratio.
     pub ci: Option<[f64; 2]>,
     /// What the interval says.
@@ -99,8 +105,25 @@ pub struct Summary {
     pub ci: Option<[f64; 2]>,
     /// What the interval says.
     pub verdict: Verdict,
+    /// If that is inconclusive, about how many times as long a run would settle it.
+    pub times_longer_to_settle: Option<f64>,
     /// Its text over the baseline's, both summed.
     pub text_ratio: f64,
+}
+
+/// One policy on one benchmark, in brief.
+#[derive(Clone, Debug, Serialize)]
+pub struct BenchmarkResult {
+    /// What the harness calls it, or else the program's name.
+    pub name: String,
+    /// The flags as typed, unless it is not judged.
+    pub policy: Option<String>,
+    /// Its figure over the baseline's.
+    pub ratio: Option<f64>,
+    /// The interval of that ratio.
+    pub ci: Option<[f64; 2]>,
+    /// `None` if some run lacked it, or gave it as 0.
+    pub verdict: Option<Verdict>,
 }
 
 /// The outcome of a benchmark.
@@ -115,6 +138,10 @@ pub struct Analysis {
     pub summary: Vec<Summary>,
     /// The same arms for each kernel in turn.
     pub results: Vec<Row>,
+    /// What was compared, in words.
+    pub metric: String,
+    /// The rows of the policies, and then the benchmarks that are not judged.
+    pub benchmarks: Vec<BenchmarkResult>,
 }
 
 impl Analysis {
@@ -123,8 +150,9 @@ impl Analysis {
     pub fn new(samples: &Samples, trusts_identical: bool) -> Self {
         let (policies, kernels) = (&samples.setup.policies, &samples.kernels);
         let arms = 1..=policies.len();
-        // Bonferroni's correction, over every row and geomean.
-        let risk = RISK / (policies.len() * (kernels.len() + 1)) as f64;
+        // Bonferroni's correction, over every row and geomean. The geomean of one row is that row.
+        let intervals = if kernels.len() > 1 { kernels.len() + 1 } else { 1 };
+        let risk = RISK / (policies.len() * intervals) as f64;
         let interval = |estimate: Estimate| estimate.interval(risk).map(f64::exp);
         let name = |arm: usize| policies.get(arm).map_or(CONTROL, String::as_str).to_owned();
         let by_unit = |kernel: &KernelSamples, arm: usize| -> Vec<_> {
@@ -144,17 +172,24 @@ impl Analysis {
                 log_seconds(unit, policies.len())
                     - unit.repeats.map_or(0.0, |it| f64::from(it.get()).ln())
             };
-            let times: Vec<_> =
-                kernel.units.iter().filter(|_| arm < policies.len()).map(speed).collect();
+            let times: Vec<_> = kernel
+                .units
+                .iter()
+                .filter(|_| arm < policies.len() && kernel.unit.is_none())
+                .map(speed)
+                .collect();
             let ratios: Vec<_> =
                 kernel.units.iter().flat_map(|unit| log_ratios(unit, arm)).map(f64::exp).collect();
+            let seconds = estimate.and_then(|_| seconds_for_one_run(kernel, arm));
             Row {
                 kernel: kernel.name.clone(),
                 policy: name(arm),
                 ratio: estimate.map(|estimate| estimate.mean.exp()),
                 ci: estimate.map(interval),
                 verdict: Verdict::of(estimate.map(interval)),
-                seconds: estimate.and_then(|_| seconds_for_one_run(kernel, arm)),
+                seconds: if kernel.unit.is_none() { seconds } else { None },
+                value: kernel.unit.as_ref().and(seconds).map(|it| it * 1e9),
+                peak_bytes: typical_peak(kernel, arm),
                 times_longer_to_settle: estimate.map(interval).and_then(times_longer_to_settle),
                 by_speed: speeds::split(&times, &by_unit, RISK),
                 identical: is_identical(kernel, arm),
@@ -182,23 +217,27 @@ impl Analysis {
                 geomean: pooled.map(|pooled| pooled.mean.exp()),
                 ci: pooled.map(interval),
                 verdict: Verdict::of(pooled.map(interval)),
+                times_longer_to_settle: pooled.map(interval).and_then(times_longer_to_settle),
                 text_ratio: text(arm) / text(0).max(1.0),
             }
         };
+        let results: Vec<_> =
+            kernels.iter().flat_map(|kernel| arms.clone().map(|arm| row(kernel, arm))).collect();
+        let mut metrics: Vec<_> = kernels.iter().map(|kernel| &kernel.metric).collect();
+        metrics.dedup();
         Self {
             setup: samples.setup.clone(),
             seeds: samples.seeds.clone(),
             summary: arms.clone().map(summarise).collect(),
-            results: kernels
-                .iter()
-                .flat_map(|kernel| arms.clone().map(|arm| row(kernel, arm)))
-                .collect(),
+            benchmarks: in_brief(&results, &samples.unjudged),
+            results,
+            metric: if let [only] = metrics[..] { only } else { &Metric::Auto }.to_string(),
         }
     }
 
-    /// Whether any policy was shown to be slower, on one kernel or over all.
-    pub fn has_regression(&self) -> bool {
-        self.verdicts().any(|(policy, verdict)| policy != CONTROL && verdict == Verdict::Slower)
+    /// The benchmarks that some run lacked, or gave as 0.
+    pub fn unjudged(&self) -> impl Iterator<Item = &str> {
+        self.benchmarks.iter().filter(|it| it.verdict.is_none()).map(|it| &*it.name)
     }
 
     /// Whether the control differed from the baseline, which casts doubt on the whole run.
@@ -212,6 +251,30 @@ impl Analysis {
         let rows = self.results.iter().map(|row| (row.policy.as_str(), row.verdict));
         rows.chain(self.summary.iter().map(|summary| (summary.policy.as_str(), summary.verdict)))
     }
+}
+
+fn in_brief(results: &[Row], unjudged: &[String]) -> Vec<BenchmarkResult> {
+    let judged = results.iter().filter(|row| row.policy != CONTROL).map(|row| BenchmarkResult {
+        name: row.kernel.clone(),
+        policy: Some(row.policy.clone()),
+        ratio: row.ratio,
+        ci: row.ci,
+        verdict: Some(row.verdict),
+    });
+    let unjudged = unjudged.iter().map(|name| BenchmarkResult {
+        name: name.clone(),
+        policy: None,
+        ratio: None,
+        ci: None,
+        verdict: None,
+    });
+    judged.chain(unjudged).collect()
+}
+
+fn typical_peak(kernel: &KernelSamples, arm: usize) -> Option<u64> {
+    let placements = kernel.units.iter().flat_map(|unit| &unit.placements);
+    let peaks: Vec<_> = placements.filter_map(|arms| arms[arm].peak_bytes).collect();
+    (!peaks.is_empty()).then(|| median(peaks.into_iter().map(|it| it as f64)) as u64)
 }
 
 /// An interval narrows with the root of the time. It must come clear of 1, or fit within the margin.
@@ -229,7 +292,7 @@ fn log_ratios(unit: &Unit, arm: usize) -> impl Iterator<Item = f64> {
 }
 
 fn log_seconds(unit: &Unit, arm: usize) -> f64 {
-    let typical = |times: &[u64]| median(times.iter().map(|&time| (time as f64 / 1e9).ln()));
+    let typical = |times: &[f64]| median(times.iter().map(|&time| (time / 1e9).ln()));
     unit.placements.iter().map(|arms| typical(&arms[arm].nanoseconds)).mean()
 }
 

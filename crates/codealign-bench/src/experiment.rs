@@ -2,12 +2,15 @@
 //! extremes.
 
 use crate::job::{Measurement, Method, Placement, Variant};
+use crate::metric::Benchmark;
+use crate::native::Build;
 use crate::schedule::{FEWEST_UNITS, Schedule};
 use crate::statistics::median_log_ratio;
-use crate::{KernelSamples, Lab, Samples, Setup, Timing, Unit};
-use anyhow::{Result, bail};
+use crate::{Kernel, KernelSamples, Lab, Metric, Samples, Setup, Timing, Unit};
+use anyhow::{Result, bail, ensure};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 /// The part of the budget that goes to timing each policy's best and worst placement again.
@@ -31,6 +34,13 @@ pub struct Experiment {
     pub is_as_built: bool,
 }
 
+/// What one worker measured.
+struct Sampled {
+    seed: u64,
+    /// For each placement, each policy and then the control.
+    placements: Vec<Vec<Measurement>>,
+}
+
 impl Experiment {
     /// Samples every kernel of `lab`. For a target that is not the host, only sizes are taken.
     pub fn run(&self, lab: &mut Lab, progress: Progress) -> Result<Samples> {
@@ -47,7 +57,7 @@ impl Experiment {
                 let links = lab
                     .builds(kernel, &self.policies)
                     .filter(|_| !self.is_as_built)
-                    .map(|build| build.link_time)
+                    .map(Build::link_time)
                     .max();
                 Ok(Schedule::rehearse(lab, kernel, &self.policies)?
                     .with_links(links.unwrap_or_default()))
@@ -59,21 +69,20 @@ impl Experiment {
         let mut random = ChaCha8Rng::seed_from_u64(self.seed);
         let share = self.budget.saturating_sub(began.elapsed()) / kernels.len() as u32;
         let queue = self.plan(lab, &mut schedules, share.mul_f64(1.0 - EXTREMES_SHARE))?;
+        let mut units = Vec::from_iter(kernels.map(|_| Vec::new()));
         for (done, &kernel) in queue.iter().enumerate() {
-            let unit = self.sample(lab, kernel, &schedules[kernel], random.random())?;
-            samples.kernels[kernel].units.push(unit);
+            units[kernel].push(self.sample(lab, kernel, &schedules[kernel], random.random())?);
             progress(done as f64 / queue.len() as f64 * (1.0 - EXTREMES_SHARE));
         }
-        for (kernel, sampled) in
-            samples.kernels.iter_mut().enumerate().filter(|_| !self.is_as_built)
-        {
-            sampled.extremes = self.time_extremes(
-                lab,
-                kernel,
-                &schedules[kernel],
-                sampled,
-                share.mul_f64(EXTREMES_SHARE),
-            )?;
+        for (kernel, sized) in std::mem::take(&mut samples.kernels).into_iter().enumerate() {
+            let schedule = &schedules[kernel];
+            let first = samples.kernels.len();
+            add_benchmarks(&mut samples, lab.kernels, sized, schedule, &units[kernel])?;
+            if !self.is_as_built && !schedule.answer.metric.is_printed() {
+                let sampled = &mut samples.kernels[first];
+                let share = share.mul_f64(EXTREMES_SHARE);
+                sampled.extremes = self.time_extremes(lab, kernel, schedule, sampled, share)?;
+            }
         }
         progress(1.0);
         Ok(samples)
@@ -81,24 +90,26 @@ impl Experiment {
 
     fn take_sizes(&self, lab: &mut Lab) -> Result<Samples> {
         let (setup, all) = (Setup::here(&lab.target, self), lab.kernels);
-        let describe = |(index, kernel): (usize, &crate::Kernel)| {
+        let describe = |(index, kernel): (usize, &Kernel)| {
             let sizes = lab.sizes(index, &self.policies)?;
             if let Some(build) = lab
                 .builds(index, &self.policies)
-                .find(|it| !it.mobility.is_enough() && !self.is_as_built)
+                .find(|it| it.mobility.obstacle.is_some() && !self.is_as_built)
             {
                 bail!("{}: {}", kernel.title(), build.mobility);
             }
             Ok(KernelSamples {
                 name: kernel.name.clone(),
-                checksum: kernel.checksum(&lab.target),
+                checksum: lab.checksum(index, &self.policies),
+                metric: Metric::Wall,
+                unit: None,
                 sizes,
                 units: Vec::new(),
                 extremes: Vec::new(),
             })
         };
         let kernels = all.iter().enumerate().map(describe).collect::<Result<_>>()?;
-        Ok(Samples { setup, seeds: vec![self.seed], kernels })
+        Ok(Samples { setup, seeds: vec![self.seed], kernels, unjudged: Vec::new() })
     }
 
     /// The kernel of each unit, in the order to run them. Each kernel's units are spread over
@@ -127,7 +138,13 @@ impl Experiment {
         Ok(queue.into_iter().map(|(_, kernel)| kernel).collect())
     }
 
-    fn sample(&self, lab: &mut Lab, kernel: usize, schedule: &Schedule, seed: u64) -> Result<Unit> {
+    fn sample(
+        &self,
+        lab: &mut Lab,
+        kernel: usize,
+        schedule: &Schedule,
+        seed: u64,
+    ) -> Result<Sampled> {
         let last = self.policies.len() - 1;
         let arms = |placement| {
             let placement = if self.is_as_built { Placement::AS_BUILT } else { placement };
@@ -146,20 +163,7 @@ impl Experiment {
         for (arm, policy) in groups.iter().flat_map(|arms| arms.iter().zip(0..=last)) {
             schedule.check(arm, &lab.kernels[kernel], policy, &self.policies)?;
         }
-        let timings = |arms: Vec<Measurement>| {
-            let baseline = arms[0].layout;
-            arms.into_iter()
-                .map(|arm| Timing {
-                    identical: arm.layout == baseline,
-                    nanoseconds: arm.nanoseconds,
-                })
-                .collect()
-        };
-        Ok(Unit {
-            seed,
-            repeats: schedule.method.repeats.try_into().ok(),
-            placements: groups.into_iter().map(timings).collect(),
-        })
+        Ok(Sampled { seed, placements: groups })
     }
 
     /// For each policy, the time of its worst placement over its best. Picking the extremes of
@@ -173,12 +177,12 @@ impl Experiment {
         share: Duration,
     ) -> Result<Vec<f64>> {
         let pair = |policy: usize| {
-            let mut ranked: Vec<(u64, Placement)> = Vec::new();
+            let mut ranked: Vec<(f64, Placement)> = Vec::new();
             for unit in &sampled.units {
                 let times = unit.placements.iter().map(|arms| arms[policy].least());
                 ranked.extend(times.zip(schedule.placements(unit.seed)));
             }
-            ranked.sort_by_key(|&(time, _)| time);
+            ranked.sort_by(|a, b| a.0.total_cmp(&b.0));
             [ranked[0], ranked[ranked.len() - 1]]
                 .map(|(_, placement)| Variant::new(policy, placement))
                 .to_vec()
@@ -198,9 +202,68 @@ impl Experiment {
                 schedule.check(arm, &lab.kernels[kernel], policy, &self.policies)
             })?;
         }
-        Ok(groups
-            .iter()
-            .map(|pair| median_log_ratio(&pair[1].nanoseconds, &pair[0].nanoseconds).abs().exp())
-            .collect())
+        let spread = |pair: &Vec<Measurement>| {
+            let [best, worst] = [0, 1].map(|it| &pair[it].values[&Benchmark::WHOLE]);
+            median_log_ratio(worst, best).abs().exp()
+        };
+        Ok(groups.iter().map(spread).collect())
     }
+}
+
+/// Adds a copy of `sized` for each benchmark of its kernel. One can be judged if every run gave it a value above 0.
+fn add_benchmarks(
+    samples: &mut Samples,
+    kernels: &[Kernel],
+    sized: KernelSamples,
+    schedule: &Schedule,
+    units: &[Sampled],
+) -> Result<()> {
+    let measurements = || units.iter().flat_map(|unit| &unit.placements).flatten();
+    let benchmarks: BTreeSet<_> = measurements().flat_map(|it| it.values.keys()).collect();
+    let judged_before = samples.kernels.len();
+    for benchmark in benchmarks {
+        let mut name = match &*benchmark.name {
+            "" => sized.name.clone(),
+            own if kernels.len() > 1 => format!("{}: {own}", sized.name),
+            own => own.into(),
+        };
+        if let Some(unit) = benchmark.unit.as_ref().filter(|unit| !unit.is_empty()) {
+            name = format!("{name} ({unit})");
+        }
+        let is_whole = |measured: &Measurement| {
+            measured.values.get(benchmark).is_some_and(|values| {
+                values.len() == schedule.method.rounds && values.iter().all(|&value| value > 0.0)
+            })
+        };
+        if !measurements().all(is_whole) {
+            samples.unjudged.push(name);
+            continue;
+        }
+        let timings = |arms: &Vec<Measurement>| {
+            let timing = |arm: &Measurement| Timing {
+                nanoseconds: arm.values[benchmark].clone(),
+                identical: arm.layout == arms[0].layout,
+                peak_bytes: arm.peak_bytes,
+            };
+            arms.iter().map(timing).collect()
+        };
+        let unit = |unit: &Sampled| Unit {
+            seed: unit.seed,
+            repeats: schedule.method.repeats.try_into().ok(),
+            placements: unit.placements.iter().map(timings).collect(),
+        };
+        samples.kernels.push(KernelSamples {
+            name,
+            metric: schedule.answer.metric.clone(),
+            unit: benchmark.unit.clone(),
+            units: units.iter().map(unit).collect(),
+            ..sized.clone()
+        });
+    }
+    ensure!(
+        samples.kernels.len() > judged_before,
+        "{}: no benchmark had a figure above 0 in every run of every side",
+        sized.name
+    );
+    Ok(())
 }

@@ -1,12 +1,16 @@
 //! What passes between the benchmark and a worker process.
 
-use crate::Scatter;
+use crate::metric::Benchmark;
+use crate::process::Launch;
+use crate::{Metric, Protocol, Scatter};
 use codealign::Spacing;
 use codealign_driver::wasm::Sandbox;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 /// One of the layouts that a program might have had.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -80,8 +84,16 @@ pub(crate) enum Program {
     Clif { texts: Vec<String>, entry: Option<String> },
     /// A `.cwasm` for each variant of each group.
     Wasm { modules: Vec<Vec<serde_bytes::ByteBuf>>, sandbox: Sandbox },
-    /// A file for each variant of each group, and the word that it is started by.
-    Native { programs: Vec<Vec<std::path::PathBuf>>, word: std::path::PathBuf, sandbox: Sandbox },
+    /// A process for each variant of each group.
+    Processes { placed: Vec<Vec<Placed>>, stdin: Option<serde_bytes::ByteBuf> },
+}
+
+/// A variant that is run as a process.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Placed {
+    pub launch: Launch,
+    /// As in [`Measurement`].
+    pub layout: u64,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -95,6 +107,7 @@ pub(crate) struct Job {
     /// The variants of a group take turns; the groups run one after another.
     pub groups: Vec<Vec<Variant>>,
     pub method: Method,
+    pub protocol: Protocol,
     /// Decides the order of turns.
     pub seed: u64,
     /// The most seconds for one run; 0 for no limit.
@@ -104,12 +117,37 @@ pub(crate) struct Job {
 /// What became of one variant.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Measurement {
-    /// The time of each round.
-    pub nanoseconds: Vec<u64>,
+    /// Each benchmark's value in each round that gave it one.
+    pub values: BTreeMap<Benchmark, Vec<f64>>,
+    /// The wall time of all the rounds.
+    pub time: Duration,
+    /// The most memory that a run held, if it was a process.
+    pub peak_bytes: Option<u64>,
     /// Equal for variants whose code is the same, and lies alike.
     pub layout: u64,
-    /// For each run, a checksum of its results or its standard output.
-    pub answers: Vec<u32>,
+    /// One for each run, timed or not.
+    pub answers: Vec<Answer>,
+}
+
+/// What must be the same in every run.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Answer {
+    /// A checksum of its results or its standard output.
+    pub output: u32,
+    pub status: i32,
+    /// What was read from it.
+    pub metric: Metric,
+}
+
+/// As in [`Measurement::layout`].
+pub(crate) fn layout_of_cwasm(cwasm: &[u8]) -> anyhow::Result<u64> {
+    use object::{Object, ObjectSection};
+    let file = object::File::parse(cwasm)?;
+    let mut sum = crc32fast::Hasher::new();
+    for text in file.sections().filter(|section| section.name() == Ok(".text")) {
+        sum.update(text.data()?);
+    }
+    Ok(sum.finalize().into())
 }
 
 /// The measurements of each group, or what went wrong.

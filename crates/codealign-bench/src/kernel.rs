@@ -1,6 +1,8 @@
 //! The programs that are timed.
 
-use anyhow::{Result, ensure};
+use crate::process::CWASM;
+use crate::{Protocol, RunCommand};
+use anyhow::{Result, bail, ensure};
 use codealign_driver::wasm::Sandbox;
 use codealign_driver::{Input, Source, Target};
 use std::path::{Path, PathBuf};
@@ -29,22 +31,10 @@ const SUITE: &[(&str, &str)] = suite![
 /// Where a kernel's code comes from. It has one *side*, or in a comparison one for each policy.
 #[derive(Clone, Debug)]
 pub enum Code {
-    /// CLIF or Wasm for each side.
+    /// CLIF, Wasm or a `.cwasm` for each side.
     Compiled(Vec<Input>),
     /// A build system.
     Native(crate::Project),
-}
-
-/// What is asked of the outputs of a kernel's variants.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum OutputCheck {
-    /// They must be equal, unless the baseline's differs from run to run.
-    #[default]
-    IfRepeatable,
-    /// They must be equal.
-    Equal,
-    /// Nothing.
-    None,
 }
 
 /// A program, with what it needs in order to run.
@@ -54,8 +44,10 @@ pub struct Kernel {
     pub name: String,
     /// Its code.
     pub code: Code,
-    /// What is asked of its output.
-    pub output_check: OutputCheck,
+    /// The command that runs it. A native program has one, and a Wasm program may.
+    pub run: Option<RunCommand>,
+    /// How each run is made and read.
+    pub protocol: Protocol,
     /// CLIF: a call to make in place of its `; run:` lines, such as `%f(1, 2) == 3`.
     pub entry: Option<String>,
     /// Wasm or native: what it is given, and what is called.
@@ -85,13 +77,7 @@ impl Kernel {
     /// that would not tell it from another, by its path.
     pub fn load(paths: &[PathBuf]) -> Result<Vec<Self>> {
         let load = |path: &PathBuf| {
-            let input = Input::load(path)?;
-            ensure!(
-                !matches!(input.source, Source::Cwasm(_)),
-                "{}: a .cwasm runs only in its own host: give the Wasm",
-                path.display()
-            );
-            let mut kernel = Self::new(input);
+            let mut kernel = Self::new(Input::load(path)?);
             let parent = path.parent().filter(|_| path != "-");
             kernel.sandbox.folder = parent.map(|parent| Path::new(".").join(parent).into());
             if paths.iter().filter(|other| other.file_stem() == path.file_stem()).count() > 1 {
@@ -115,7 +101,7 @@ impl Kernel {
     /// A kernel that is given nothing.
     pub fn of(name: String, code: Code) -> Self {
         let sandbox = Sandbox { name: name.clone(), ..Sandbox::default() };
-        Self { name, code, output_check: OutputCheck::default(), entry: None, sandbox }
+        Self { name, code, run: None, protocol: Protocol::default(), entry: None, sandbox }
     }
 
     /// The CLIF or Wasm of each side. A native program has none.
@@ -131,10 +117,31 @@ impl Kernel {
         self.inputs().iter().any(|input| matches!(input.source, Source::Clif(_)))
     }
 
+    /// Fails unless it can be run as it is set up.
+    pub fn ensure_can_run(&self) -> Result<()> {
+        let Code::Compiled(inputs) = &self.code else { return Ok(()) };
+        if let Some(run) = &self.run {
+            ensure!(
+                !self.is_clif(),
+                "--run is for Wasm, a .cwasm or a native build: CLIF takes --entry"
+            );
+            ensure!(
+                run.mentions(&self.sandbox, CWASM),
+                "--run needs {CWASM} in it, or in --env, to say where the placed module goes"
+            );
+        } else if let Some(input) = inputs.iter().find(|it| matches!(it.source, Source::Cwasm(_))) {
+            bail!(
+                "{}: a .cwasm runs only in its own host: give the Wasm, or the host as --run 'HOST {CWASM}'",
+                input.path.display()
+            );
+        }
+        Ok(())
+    }
+
     fn sides(&self) -> Vec<&Path> {
         match &self.code {
             Code::Compiled(inputs) => inputs.iter().map(|input| &*input.path).collect(),
-            Code::Native(project) => project.folders.iter().map(PathBuf::as_path).collect(),
+            Code::Native(project) => project.sides.iter().map(|side| &*side.name).collect(),
         }
     }
 
@@ -171,7 +178,16 @@ impl Kernel {
         let settings =
             target.cpu.iter().chain(Some(&target.wasmtime_flags).filter(|flags| !flags.is_empty()));
         let variables = env.iter().flat_map(|(name, value)| [name, value]);
-        for word in self.entry.iter().chain(args).chain(invoke).chain(variables).chain(settings) {
+        let command = self.run.iter().flat_map(RunCommand::words).chain(&self.protocol.prepare);
+        for word in self
+            .entry
+            .iter()
+            .chain(command)
+            .chain(args)
+            .chain(invoke)
+            .chain(variables)
+            .chain(settings)
+        {
             sum.update(word.as_bytes());
             sum.update(&[0]);
         }
@@ -183,8 +199,10 @@ impl Kernel {
     pub(crate) fn expected_output(&self) -> Result<Option<Vec<u8>>> {
         let [input] = self.inputs() else { return Ok(None) };
         let path = Self::expected_output_of(&input.path);
-        let applies =
-            self.sandbox.folder.is_some() && self.sandbox.invoke.is_none() && path.exists();
+        let applies = self.sandbox.folder.is_some()
+            && self.sandbox.invoke.is_none()
+            && self.run.is_none()
+            && path.exists();
         applies.then(|| Input::read(&path)).transpose()
     }
 

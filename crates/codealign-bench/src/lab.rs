@@ -1,18 +1,20 @@
 //! Builds variants of the kernels, and has worker processes time them.
 
-use crate::Kernel;
-use crate::job::{Job, Measurement, Method, Program, Reply, Variant};
+use crate::job::{Job, Measurement, Method, Placed, Program, Reply, Variant};
 use crate::kernel::Code;
-use crate::native::{Build, FLAGS, Project, Scratch};
+use crate::native::{Build, Site};
+use crate::process::{CWASM, last_words};
+use crate::{Kernel, RunCommand, Scratch};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use codealign::wasmtime::Recording;
 use codealign::{Detail, OptLevel, Policy, Report, Totals};
 use codealign_driver::run::{describe_death, tied_to_parent};
 use codealign_driver::wasm::WasmtimeOptions;
-use codealign_driver::{Source, Target, compile};
+use codealign_driver::{Source, Target, compile, temporary_file};
 use rayon::prelude::*;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io::{Seek, Write};
+use std::path::PathBuf;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
@@ -37,7 +39,8 @@ pub struct Lab<'a> {
     /// Each side of each Wasm kernel, compiled once for each `-O` level that was asked for.
     recordings: HashMap<(usize, usize, Option<OptLevel>), Recording<'a>>,
     builds: HashMap<Arm, Build>,
-    scratch: Option<Scratch>,
+    /// For kernels that run as processes.
+    scratch: Option<&'a Scratch>,
     /// The time spent in native builds, which no budget covers.
     pub(crate) build_time: Duration,
     sizes: HashMap<Arm, Totals>,
@@ -46,16 +49,19 @@ pub struct Lab<'a> {
     messages: Messages<'a>,
     warnings: Vec<String>,
     has_judged_budget: bool,
+    /// The part of the user's budget that the first experiment gets.
+    pub(crate) first_share: f64,
 }
 
 impl<'a> Lab<'a> {
     /// `worker` makes a command that calls [`serve`](crate::serve). A run that takes over
-    /// `timeout` seconds fails, unless that is 0.
+    /// `timeout` seconds fails, unless that is 0. A kernel that has a command to run it needs `scratch`.
     pub fn new(
         kernels: &'a [Kernel],
         target: &Target,
         worker: &'a dyn Fn() -> Command,
         timeout: u32,
+        scratch: Option<&'a Scratch>,
         messages: Messages<'a>,
     ) -> Self {
         Self {
@@ -65,13 +71,14 @@ impl<'a> Lab<'a> {
             timeout,
             recordings: HashMap::new(),
             builds: HashMap::new(),
-            scratch: None,
+            scratch,
             build_time: Duration::ZERO,
             sizes: HashMap::new(),
             policies: HashMap::new(),
             messages,
             warnings: Vec::new(),
             has_judged_budget: false,
+            first_share: 1.0,
         }
     }
 
@@ -82,8 +89,8 @@ impl<'a> Lab<'a> {
         {
             (self.messages.warn)(&format!(
                 "--time {} is too little for these programs: this will take about {} s",
-                budget.as_secs_f64(),
-                least.as_secs() + 1
+                (budget.as_secs_f64() / self.first_share * 1e6).round() / 1e6,
+                least.as_secs() * self.first_share.recip().ceil() as u64 + 1
             ));
         }
     }
@@ -124,28 +131,52 @@ impl<'a> Lab<'a> {
             arms.iter().filter(|arm| !self.sizes.contains_key(arm)).cloned().collect();
         unknown.dedup();
         let found = match &self.kernels[index].code {
-            Code::Native(project) => {
-                unknown.iter().map(|arm| self.build(project, arm)).collect::<Result<_>>()?
-            }
+            Code::Native(_) => self.build(index, &unknown)?,
             Code::Compiled(_) => self.compile(&unknown)?,
         };
         self.sizes.extend(unknown.into_iter().zip(found));
         Ok(arms.iter().map(|arm| self.sizes[arm]).collect())
     }
 
-    fn build(&mut self, project: &Project, arm @ (_, side, flags): &Arm) -> Result<Totals> {
-        ensure!(
-            flags.is_empty() || project.build.contains(FLAGS),
-            "--build needs {FLAGS} in it, to say where '{flags}' goes"
-        );
-        let (began, folder) = (Instant::now(), &project.folders[*side]);
-        (self.messages.status)(format!("building {} {flags}", folder.display()).trim_end());
-        let scratch = self.scratch.take().map_or_else(Scratch::new, Ok)?;
-        let own = self.scratch.insert(scratch).folder().join(format!("build{}", self.builds.len()));
-        let build = Build::new(project, folder, flags, &own)?;
+    /// Tells whether two runs timed the same.
+    pub(crate) fn checksum(&self, index: usize, policies: &[String]) -> u32 {
+        let mut sum =
+            crc32fast::Hasher::new_with_initial(self.kernels[index].checksum(&self.target));
+        self.builds(index, policies).for_each(|build| sum.update(&build.checksum().to_le_bytes()));
+        sum.finalize()
+    }
+
+    /// What the builds of a native kernel share.
+    fn site(&self, index: usize) -> Option<Site<'a>> {
+        let kernel = &self.kernels[index];
+        let Code::Native(project) = &kernel.code else { return None };
+        let limit = (self.timeout > 0).then(|| Duration::from_secs(self.timeout.into()));
+        Some(Site { kernel, project, run: kernel.run.as_ref()?, scratch: self.scratch?, limit })
+    }
+
+    fn build(&mut self, index: usize, arms: &[Arm]) -> Result<Vec<Totals>> {
+        let site = self.site(index).context("--build needs --run")?;
+        let began = Instant::now();
+        let mut builds = Vec::new();
+        for (_, side, flags) in arms {
+            let name = site.project.sides[*side].name.display();
+            (self.messages.status)(format!("building {name} {flags}").trim_end());
+            builds.push(Build::new(site, *side, flags)?);
+        }
+        let modules: HashSet<_> = builds.iter().flat_map(Build::modules).cloned().collect();
+        builds.iter_mut().try_for_each(|build| build.verify(site, &modules))?;
         (self.messages.status)("timing");
         self.build_time += began.elapsed();
-        Ok(self.builds.entry(arm.clone()).insert_entry(build).get().sizes)
+        let sizes = builds.iter().map(|build| build.sizes).collect();
+        self.builds.extend(arms.iter().cloned().zip(builds));
+        Ok(sizes)
+    }
+
+    /// Builds each side of a native kernel again with no flags, if it was built so, and then otherwise.
+    pub(crate) fn restore_first_builds(&self) -> Result<()> {
+        let Some(scratch) = self.scratch else { return Ok(()) };
+        let mut plain = self.builds.iter().filter(|((_, _, flags), _)| flags.is_empty());
+        plain.try_for_each(|(_, build)| build.restore(scratch))
     }
 
     fn compile(&mut self, arms: &[Arm]) -> Result<Vec<Totals>> {
@@ -199,13 +230,12 @@ impl<'a> Lab<'a> {
             Source::Clif(text) => Some(text.clone()),
             Source::Wasm(_) | Source::Cwasm(_) => None,
         };
-        let program = match &kernel.code {
-            Code::Native(project) => Program::Native {
-                programs: self.link(&arms, &groups)?,
-                word: project.program.clone(),
-                sandbox: kernel.sandbox.clone(),
+        let program = match &kernel.run {
+            Some(run) => Program::Processes {
+                placed: self.place(run, &arms, &groups).with_context(|| kernel.title())?,
+                stdin: kernel.sandbox.stdin.clone().map(Into::into),
             },
-            Code::Compiled(_) => match arms.iter().map(text).collect() {
+            None => match arms.iter().map(text).collect() {
                 Some(texts) => Program::Clif { texts, entry: kernel.entry.clone() },
                 None => {
                     let modules = groups
@@ -226,58 +256,69 @@ impl<'a> Lab<'a> {
             host_settings: (self.target.cpu.clone(), self.target.wasmtime_flags.clone()),
             groups,
             method,
+            protocol: kernel.protocol.clone(),
             seed,
             timeout: self.timeout,
         };
         self.dispatch(&job).with_context(|| kernel.title())
     }
 
-    /// A program for each variant, in place of those of the last job. Their paths are all equally long.
-    fn link(
+    /// A process for each variant. Its files take the place of the last job's, and their paths are equally long.
+    fn place(
         &mut self,
+        run: &RunCommand,
         arms: &[Arm],
         groups: &[Vec<Variant>],
-    ) -> Result<Vec<Vec<std::path::PathBuf>>> {
-        let all = self.scratch.as_ref().expect("something was built").folder().join("placed");
+    ) -> Result<Vec<Vec<Placed>>> {
+        let index = arms[0].0;
+        let all = self.scratch.context("--run needs a temporary folder")?.folder().join("placed");
         if all.exists() {
             std::fs::remove_dir_all(&all)?;
         }
-        let mut programs = Vec::new();
+        std::fs::create_dir(&all)?;
+        let greatest_depth = self.builds.values().map(Build::depth).max().unwrap_or(0);
+        let path = |group: usize, variant: usize, depth: usize| -> PathBuf {
+            all.join(format!("{group:03}-{variant:03}{}", "_".repeat(greatest_depth - depth)))
+        };
+        let mut placed = Vec::new();
         for (number, group) in groups.iter().enumerate() {
-            let mut own = Vec::<std::path::PathBuf>::new();
-            for (index, variant) in group.iter().enumerate() {
-                let original = match own.get(variant.first_like(group)) {
-                    Some(like) => like.clone(),
-                    None => {
-                        let (build, folder) = (
-                            self.builds.get_mut(&arms[variant.policy]).expect("it was built"),
-                            all.join("linked"),
-                        );
-                        if folder.exists() {
-                            std::fs::remove_dir_all(&folder)?;
-                        }
-                        build.place(variant.placement, &folder)?
-                    }
-                };
-                // A file starts sooner or later by how it was written, so every variant is a copy.
-                own.push(crate::native::copy_placed(
-                    &original,
-                    &all.join(format!("{number:03}-{index:03}")),
-                )?);
+            let mut own = Vec::new();
+            if let Some(site) = self.site(index) {
+                for (position, variant) in group.iter().enumerate() {
+                    let build = self.builds.get_mut(&arms[variant.policy]).expect("it was built");
+                    own.push(build.place(
+                        site,
+                        variant.placement,
+                        &path(number, position, build.depth()),
+                    )?);
+                }
+            } else {
+                for (position, module) in self.precompile(arms, group)?.into_iter().enumerate() {
+                    let file = path(number, position, 0).with_extension("cwasm");
+                    std::fs::write(&file, &module)?;
+                    let launch = run.launch(&self.kernels[index].sandbox, CWASM, &file);
+                    own.push(Placed { launch, layout: crate::job::layout_of_cwasm(&module)? });
+                }
             }
-            programs.push(own);
+            placed.push(own);
         }
-        Ok(programs)
+        arms.iter().filter_map(|arm| self.builds.get(arm)).try_for_each(Build::ensure_is_intact)?;
+        Ok(placed)
     }
 
     /// A `.cwasm` for each variant, built on all cores while nothing is being timed.
     fn precompile(&self, arms: &[Arm], group: &[Variant]) -> Result<Vec<serde_bytes::ByteBuf>> {
-        let (recordings, policies) = (&self.recordings, &self.policies);
+        let Self { kernels, target, recordings, policies, .. } = self;
         let build = |(position, variant): (usize, &Variant)| {
             if variant.first_like(group) < position {
                 return Ok(Vec::new());
             }
             let (index, side, flags) = &arms[variant.policy];
+            if let Source::Cwasm(bytes) = &kernels[*index].inputs()[*side].source {
+                let mut options = codealign_cwasm::Options::default();
+                options.spacing = variant.placement.spacing(true);
+                return Ok(target.cwasm.read(bytes)?.rewrite(&policies[flags], &options)?.bytes);
+            }
             let mut recording = recordings[&(*index, *side, policies[flags].opt_level())].clone();
             recording.set_spacing(variant.placement.spacing(true));
             Ok(recording.finish(&policies[flags], Detail::Sizes)?.bytes)
@@ -287,21 +328,20 @@ impl<'a> Lab<'a> {
     }
 
     fn dispatch(&self, job: &Job) -> Result<Vec<Vec<Measurement>>> {
-        // A file with no name, so that nothing is left behind on an interrupt.
-        let mut request = tempfile::tempfile()?;
+        let mut request = temporary_file()?;
         request.write_all(&postcard::to_stdvec(job)?)?;
         request.rewind()?;
         let mut worker = (self.worker)();
-        self.scratch.iter().for_each(|scratch| scratch.adopt(&mut worker));
+        if let Some(scratch) = self.scratch {
+            scratch.adopt(&mut worker);
+        }
         let ended =
             tied_to_parent(&mut worker).stdin(request).output().context("cannot start a worker")?;
         match postcard::from_bytes::<Reply>(&ended.stdout) {
             Ok(reply) => reply.map_err(|message| anyhow!(message)),
-            Err(_) => bail!(
-                "{}{}",
-                describe_death(ended.status, self.timeout),
-                crate::worker::last_words(&ended.stderr)
-            ),
+            Err(_) => {
+                bail!("{}{}", describe_death(ended.status, self.timeout), last_words(&ended.stderr))
+            }
         }
     }
 }

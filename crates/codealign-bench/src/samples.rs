@@ -1,13 +1,16 @@
-//! Raw samples, as they are saved. Every later release must read format 1 whole.
+//! Raw samples, as they are saved. Every later release must read formats 1 and 2 whole.
+//!
+//! Format 2 has fractions of nanoseconds, and the fields that have defaults.
 
-use crate::Experiment;
+use crate::{Experiment, Metric};
 use anyhow::{Context, Result, ensure};
 use codealign::Totals;
 use codealign_driver::Target;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use std::collections::HashSet;
 
-const FORMAT_VERSION: u64 = 1;
+const FORMAT_VERSION: u64 = 2;
 
 /// All that one or more runs of the same set-up measured.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -16,8 +19,11 @@ pub struct Samples {
     pub setup: Setup,
     /// The seed of each run.
     pub seeds: Vec<u64>,
-    /// The samples of each kernel.
+    /// The samples of each kernel, or of each of its benchmarks.
     pub kernels: Vec<KernelSamples>,
+    /// The benchmarks that some run lacked, or gave as 0.
+    #[serde(default)]
+    pub unjudged: Vec<String>,
 }
 
 /// The conditions of a run.
@@ -42,6 +48,12 @@ pub struct KernelSamples {
     pub name: String,
     /// The CRC-32 of its code and arguments.
     pub checksum: u32,
+    /// What was measured.
+    #[serde(default)]
+    pub metric: Metric,
+    /// What its values are in, if that is not nanoseconds.
+    #[serde(default)]
+    pub unit: Option<String>,
     /// Its sizes under each policy.
     pub sizes: Vec<Totals>,
     /// One for each process; none if the target is not the host.
@@ -65,15 +77,18 @@ pub struct Unit {
 /// One arm in one placement.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Timing {
-    /// Its time in each round.
-    pub nanoseconds: Vec<u64>,
+    /// Its value in each round.
+    pub nanoseconds: Vec<f64>,
+    /// The most memory that a run held, if it was a process.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub peak_bytes: Option<u64>,
     /// Whether its code was the baseline's, byte for byte and at the same offsets.
     pub identical: bool,
 }
 
 impl Timing {
-    pub(crate) fn least(&self) -> u64 {
-        self.nanoseconds.iter().copied().min().unwrap_or(0)
+    pub(crate) fn least(&self) -> f64 {
+        self.nanoseconds.iter().copied().reduce(f64::min).unwrap_or(0.0)
     }
 }
 
@@ -112,32 +127,40 @@ pub(crate) fn cpu() -> String {
     }
 }
 
-#[derive(Serialize)]
-struct Saved<'a> {
-    format_version: u64,
-    #[serde(flatten)]
-    samples: &'a Samples,
+pub(crate) fn save(contents: &impl Serialize) -> Result<Vec<u8>> {
+    #[derive(Serialize)]
+    struct Saved<T> {
+        format_version: u64,
+        #[serde(flatten)]
+        contents: T,
+    }
+    Ok(serde_json::to_vec(&Saved { format_version: FORMAT_VERSION, contents })?)
+}
+
+/// Reads what `command` saved.
+pub(crate) fn load<T: DeserializeOwned>(text: &str, command: &str) -> Result<T> {
+    #[derive(Deserialize)]
+    struct Header {
+        format_version: u64,
+    }
+    let foreign = || format!("not samples from `{command} --save`");
+    let Header { format_version } = serde_json::from_str(text).with_context(foreign)?;
+    ensure!(
+        (1..=FORMAT_VERSION).contains(&format_version),
+        "its format is {format_version}, and this release reads only 1 to {FORMAT_VERSION}"
+    );
+    serde_json::from_str(text).with_context(foreign)
 }
 
 impl Samples {
     /// The samples as a file.
     pub fn save(&self) -> Result<Vec<u8>> {
-        Ok(serde_json::to_vec(&Saved { format_version: FORMAT_VERSION, samples: self })?)
+        save(self)
     }
 
     /// Reads what [`save`](Self::save) wrote.
     pub fn load(text: &str) -> Result<Self> {
-        #[derive(Deserialize)]
-        struct Header {
-            format_version: u64,
-        }
-        const FOREIGN: &str = "not samples from `bench --save`";
-        let Header { format_version } = serde_json::from_str(text).context(FOREIGN)?;
-        ensure!(
-            format_version == FORMAT_VERSION,
-            "its format is {format_version}, and this release reads only {FORMAT_VERSION}"
-        );
-        let samples: Self = serde_json::from_str(text).context(FOREIGN)?;
+        let samples: Self = load(text, "bench")?;
         samples.validate()?;
         Ok(samples)
     }
@@ -146,7 +169,11 @@ impl Samples {
     pub fn merge(&mut self, other: Self) -> Result<()> {
         let (own, theirs) = (&self.setup, &other.setup);
         let kernels = |samples: &Self| -> Vec<_> {
-            samples.kernels.iter().map(|kernel| (kernel.name.clone(), kernel.checksum)).collect()
+            samples
+                .kernels
+                .iter()
+                .map(|kernel| (kernel.name.clone(), kernel.checksum, kernel.metric.clone()))
+                .collect()
         };
         for (what, is_same) in [
             ("policies", own.policies == theirs.policies && own.handicap == theirs.handicap),
@@ -173,7 +200,7 @@ impl Samples {
     }
 
     /// Refuses what the analysis could not index or take the logarithm of.
-    fn validate(&self) -> Result<()> {
+    pub(crate) fn validate(&self) -> Result<()> {
         let policies = self.setup.policies.len();
         ensure!(policies > 0 && !self.kernels.is_empty(), "holds no policies or no kernels");
         for kernel in &self.kernels {
@@ -181,7 +208,7 @@ impl Samples {
                 let rounds = arms.first().map_or(0, |arm| arm.nanoseconds.len());
                 arms.len() == policies + 1
                     && rounds > 0
-                    && arms.iter().all(|arm| arm.nanoseconds.len() == rounds && arm.least() > 0)
+                    && arms.iter().all(|arm| arm.nanoseconds.len() == rounds && arm.least() > 0.0)
             };
             let seeds: HashSet<_> = kernel.units.iter().map(|unit| unit.seed).collect();
             let is_sound = kernel.sizes.len() == policies

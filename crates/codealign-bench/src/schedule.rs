@@ -1,6 +1,6 @@
 //! Checks a kernel's answers, and fixes how it will be sampled before any sample is seen.
 
-use crate::job::{Measurement, Method, Placement, Variant};
+use crate::job::{Answer, Measurement, Method, Placement, Variant};
 use crate::{Kernel, Lab, OutputCheck};
 use anyhow::{Result, ensure};
 use std::time::{Duration, Instant};
@@ -17,13 +17,15 @@ pub(crate) const FEWEST_UNITS: usize = 6;
 const TURNS: [u8; 3] = [21, 7, 1];
 
 /// How one kernel is sampled.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Schedule {
     pub method: Method,
     /// The placements in each unit.
     turns: u8,
-    /// What each run must print or return, unless that differs from run to run.
-    answer: Option<u32>,
+    /// What each run must give.
+    pub answer: Answer,
+    /// Whether that goes for its output too.
+    checks_output: bool,
     /// One timing of one variant.
     pub run_time: Duration,
     /// Building and loading one variant, with its share of a process's start.
@@ -38,25 +40,32 @@ impl Schedule {
         let method = Method { warms_up: false, rounds: 1, repeats: 1 };
         let began = Instant::now();
         let measured = lab.measure(kernel, policies, vec![group], method, 0)?.remove(0);
-        let times = measured.iter().map(|variant| Duration::from_nanos(variant.nanoseconds[0]));
-        let (fastest, all) = (times.clone().min().unwrap_or_default(), times.sum::<Duration>());
+        let times = measured.iter().map(|variant| variant.time);
+        let fastest = times.clone().min().unwrap_or_default().max(Duration::from_nanos(1));
+        let all = times.sum::<Duration>();
 
-        let (kernel, first) = (&lab.kernels[kernel], measured[0].answers[0]);
-        let is_repeatable = first == measured[policies.len()].answers[0];
-        let answer = match kernel.output_check {
-            OutputCheck::IfRepeatable => kernel
-                .expected_output()?
-                .map(|it| crc32fast::hash(&it))
-                .or(is_repeatable.then_some(first)),
+        let kernel = &lab.kernels[kernel];
+        let mut answer = measured[0].answers[0].clone();
+        let is_repeatable = answer.output == measured[policies.len()].answers[0].output;
+        let checks_output = match kernel.protocol.output_check {
+            _ if measured.iter().any(|it| it.answers[0].metric.is_printed()) => false,
+            OutputCheck::IfRepeatable => match kernel.expected_output()? {
+                Some(expected) => {
+                    answer.output = crc32fast::hash(&expected);
+                    true
+                }
+                None => is_repeatable,
+            },
             OutputCheck::Equal => {
                 ensure!(
-                    measured.iter().all(|it| it.answers[0] == first),
-                    "the output differs between {}. If that is expected, give --ignore-output",
+                    measured.iter().all(|it| it.answers[0].output == answer.output),
+                    "the output differs between {}. If that is expected, give --ignore-output; or if the program \
+                     prints its own times, give --metric",
                     if is_repeatable { "the two sides" } else { "runs" }
                 );
-                Some(first)
+                true
             }
-            OutputCheck::None => None,
+            OutputCheck::None => false,
         };
         // Any other run needs a new instance or process, which would cost more than a brief run.
         let repeats = if kernel.is_clif() {
@@ -68,6 +77,7 @@ impl Schedule {
             method: Method { warms_up: fastest < LONG_RUN, rounds: 3, repeats },
             turns: 1,
             answer,
+            checks_output,
             run_time: all * repeats / measured.len() as u32,
             build_time: began.elapsed().saturating_sub(all) / measured.len() as u32,
         };
@@ -85,11 +95,11 @@ impl Schedule {
     /// narrow an interval.
     pub fn fit(&mut self, share: Duration, arms: usize) {
         let has_room = |&turns: &u8| {
-            Self { turns, ..*self }.unit_time(arms) * 4 * FEWEST_UNITS as u32 <= share
+            Self { turns, ..self.clone() }.unit_time(arms) * 4 * FEWEST_UNITS as u32 <= share
         };
         self.turns = TURNS.into_iter().find(has_room).unwrap_or(1);
-        if self.unit_time(arms) * 2 * FEWEST_UNITS as u32 > share && self.run_time > self.build_time
-        {
+        // Placements differ by more than runs do, so where a run costs more, each is better spent on a new one.
+        if self.turns == 1 && self.run_time > self.build_time {
             self.method.rounds = 1;
         }
     }
@@ -107,13 +117,13 @@ impl Schedule {
 
     /// A guess at the time of the fewest and smallest units, and of timing the extremes again.
     pub fn least_time(&self, arms: usize) -> Duration {
-        let mut least = *self;
+        let mut least = self.clone();
         least.fit(Duration::ZERO, arms);
         least.unit_time(arms) * (FEWEST_UNITS as u32 + 2)
     }
 
     /// The placements of the unit that has `seed`.
-    pub fn placements(&self, seed: u64) -> impl Iterator<Item = Placement> {
+    pub fn placements(&self, seed: u64) -> impl Iterator<Item = Placement> + use<> {
         let step = 64 / self.turns;
         (0..self.turns).map(move |turn| Placement::Seeded { seed, turn: turn * step })
     }
@@ -125,12 +135,29 @@ impl Schedule {
         policy: usize,
         policies: &[String],
     ) -> Result<()> {
-        ensure!(
-            self.answer.is_none_or(|answer| measured.answers.iter().all(|&own| own == answer)),
-            "{}: {}: a wrong answer: its output is not the expected one",
-            kernel.title(),
-            kernel.arm_name(policy, policies)
-        );
+        let arm = || format!("{}: {}", kernel.title(), kernel.arm_name(policy, policies));
+        let expected = &self.answer;
+        for answer in &measured.answers {
+            ensure!(
+                answer.status == expected.status,
+                "{}: it exited with status {}, where the first run had {}",
+                arm(),
+                answer.status,
+                expected.status
+            );
+            ensure!(
+                answer.metric == expected.metric,
+                "{}: it gave {}, where the first run gave {}. Choose with --metric",
+                arm(),
+                answer.metric,
+                expected.metric
+            );
+            ensure!(
+                !self.checks_output || answer.output == expected.output,
+                "{}: a wrong answer: its output is not the expected one",
+                arm()
+            );
+        }
         Ok(())
     }
 }

@@ -12,10 +12,8 @@ const BATCHES: usize = 10;
 
 /// The log of `times` over `baseline`, round by round. Within one placement the rounds differ
 /// only by noise, so here the median is right.
-pub(crate) fn median_log_ratio(times: &[u64], baseline: &[u64]) -> f64 {
-    median(
-        times.iter().zip(baseline).map(|(&time, &baseline)| (time as f64 / baseline as f64).ln()),
-    )
+pub(crate) fn median_log_ratio(times: &[f64], baseline: &[f64]) -> f64 {
+    median(times.iter().zip(baseline).map(|(&time, &baseline)| (time / baseline).ln()))
 }
 
 pub(crate) fn median(values: impl Iterator<Item = f64>) -> f64 {

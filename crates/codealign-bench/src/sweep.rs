@@ -1,10 +1,11 @@
 //! One kernel's time at each start offset within a line.
 
 use crate::job::{Placement, Variant};
+use crate::metric::Benchmark;
 use crate::schedule::Schedule;
 use crate::statistics::median;
 use crate::{Experiment, Lab, Progress};
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use codealign_core::CACHE_LINE;
 use serde::Serialize;
 use std::time::Instant;
@@ -71,7 +72,9 @@ impl Experiment {
                 .remove(0);
             for ((times, measured), variant) in times.iter_mut().zip(measured).zip(&variants) {
                 schedule.check(&measured, &lab.kernels[0], variant.policy, &self.policies)?;
-                times.extend(measured.nanoseconds.iter().min().map(|&time| time as f64));
+                let values = measured.values.get(&Benchmark::WHOLE);
+                let values = values.context("--sweep plots one time: give --metric wall")?;
+                times.extend(values.iter().copied().reduce(f64::min));
             }
             progress(f64::from(process + 1) / f64::from(processes));
         }

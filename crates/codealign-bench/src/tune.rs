@@ -1,10 +1,12 @@
 //! Searches for the best flags, and confirms them on placements that the search never saw.
 
+use crate::native::Build;
 use crate::schedule::Schedule;
 use crate::{Analysis, Experiment, Lab, Progress, Verdict};
 use anyhow::{Result, ensure};
 use codealign_audit::Producer;
 use serde::Serialize;
+use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
 /// One policy that the search timed. Its ratio is flattered by having been picked.
@@ -32,7 +34,22 @@ pub struct Tuning {
 impl Tuning {
     /// Searches for about `budget`, among policies whose text is at most `max_text_ratio`
     /// times stock's. `profile_flags` are tried too, unless they are empty.
+    ///
+    /// A native project is left built as stock.
     pub fn search(
+        lab: &mut Lab,
+        budget: Duration,
+        seed: u64,
+        max_text_ratio: f64,
+        profile_flags: &str,
+        progress: Progress,
+    ) -> Result<Self> {
+        let found = Self::find(lab, budget, seed, max_text_ratio, profile_flags, progress);
+        let restored = lab.restore_first_builds();
+        found.and_then(|found| restored.map(|()| found))
+    }
+
+    fn find(
         lab: &mut Lab,
         budget: Duration,
         seed: u64,
@@ -66,6 +83,7 @@ impl Tuning {
             &starts[starts.len() - 1],
             [starts.len(), 1 + changes.len(), 1],
         )?;
+        search.ensure_flags_reach_the_compiler(&starts)?;
         let mut trials = search.rank(starts)?;
         let Some(start) = trials.first().map(|best| best.policy.clone()) else {
             return Ok(Self { flags: None, trials, confirmation: None });
@@ -120,6 +138,22 @@ impl Search<'_, '_> {
         Ok(())
     }
 
+    /// A build system may ignore the variable that has the flags, and would then seem to gain nothing by any.
+    fn ensure_flags_reach_the_compiler(&mut self, policies: &[String]) -> Result<()> {
+        if !self.is_native {
+            return Ok(());
+        }
+        let all = self.with_stock(policies.to_vec());
+        self.lab.sizes(0, &all)?;
+        let programs: HashSet<_> = self.lab.builds(0, &all).map(Build::checksum).collect();
+        ensure!(
+            programs.len() > 1,
+            "no flag changed the program, so they do not reach the compiler: see where {{flags}} goes in --build. \
+             A makefile's own CFLAGS overrides the environment's, but not `make CFLAGS=...`"
+        );
+        Ok(())
+    }
+
     /// Times those of `policies` that are small enough and differ in effect; best first.
     fn rank(&mut self, policies: Vec<String>) -> Result<Vec<Trial>> {
         let all = self.with_stock(policies);
@@ -130,6 +164,9 @@ impl Search<'_, '_> {
             by_kernel.iter().map(|sizes| sizes[policy].text_bytes as f64).sum::<f64>()
         };
         let mut effects = Vec::new();
+        if self.is_native {
+            effects.push(self.effect_of(&all[0])?);
+        }
         let mut kept = Vec::new();
         for (index, flags) in all.iter().enumerate().skip(1) {
             let effect = self.effect_of(flags)?;
@@ -154,10 +191,10 @@ impl Search<'_, '_> {
         Ok(trials)
     }
 
-    /// Equal for policies that do the same. Another compiler's flags are not read.
+    /// Equal for policies that do the same. Another compiler's flags are known by what they made.
     fn effect_of(&mut self, flags: &str) -> Result<Vec<String>> {
         if self.is_native {
-            return Ok(vec![flags.into()]);
+            return Ok(vec![self.lab.checksum(0, &[flags.into()]).to_string()]);
         }
         let rules = self.lab.parse(&[flags.into()])?[0]
             .resolve(self.lab.target.arch, codealign::OptLevel::Speed)?;

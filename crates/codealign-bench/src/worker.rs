@@ -1,21 +1,22 @@
 //! The fresh process that runs and times one job.
 
-use crate::job::{Job, Measurement, Method, Placement, Program, Reply, Variant};
-use crate::native;
+use crate::job::{
+    Answer, Job, Measurement, Method, Placement, Program, Reply, Variant, layout_of_cwasm,
+};
+use crate::metric::{Benchmark, Outcome};
+use crate::process::{Launch, last_words};
 use anyhow::{Context, Result, bail, ensure};
 use codealign::Policy;
 use codealign_driver::run::{self, Arrangement, Call, Jit, Relinker, Verdict};
 use codealign_driver::wasm::{Captured, Loaded, Sandbox, WasmtimeOptions};
 use codealign_driver::{Target, clif, without_panics};
-use object::{Object, ObjectSection};
 use rand::SeedableRng;
 use rand::seq::SliceRandom;
 use rand_chacha::ChaCha8Rng;
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::io::{Read, Write};
 use std::os::fd::{AsFd, AsRawFd};
-use std::path::Path;
 use std::time::{Duration, Instant};
 
 /// Reads a job from standard input, runs it, and writes the reply to standard output.
@@ -49,8 +50,8 @@ struct Seat {
 
 /// A variant that is ready to run.
 trait Runner {
-    /// Runs it `repeats` times; returns the time taken and a checksum of the answer.
-    fn run(&self, repeats: u32) -> Result<(Duration, u32)>;
+    /// Only CLIF has `repeats` of more than 1.
+    fn run(&self, repeats: u32) -> Result<Outcome>;
 }
 
 fn perform(job: &Job) -> Result<Vec<Vec<Measurement>>> {
@@ -59,13 +60,11 @@ fn perform(job: &Job) -> Result<Vec<Vec<Measurement>>> {
     let parse_policies =
         || job.policies.iter().map(|flags| flags.parse()).collect::<Result<Vec<Policy>, _>>();
     match &job.program {
-        Program::Native { programs, word, sandbox } => {
+        Program::Processes { placed, stdin } => {
             time_groups(job, |Seat { group, index, .. }, _| {
-                let program = &programs[group][index];
-                Ok((
-                    Process { program, word, sandbox },
-                    native::layout_of(&program.with_file_name(""))?,
-                ))
+                let placed = &placed[group][index];
+                let stdin = stdin.as_ref().map(|bytes| &bytes[..]);
+                Ok((Process { launch: &placed.launch, stdin }, placed.layout))
             })
         }
         Program::Clif { texts, entry } => {
@@ -100,15 +99,11 @@ fn perform(job: &Job) -> Result<Vec<Vec<Measurement>>> {
             let policies = parse_policies()?;
             let load = |Seat { group, index, .. }, variant: Variant| {
                 let cwasm = &modules[group][index][..];
-                let text = object::File::parse(cwasm)?
-                    .section_by_name(".text")
-                    .context("a .cwasm has text")?
-                    .data()?;
                 // SAFETY: the parent compiled these bytes, and `serve`'s caller trusts it.
                 let code = unsafe {
                     Loaded::new(WasmtimeOptions::new(&target, &policies[variant.policy])?, cwasm)
                 }?;
-                Ok((Sandboxed { code, sandbox }, crc32fast::hash(text).into()))
+                Ok((Sandboxed { code, sandbox }, layout_of_cwasm(cwasm)?))
             };
             let thread = WasmtimeOptions::new(&target, &Policy::default())?.thread()?;
             std::thread::scope(|scope| {
@@ -166,16 +161,19 @@ fn time_groups<R: Runner>(
         for _ in 0..rounds {
             for (index, (runner, layout)) in &runners {
                 let (variant, measurement) = (variants[*index], &mut measurements[*index]);
-                let mut run = || {
-                    let (time, answer) = within(job.timeout, || runner.run(repeats))?;
-                    measurement.answers.push(answer);
-                    anyhow::Ok(time)
-                };
+                let mut run = || run_once(job, runner, repeats, measurement);
                 let ran = if warms_up { run().and_then(|_| run()) } else { run() };
-                let time = ran.with_context(|| job.arms[variant.policy].clone())?;
+                let (outcome, values) = ran.with_context(|| job.arms[variant.policy].clone())?;
+                let time = outcome.wall_time;
+                let handicapped = time + spin(time * variant.handicap_millionths / 1_000_000);
+                let handicap = handicapped.as_secs_f64() / time.as_secs_f64();
+                for (benchmark, value) in values {
+                    let value = if handicap.is_normal() { value * handicap } else { value };
+                    measurement.values.entry(benchmark).or_default().push(value);
+                }
+                measurement.time += handicapped;
+                measurement.peak_bytes = measurement.peak_bytes.max(outcome.peak_bytes);
                 measurement.layout = *layout;
-                let time = time + spin(time * variant.handicap_millionths / 1_000_000);
-                measurement.nanoseconds.push((time.as_nanos() as u64).max(1));
             }
             // With two, rotating would run one of them twice in a row.
             if runners.len() > 2 {
@@ -185,6 +183,35 @@ fn time_groups<R: Runner>(
         Ok(measurements)
     };
     job.groups.iter().enumerate().map(time_group).collect()
+}
+
+/// Adds the run's answer to `measurement`.
+fn run_once(
+    job: &Job,
+    runner: &impl Runner,
+    repeats: u32,
+    measurement: &mut Measurement,
+) -> Result<(Outcome, BTreeMap<Benchmark, f64>)> {
+    job.protocol.prepare_for_a_run()?;
+    let outcome = within(job.timeout, || runner.run(repeats))?;
+    ensure!(
+        outcome.status == 0 || job.protocol.ignores_failure,
+        "the program failed: it exited with status {}{}",
+        outcome.status,
+        last_words(&outcome.errors)
+    );
+    let reading = job.protocol.metric.read(&outcome)?;
+    let output = crc32fast::hash(&outcome.output);
+    measurement.answers.push(Answer { output, status: outcome.status, metric: reading.metric });
+    Ok((outcome, reading.values))
+}
+
+/// The time that processors have spent on this thread.
+fn cpu_time() -> Duration {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: the pointer is to a live value.
+    unsafe { libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &mut time) };
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }
 
 /// Ends the process by an alarm if `work` takes over `seconds`.
@@ -206,24 +233,14 @@ fn spin(time: Duration) -> Duration {
     spent
 }
 
-/// The end of what a failed program wrote to standard error, to follow a message.
-pub(crate) fn last_words(errors: &[u8]) -> String {
-    const MOST_BYTES: usize = 2000;
-    match String::from_utf8_lossy(&errors[errors.len().saturating_sub(MOST_BYTES)..]).trim() {
-        "" => String::new(),
-        text => format!("; its standard error ends: {text}"),
-    }
-}
-
 struct Process<'a> {
-    program: &'a Path,
-    word: &'a Path,
-    sandbox: &'a Sandbox,
+    launch: &'a Launch,
+    stdin: Option<&'a [u8]>,
 }
 
 impl Runner for Process<'_> {
-    fn run(&self, _: u32) -> Result<(Duration, u32)> {
-        native::process::run(self.program, self.word, self.sandbox)
+    fn run(&self, _: u32) -> Result<Outcome> {
+        self.launch.run(self.stdin)
     }
 }
 
@@ -233,24 +250,27 @@ struct Jitted<'a> {
 }
 
 impl Runner for Jitted<'_> {
-    fn run(&self, repeats: u32) -> Result<(Duration, u32)> {
-        let (mut time, mut answer) = (Duration::ZERO, crc32fast::Hasher::new());
+    fn run(&self, repeats: u32) -> Result<Outcome> {
+        let mut outcome = Outcome::default();
         for line in &self.program.runs {
             let arguments = Call::new(self.program, line);
-            let (mut call, began) = (arguments.clone(), Instant::now());
+            let mut call = arguments.clone();
+            let cpu_time_before = cpu_time();
+            let began = Instant::now();
             for _ in 0..repeats {
                 call.slots.copy_from_slice(&arguments.slots);
                 // SAFETY: `serve`'s caller trusts the kernel.
                 unsafe { self.jit.call(&mut call) };
             }
-            time += began.elapsed();
+            outcome.wall_time += began.elapsed();
+            outcome.cpu_time += cpu_time() - cpu_time_before;
             match run::judge(self.program, line, Ok(call.bytes())) {
                 Verdict::Failed(why) => bail!("a wrong answer: {why}"),
-                Verdict::Printed(result) => answer.update(result.as_bytes()),
-                Verdict::Passed => answer.update(line.command.to_string().as_bytes()),
+                Verdict::Printed(result) => outcome.output.extend(result.bytes()),
+                Verdict::Passed => outcome.output.extend(line.command.to_string().bytes()),
             }
         }
-        Ok((time, answer.finalize()))
+        Ok(outcome)
     }
 }
 
@@ -260,18 +280,15 @@ struct Sandboxed<'a> {
 }
 
 impl Runner for Sandboxed<'_> {
-    fn run(&self, repeats: u32) -> Result<(Duration, u32)> {
-        let (mut time, mut answer) = (Duration::ZERO, 0);
-        for _ in 0..repeats {
-            let Captured { exit, mut output, errors } = self.code.run_captured(self.sandbox)?;
-            match exit.status {
-                Ok(0) => {}
-                Ok(status) => bail!("exited with status {status}{}", last_words(&errors)),
-                Err(trap) => bail!("{}{}", trap.root_cause(), last_words(&errors)),
-            }
-            output.extend(exit.results.join("\n").bytes());
-            (time, answer) = (time + exit.time, crc32fast::hash(&output));
-        }
-        Ok((time, answer))
+    fn run(&self, _: u32) -> Result<Outcome> {
+        let cpu_time_before = cpu_time();
+        let Captured { exit, mut output, errors } = self.code.run_captured(self.sandbox)?;
+        let cpu_time = cpu_time() - cpu_time_before;
+        let status = match exit.status {
+            Ok(status) => status,
+            Err(trap) => bail!("{}{}", trap.root_cause(), last_words(&errors)),
+        };
+        output.extend(exit.results.join("\n").bytes());
+        Ok(Outcome { wall_time: exit.time, cpu_time, peak_bytes: None, status, output, errors })
     }
 }

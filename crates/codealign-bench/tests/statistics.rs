@@ -21,12 +21,14 @@ fn samples(
             let truths = [1.0, effect(&mut rng), 1.0];
             let mut round = |arm: usize| {
                 let interrupt = if rng.random_bool(0.1) { 3.0 } else { 1.0 };
-                (1e5 * truths[arm] * biases[arm] * interrupt * rng.random_range(0.99..1.01)) as u64
+                (1e5f64 * truths[arm] * biases[arm] * interrupt * rng.random_range(0.99..1.01))
+                    .round()
             };
             (0..3)
                 .map(|arm| Timing {
                     nanoseconds: (0..5).map(|_| round(arm)).collect(),
                     identical: arm != 1,
+                    peak_bytes: None,
                 })
                 .collect()
         };
@@ -35,6 +37,8 @@ fn samples(
     let kernel = |index: usize| KernelSamples {
         name: index.to_string(),
         checksum: 0,
+        metric: Metric::Wall,
+        unit: None,
         sizes: vec![Totals::default(); 2],
         units: (0..units).map(&mut unit).collect(),
         extremes: Vec::new(),
@@ -47,7 +51,12 @@ fn samples(
         policies,
         handicap: 0.0,
     };
-    Samples { setup, seeds: vec![seed], kernels: (0..kernels).map(kernel).collect() }
+    Samples {
+        setup,
+        seeds: vec![seed],
+        kernels: (0..kernels).map(kernel).collect(),
+        unjudged: Vec::new(),
+    }
 }
 
 #[test]
@@ -82,7 +91,7 @@ fn drifting(seed: u64, kernels: usize, spell: u32) -> Samples {
         for arms in samples.kernels.iter_mut().flat_map(|kernel| &mut kernel.units[unit].placements)
         {
             for (arm, factor) in arms.iter_mut().zip([speed, speed * ratio, speed]) {
-                arm.nanoseconds.iter_mut().for_each(|time| *time = (*time as f64 * factor) as u64);
+                arm.nanoseconds.iter_mut().for_each(|time| *time *= factor);
             }
         }
     }
@@ -120,15 +129,15 @@ fn a_rare_cliff_counts() {
 
 #[test]
 fn an_interval_matches_the_t_table() {
-    // Two units, 1% either way; two arms and their two geomeans share the 1% risk.
+    // Two units, 1% either way; the policy and the control share the 1% risk.
     let mut samples = samples(0, 1, 2, |_| 1.0);
-    for (unit, time) in samples.kernels[0].units.iter_mut().zip([1_010_000, 990_099]) {
-        let timing = |time| Timing { nanoseconds: vec![time], identical: false };
-        unit.placements = vec![[1_000_000, time, 1_000_000].map(timing).to_vec()];
+    for (unit, time) in samples.kernels[0].units.iter_mut().zip([1_010_000.0, 990_099.0]) {
+        let timing = |time| Timing { nanoseconds: vec![time], identical: false, peak_bytes: None };
+        unit.placements = vec![[1e6, time, 1e6].map(timing).to_vec()];
     }
     let analysis = Analysis::new(&samples, false);
     // Student's t for one degree of freedom is tan(pi (p - 1/2)).
-    let t = (std::f64::consts::PI * (0.5 - 0.0025 / 2.0)).tan();
+    let t = (std::f64::consts::PI * (0.5 - 0.005 / 2.0)).tan();
     assert!((analysis.results[0].ci.unwrap()[1].ln() / (t * 1.01f64.ln()) - 1.0).abs() < 1e-3);
     assert_eq!(
         [analysis.results[0].verdict, analysis.results[1].verdict],
@@ -137,10 +146,25 @@ fn an_interval_matches_the_t_table() {
 }
 
 #[test]
+fn the_gate_fails_a_loss_over_its_threshold_and_passes_only_what_rules_one_out() {
+    let gate = |units, ratio: f64, threshold| {
+        Gate::of(&Analysis::new(&samples(5, 2, units, |_| ratio), false), threshold)
+    };
+    assert_eq!(gate(200, 1.0, 0.0), Gate::Passed);
+    assert_eq!(gate(200, 1.03, 0.0), Gate::Regressed);
+    assert_eq!(gate(200, 1.03, 0.05), Gate::Passed);
+    assert_eq!(gate(200, 1.2, 0.05), Gate::Regressed);
+    assert!(matches!(
+        gate(2, 1.0, 0.0),
+        Gate::Unsettled { worst_ratio: 1.05.., times_longer: 1.0.., .. }
+    ));
+}
+
+#[test]
 fn saved_samples_come_back_whole() {
     let samples = samples(3, 2, 3, |_| 1.0);
     let text = String::from_utf8(samples.save().unwrap()).unwrap();
     assert_eq!(Samples::load(&text).unwrap(), samples);
-    let later = Samples::load(&text.replace("\"format_version\":1", "\"format_version\":2"));
-    assert!(later.unwrap_err().to_string().contains("its format is 2"));
+    let later = Samples::load(&text.replace("\"format_version\":2", "\"format_version\":3"));
+    assert!(later.unwrap_err().to_string().contains("its format is 3"));
 }

@@ -3,7 +3,7 @@
 use crate::policy::{Glob, Rules};
 use crate::profile::{Match, Profile};
 use crate::report::Counts;
-use std::collections::HashMap;
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
 /// Under this coverage, a profile is warned of.
@@ -63,7 +63,22 @@ struct Reach {
     functions: u64,
     /// For each record that was matched, the share of its counts that found their branch.
     shares: HashMap<usize, f64>,
-    is_judged_whole: bool,
+    /// The records of functions that are inlined where no counts reach.
+    inlined: HashSet<usize>,
+    /// Those whose names the code has, though nothing matched.
+    namesakes: HashSet<usize>,
+    scope: Scope,
+}
+
+/// How much of a profile the code should match.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scope {
+    /// It is a whole program: all of every build of that.
+    Program,
+    /// It is an object, and several may share a profile: the one build that has most of its functions.
+    Object,
+    /// It is whatever a JIT has compiled so far: the counts of just those functions.
+    Functions,
 }
 
 /// One record's part in the coverage.
@@ -74,7 +89,11 @@ struct Part {
 }
 
 impl Reach {
-    fn add(&mut self, matches: &[Match]) {
+    fn add(&mut self, name: &str, matches: &[Match]) {
+        if matches.is_empty() && self.scope == Scope::Functions {
+            self.namesakes.extend(self.profile.records_named(name));
+        }
+        self.inlined.extend(matches.iter().filter(|it| it.is_inlined).map(|it| it.record));
         self.functions += u64::from(!matches.is_empty());
         for found in matches.iter().filter(|it| it.record < self.profile.len()) {
             let share = self.shares.entry(found.record).or_default();
@@ -82,45 +101,76 @@ impl Reach {
         }
     }
 
-    /// The records, by build or all together.
-    fn builds(&self, are_together: bool) -> HashMap<u64, Vec<Part>> {
-        let mut builds = HashMap::<u64, Vec<Part>>::new();
-        for (record, (key, counts)) in self.profile.functions().enumerate() {
-            let (counts, share) =
-                (counts.iter().map(|&it| it as f64).sum(), self.shares.get(&record).copied());
-            builds.entry(if are_together { 0 } else { key.build }).or_default().push(Part {
-                record,
-                counts,
-                share,
-            });
+    fn part(&self, record: usize) -> Part {
+        let counts = self.profile.counts(record).iter().map(|&it| it as f64).sum();
+        Part { record, counts, share: self.shares.get(&record).copied() }
+    }
+
+    /// The records of each build.
+    fn builds(&self) -> BTreeMap<u64, Vec<Part>> {
+        let mut builds = BTreeMap::<u64, Vec<Part>>::new();
+        for (record, (key, _)) in self.profile.functions().enumerate() {
+            builds.entry(key.build).or_default().push(self.part(record));
         }
         builds
     }
 
-    fn foreign_builds(&self) -> Vec<u64> {
-        let is_foreign = |parts: &[Part]| {
-            // Format 1 loses a function to any edit, so a low figure says little there.
-            self.profile.key(parts[0].record).content.is_some()
-                && parts.len() >= FEWEST_FOREIGN_FUNCTIONS
-                && parts.iter().any(|part| part.share.is_some())
-                && coverage_of(parts) < FOREIGN_COVERAGE
-        };
-        let builds = self.is_judged_whole.then(|| self.builds(false)).into_iter().flatten();
-        builds.filter(|(_, parts)| is_foreign(parts)).map(|(build, _)| build).collect()
+    /// Format 1 loses a function to any edit, so a low figure says little there.
+    fn is_another_programs(&self, build: &[Part]) -> bool {
+        self.profile.key(build[0].record).content.is_some() && coverage_of(build) < FOREIGN_COVERAGE
     }
 
-    /// The records that the code is judged on. Several objects may share a profile, so an object is
-    /// judged on the build that has most of its functions.
-    fn parts(&self) -> Vec<Part> {
-        let builds = self.builds(self.is_judged_whole);
-        let rank = |parts: &[Part]| {
-            (parts.iter().filter(|it| it.share.is_some()).count(), coverage_of(parts).to_bits())
+    /// The builds of other programs whose counts some functions would take.
+    fn foreign_builds(&self) -> Vec<u64> {
+        if self.scope != Scope::Program {
+            return Vec::new();
+        }
+        let is_foreign = |parts: &[Part]| {
+            self.is_another_programs(parts)
+                && parts.len() >= FEWEST_FOREIGN_FUNCTIONS
+                && parts.iter().any(|part| part.share.is_some())
         };
-        builds
+        self.builds()
             .into_iter()
-            .max_by_key(|(build, parts)| (rank(parts), *build))
-            .map(|(_, parts)| parts)
-            .unwrap_or_default()
+            .filter(|(_, parts)| is_foreign(parts))
+            .map(|(build, _)| build)
+            .collect()
+    }
+
+    /// Whether all that matched was then thrown away as another program's.
+    fn is_discarded(&self) -> bool {
+        let foreign = self.foreign_builds();
+        !foreign.is_empty()
+            && self.shares.keys().all(|&it| foreign.contains(&self.profile.key(it).build))
+    }
+
+    /// The records that the code is judged on.
+    fn parts(&self) -> Vec<Part> {
+        let mut parts: Vec<_> = match self.scope {
+            Scope::Program => {
+                // One folder may hold the profiles of several modules.
+                let (others, own): (Vec<_>, Vec<_>) =
+                    self.builds().into_values().partition(|build| self.is_another_programs(build));
+                if own.is_empty() { others } else { own }.into_iter().flatten().collect()
+            }
+            Scope::Object => {
+                let rank = |parts: &Vec<Part>| {
+                    (
+                        parts.iter().filter(|it| it.share.is_some()).count(),
+                        coverage_of(parts).to_bits(),
+                    )
+                };
+                self.builds().into_values().max_by_key(rank).unwrap_or_default()
+            }
+            Scope::Functions => {
+                let records: BTreeSet<_> = self.shares.keys().chain(&self.namesakes).collect();
+                records.into_iter().map(|&record| self.part(record)).collect()
+            }
+        };
+        for part in parts.iter_mut().filter(|part| self.inlined.contains(&part.record)) {
+            part.share = Some(0.0);
+        }
+        parts
     }
 
     fn losses(&self) -> Vec<Loss> {
@@ -140,6 +190,12 @@ impl Reach {
     }
 
     fn miss(&self) -> Option<String> {
+        if self.is_discarded() {
+            return Some(format!(
+                "{}: its counts seem to be of another program, and were not used",
+                self.flags
+            ));
+        }
         (self.functions == 0)
             .then(|| format!("{} matches no function: was it made from this program?", self.flags))
     }
@@ -177,18 +233,17 @@ impl Coverage {
             flags: flags.to_owned(),
             functions: 0,
             shares: HashMap::new(),
-            is_judged_whole: false,
+            inlined: HashSet::new(),
+            namesakes: HashSet::new(),
+            scope: Scope::Object,
         };
         let [guiding, judging] = rules.profiles_and_flags().map(|given| given.map(reach));
         Self { guiding, judging, missed_globs: rules.globs().cloned().collect(), ..Self::default() }
     }
 
-    /// Says that the code is a whole program, and so should match every build in a profile.
-    pub fn judge_whole(&mut self) {
-        self.guiding
-            .iter_mut()
-            .chain(&mut self.judging)
-            .for_each(|reach| reach.is_judged_whole = true);
+    /// Says how much of a profile the code should match, before any function is counted.
+    pub fn set_scope(&mut self, scope: Scope) {
+        self.guiding.iter_mut().chain(&mut self.judging).for_each(|reach| reach.scope = scope);
     }
 
     /// Adds `advice` to each warning that a profile matched little or nothing.
@@ -206,7 +261,7 @@ impl Coverage {
     pub(crate) fn add(&mut self, name: &str, matches: &[Vec<Match>; 2], counts: Counts) {
         self.missed_globs.retain(|glob| !glob.matches(name));
         for (reach, matches) in [&mut self.guiding, &mut self.judging].into_iter().zip(matches) {
-            reach.iter_mut().for_each(|reach| reach.add(matches));
+            reach.iter_mut().for_each(|reach| reach.add(name, matches));
         }
         self.taken_branches = self.taken_branches.saturating_add(counts.taken_branches);
         self.dispatches = self.dispatches.saturating_add(counts.dispatches);
@@ -216,8 +271,9 @@ impl Coverage {
     /// What the profile matched, if there is one. Under `--weigh-by`, the branches and dispatches are
     /// by that profile, and so is the rest if there is no other.
     pub fn profile(&self) -> Option<ProfileTotals> {
+        let is_discarded = self.guiding.as_ref().is_some_and(Reach::is_discarded);
         self.guiding.as_ref().or(self.judging.as_ref()).map(|reach| ProfileTotals {
-            profiled_functions: reach.functions,
+            profiled_functions: if is_discarded { 0 } else { reach.functions },
             stale_functions: (reach.profile.len() - reach.shares.len()) as u64,
             profile_coverage: coverage_of(&reach.parts()),
             taken_branches: self.taken_branches,
@@ -240,9 +296,11 @@ impl Coverage {
     /// A sentence for each flag that has reached no function.
     pub fn misses(&self) -> impl Iterator<Item = String> {
         let globs = self.missed_globs.iter().map(|glob| format!("{glob} matches no function"));
+        // Counts that only judge are used whoever's they are.
+        let judging = self.judging.iter().filter(|reach| reach.functions == 0);
         self.guiding
             .iter()
-            .chain(&self.judging)
+            .chain(judging)
             .filter_map(Reach::miss)
             .map(|miss| self.with_advice(miss))
             .chain(globs)
@@ -254,8 +312,11 @@ impl Coverage {
             let shortfall = reach.shortfall().map(|it| self.with_advice(it));
             reach.profile.warnings().to_vec().into_iter().chain(shortfall)
         };
-        let foreign =
-            self.guiding.iter().filter(|reach| !reach.foreign_builds().is_empty()).map(|reach| {
+        let foreign = self
+            .guiding
+            .iter()
+            .filter(|reach| !reach.foreign_builds().is_empty() && !reach.is_discarded())
+            .map(|reach| {
                 format!("{}: counts that seem to be of another program were not used", reach.flags)
             });
         self.misses()

@@ -77,6 +77,8 @@ impl Phases {
         for (region, span) in inner {
             let Some(size) = layout.size_within(span.pieces(), LoopReport::MAX_SIZE) else {
                 report.uncounted_loops += 1;
+                let start = layout.offset(span.top).0;
+                report.long_loops.push(start..start + layout.span(span.pieces()));
                 continue;
             };
             let runs = self

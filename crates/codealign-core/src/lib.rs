@@ -70,7 +70,7 @@ pub use builder::{Builder, Label};
 pub use cfg::Cfg;
 pub use check::Checker;
 pub use code::Code;
-pub use coverage::{Coverage, Loss, ProfileTotals};
+pub use coverage::{Coverage, Loss, ProfileTotals, Scope};
 pub use emit::Aligned;
 pub use error::{CheckError, Error};
 pub use ids::{OutputOffset, SourceOffset};

@@ -18,10 +18,13 @@ pub fn readable(symbol: &str) -> Cow<'_, str> {
     let own = undecorated(symbol);
     let own = own.split_once(".llvm.").map_or(own, |(own, _)| own);
     let rust = || rustc_demangle::try_demangle(own).ok().map(|name| format!("{name:#}"));
-    // The C++ demangler would read a short C name, such as `f`, as a type.
-    let cpp =
-        || cpp_demangle::Symbol::new(own).ok().filter(|_| own.contains("_Z"))?.demangle().ok();
+    let cpp = || cpp_symbol(own)?.demangle().ok();
     rust().or_else(cpp).map_or_else(|| without_hash(own).into(), Cow::Owned)
+}
+
+fn cpp_symbol(symbol: &str) -> Option<cpp_demangle::Symbol<&str>> {
+    // The demangler would read a short C name, such as `f`, as a type.
+    if symbol.contains("_Z") { cpp_demangle::Symbol::new(symbol).ok() } else { None }
 }
 
 /// `symbol` without what changes from build to build. It is quicker to make than [`readable`], and
@@ -40,13 +43,16 @@ pub fn steady(symbol: &str) -> Cow<'_, str> {
     }
 }
 
-/// Each way that a user may write the function: its symbol, its readable name, and that name
-/// without its parameters.
+/// Each way that a user may write the function: its symbol, its readable name, that name
+/// without its parameters, and for C++ also without its result, as perf prints it.
 pub fn spellings(symbol: &str) -> impl Iterator<Item = Cow<'_, str>> {
     let demangled = std::iter::once_with(|| {
         let name = readable(symbol);
         let short = name.split_once('(').map(|(short, _)| short.to_owned().into());
-        [Some(name), short].into_iter().flatten()
+        let options = cpp_demangle::DemangleOptions::new().no_params().no_return_type();
+        let as_in_perf =
+            cpp_symbol(undecorated(symbol)).and_then(|it| it.demangle_with_options(&options).ok());
+        [Some(name), short, as_in_perf.map(Cow::Owned)].into_iter().flatten()
     });
     [symbol, undecorated(symbol)].map(Cow::Borrowed).into_iter().chain(demangled.flatten())
 }

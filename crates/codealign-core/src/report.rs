@@ -324,6 +324,9 @@ pub struct FunctionReport {
     pub loops: Vec<LoopReport>,
     /// Its innermost loops that span too much to be counted.
     pub uncounted_loops: u32,
+    /// The offsets that those span.
+    #[serde(skip)]
+    pub long_loops: Vec<std::ops::Range<u32>>,
     /// What ordering and counting did to it.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub edits: Vec<Edit>,
@@ -346,6 +349,16 @@ pub struct FunctionReport {
 }
 
 impl FunctionReport {
+    /// Whether it took counts that were made on other machine code. Those do not reach what is inlined in it.
+    pub fn has_inexact_counts(&self) -> bool {
+        self.matches[0].iter().any(|found| !found.is_exact)
+    }
+
+    /// Says that it is inlined in such a function, so that its counts are as good as lost.
+    pub fn note_unguided_copy(&mut self) {
+        self.matches[0].iter_mut().for_each(|found| found.is_inlined = true);
+    }
+
     /// Its name, as its source language writes it.
     pub fn readable_name(&self) -> String {
         names::readable(&self.name).into_owned()

@@ -218,8 +218,8 @@ fn metadata_cannot_point_just_anywhere() {
         [true, false, true, false]
     );
     assert!(
-        checker.check_ranges(&[(0, 5, 'a')], &[(0, 3, 'a')]).is_ok()
-            && checker.check_ranges(&[(0, 5, 'a')], &[(0, 99, 'a')]).is_err()
+        checker.check_ranges(&good, &[(0, 5, 'a')], &[(0, 3, 'a')]).is_ok()
+            && checker.check_ranges(&good, &[(0, 5, 'a')], &[(0, 99, 'a')]).is_err()
     );
     assert!(
         checker.check_range(0..4, &[0..1, 1..2]).is_ok()

@@ -132,6 +132,16 @@ impl Counters {
 
     /// Saves each function to the file that its policy names, where anything has run since the last save.
     pub fn save_news(&self) -> Result<(), SaveError> {
+        self.save_by_file(|functions| functions.iter().any(|it| it.news().any(|count| count > 0)))
+    }
+
+    /// The same even where nothing has run, which a profile then says.
+    #[doc(hidden)]
+    pub fn save_all(&self) -> Result<(), SaveError> {
+        self.save_by_file(|_| true)
+    }
+
+    fn save_by_file(&self, is_wanted: fn(&[&mut Function]) -> bool) -> Result<(), SaveError> {
         self.with_state(|state| {
             let mut by_file = BTreeMap::<_, Vec<_>>::new();
             for function in &mut state.functions {
@@ -139,8 +149,7 @@ impl Counters {
                     by_file.entry(file).or_default().push(function);
                 }
             }
-            by_file
-                .retain(|_, functions| functions.iter().any(|it| it.news().any(|count| count > 0)));
+            by_file.retain(|_, functions| is_wanted(functions));
             let saves =
                 by_file.into_iter().map(|(file, functions)| save_functions(functions, &file));
             saves.collect::<Vec<_>>().into_iter().collect()

@@ -19,6 +19,7 @@ mod file;
 mod frame;
 mod function;
 mod info;
+mod inlining;
 mod layout;
 mod link;
 mod links;

@@ -11,7 +11,7 @@ use std::ops::RangeInclusive;
 const PAGE_BITS: u32 = 12;
 
 /// What an instruction names.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Target {
     /// The entry of the function with this index.
     Function(usize),

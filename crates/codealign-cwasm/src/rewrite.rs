@@ -4,7 +4,7 @@ use crate::function::Job;
 use crate::layout::{self, Layout};
 use crate::link::{self, Text};
 use crate::{Counters, Cwasm, Error, Provenance, info, read_back};
-use codealign_core::{Detail, Host, OptLevel, Policy, Report, Rules, Spacing};
+use codealign_core::{Detail, Host, OptLevel, Policy, Report, Rules, Scope, Spacing};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -162,7 +162,7 @@ impl Cwasm<'_> {
             keeps_all = true;
         }
         let mut report = Report::new(&rules);
-        report.coverage.judge_whole();
+        report.coverage.set_scope(Scope::Program);
         if self.bodies.is_none() {
             report.coverage.advise("give the Wasm too, with --wasm");
         }
@@ -183,6 +183,11 @@ impl Cwasm<'_> {
             refuelling,
         };
         let mut layout = lay_out_by_own_counts(job, keeps_all, &report)?;
+        if crate::inlining::note_unguided_copies(self, &mut layout.functions) {
+            report
+                .coverage
+                .advise("they are inlined, so profile with the same settings for inlining");
+        }
         for function in &layout.functions {
             function.report.judge(&rules).map_err(|reason| Error::Skipped {
                 name: function.report.readable_name(),

@@ -35,20 +35,26 @@ impl Input {
 
     /// The bytes of `path`, or of standard input for `-`.
     pub fn read(path: &Path) -> Result<Vec<u8>> {
+        let ensure_fits = |len: u64| {
+            ensure!(
+                len <= MAX_BYTES,
+                "{}: over the limit of {} GiB",
+                path.display(),
+                MAX_BYTES >> 30
+            );
+            Ok(())
+        };
         let mut bytes = Vec::new();
         let read = if path == "-" {
             std::io::stdin().take(MAX_BYTES + 1).read_to_end(&mut bytes)
         } else {
+            // A pipe has no length, so the limit is applied to what is read too.
+            ensure_fits(path.metadata().map_or(0, |file| file.len()))?;
             std::fs::File::open(path)
                 .and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes))
         };
         read.with_context(|| path.display().to_string())?;
-        ensure!(
-            bytes.len() as u64 <= MAX_BYTES,
-            "{}: over the limit of {} GiB",
-            path.display(),
-            MAX_BYTES >> 30
-        );
+        ensure_fits(bytes.len() as u64)?;
         Ok(bytes)
     }
 

@@ -3,22 +3,22 @@
 use anyhow::Result;
 use codealign::{Counters, Policy, check_profile_output};
 
-use std::path::PathBuf;
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, PoisonError};
 
 #[derive(Clone)]
 pub(crate) struct Saver {
-    path: PathBuf,
     counters: Arc<Mutex<Vec<Counters>>>,
 }
 
 impl Saver {
     /// `None` if `policy` writes no profile. Fails now if it could not be written later.
     pub fn new(policy: &Policy) -> Result<Option<Self>> {
-        let Some(path) = policy.profile_output() else { return Ok(None) };
-        check_profile_output(path)?;
-        let saver = Self { path: path.to_owned(), counters: Arc::default() };
+        if policy.profile_output().is_none() {
+            return Ok(None);
+        }
+        policy.profile_outputs().try_for_each(check_profile_output)?;
+        let saver = Self { counters: Arc::default() };
         let (mut signals, on_signal) =
             (signal_hook::iterator::Signals::new(ending_signals())?, saver.clone());
         std::thread::spawn(move || {
@@ -42,7 +42,7 @@ impl Saver {
 
     pub fn save(&self) -> Result<()> {
         let counters = self.counters.lock().unwrap_or_else(PoisonError::into_inner);
-        Ok(counters.iter().try_for_each(|counters| counters.save(&self.path))?)
+        Ok(counters.iter().try_for_each(Counters::save_all)?)
     }
 }
 

@@ -160,9 +160,13 @@ impl<M: Backend> AlignedModule<M> {
         mirror::verify_layout()?;
         let rules = Self::resolve(&inner, &mut tables, policy)?;
         let counters = M::RUNS_HERE.then(Counters::default);
+        let mut report = first_report(&rules);
+        if M::RUNS_HERE {
+            report.coverage.set_scope(codealign_core::Scope::Functions);
+        }
         Ok(Self {
             isa: with_block_info(inner.isa())?,
-            report: first_report(&rules),
+            report,
             pass: Pass::with_rules(rules.into(), inner.isa(), counters),
             inner,
             tables,

@@ -1,12 +1,12 @@
 //! `codealign bench`.
 
 use super::kernels::{KernelOptions, seconds};
+use super::samples::{NOT_WITH_LOAD, RegressionGate, load_and_merge};
 use crate::arguments::{TableFormat, TargetOption};
-use crate::{output, pages, status, tables};
-use anyhow::{Context, Result, ensure};
+use crate::{output, pages, tables};
+use anyhow::{Result, ensure};
 use codealign::Policy;
 use codealign_bench::{Analysis, CONTROL, Experiment, Samples};
-use codealign_driver::Input;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
@@ -32,11 +32,10 @@ pub struct Options {
     #[arg(long, value_name = "SAMPLES.json")]
     save: Option<PathBuf>,
     /// Analyse saved samples and time nothing; several files are merged
-    #[arg(long, value_name = "SAMPLES.json", num_args = 1.., conflicts_with_all = ["inputs", "kernels", "policies", "target", "handicap", "seed", "time", "entry", "march", "wasmtime", "timeout", "dir", "env", "stdin", "invoke", "args", "build"])]
+    #[arg(long, value_name = "SAMPLES.json", num_args = 1.., conflicts_with_all = ["inputs", "kernels", "policies", "target", "handicap"], conflicts_with_all = NOT_WITH_LOAD)]
     load: Vec<PathBuf>,
-    /// Exit with 1 if a policy is shown to be slower on any kernel
-    #[arg(long)]
-    fail_on_regression: bool,
+    #[command(flatten)]
+    gate: RegressionGate,
     /// Judge a policy by its times even where its code is the baseline's
     #[arg(long)]
     time_identical: bool,
@@ -52,7 +51,6 @@ pub struct Options {
 }
 
 pub fn run(options: &Options) -> Result<ExitCode> {
-    let report = output::or_standard(&options.output);
     let is_native = options.kernels.run.is_native();
     ensure!(
         !is_native || !options.policies.is_empty(),
@@ -65,21 +63,14 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         .map(|flags| flags.parse())
         .collect::<Result<Vec<Policy>, _>>()?;
     let began = std::time::Instant::now();
-    output::check_outputs(
-        options
-            .kernels
-            .files()
-            .chain(policies.iter().flat_map(Policy::profile_inputs).map(PathBuf::from)),
-        options.save.as_deref().into_iter().chain([report]),
-    )?;
-    // Merged samples may replace one of their parts, but a report may not.
-    let streamed = options.save.as_deref().filter(|path| !output::is_replaced(path));
-    output::check_outputs(&options.load, streamed.into_iter().chain([report]))?;
+    let profiles = policies.iter().flat_map(Policy::profile_inputs).map(PathBuf::from);
+    let inputs = options.kernels.files().chain(profiles);
+    super::samples::check_outputs(inputs, &options.load, options.save.as_deref(), &options.output)?;
     if options.sweep {
         return sweep(options).map(|()| ExitCode::SUCCESS);
     }
-    let samples = match options.load.split_first() {
-        Some((first, rest)) => load_and_merge(first, rest)?,
+    let samples = match load_and_merge(&options.load, Samples::load, Samples::merge)? {
+        Some(samples) => samples,
         None => options.kernels.in_lab(&options.target.get()?, |lab, progress| {
             options.experiment().run(lab, progress)
         })?,
@@ -98,27 +89,19 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         TableFormat::Html => pages::bench(&analysis, budget),
     };
     output::write_or_print(options.output.as_deref(), &text)?;
-    if options.fail_on_regression { gate(&analysis, &samples) } else { Ok(ExitCode::SUCCESS) }
-}
-
-fn gate(analysis: &Analysis, samples: &Samples) -> Result<ExitCode> {
+    if !options.gate.is_on() {
+        return Ok(ExitCode::SUCCESS);
+    }
     ensure!(
         analysis.results.iter().all(|row| row.ci.is_some()),
         "--fail-on-regression examined nothing: only the host's code can be timed"
     );
-    if analysis.has_regression() {
-        return Ok(status(false));
-    }
     let is_exercise = samples.setup.handicap > 0.0;
     ensure!(
         is_exercise || analysis.results.iter().any(|row| row.policy != CONTROL && !row.identical),
         "--fail-on-regression compared nothing: every policy gave the baseline's code. To compare one file with another, use `compare`"
     );
-    ensure!(
-        !analysis.control_failed(),
-        "--fail-on-regression cannot tell: the baseline differed from itself"
-    );
-    Ok(status(true))
+    options.gate.judge(&analysis, budget.map(|it| it.as_secs_f64()))
 }
 
 fn sweep(options: &Options) -> Result<()> {
@@ -146,17 +129,6 @@ fn sweep(options: &Options) -> Result<()> {
         TableFormat::Html => pages::sweep(&sweep),
     };
     output::write_or_print(options.output.as_deref(), &text)
-}
-
-fn load_and_merge(first: &PathBuf, rest: &[PathBuf]) -> Result<Samples> {
-    let load = |path: &PathBuf| {
-        Samples::load(&Input::read_text(path)?).with_context(|| path.display().to_string())
-    };
-    let mut samples = load(first)?;
-    for path in rest {
-        samples.merge(load(path)?).with_context(|| path.display().to_string())?;
-    }
-    Ok(samples)
 }
 
 impl Options {

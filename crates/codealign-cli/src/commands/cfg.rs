@@ -127,7 +127,10 @@ fn choose_function<'a>(
     let has_loop =
         |function: &FunctionReport| function.blocks.iter().any(|block| block.loop_end.is_some());
     let heat = |&((section, _), it): &Candidate| {
-        section.samples_in(it, 0..it.size).or(it.counts.map(|counts| counts.bytes_run))
+        section
+            .weight_of(it, 0..it.size)
+            .map(|it| it.period)
+            .or(it.counts.map(|counts| counts.bytes_run))
     };
     let ran = all
         .clone()
@@ -152,11 +155,10 @@ fn choose_loop(
     };
     let loops = function.blocks.iter().filter_map(|top| Some((top, top.offset..top.loop_end?)));
     let runs = |at| {
-        function
-            .loops
-            .iter()
-            .find(|it| it.offset == at)
-            .map(|it| section.samples_in(function, at..at + it.span).or(it.runs))
+        let short = function.loops.iter().find(|it| it.offset == at);
+        let long = function.long_loops.iter().find(|it| it.start == at).cloned();
+        let span = short.map(|it| at..at + it.span).or(long)?;
+        Some(section.weight_of(function, span).map(|it| it.period).or(short.and_then(|it| it.runs)))
     };
     match offset {
         Some(offset) => {

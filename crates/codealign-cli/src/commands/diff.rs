@@ -102,14 +102,22 @@ pub fn run(options: &Options) -> Result<ExitCode> {
             .to_owned()
     };
     let accounts = [old.total(), new.total()];
+    let filter = filter.as_ref().map(|filter| filter as _);
+    let by_symbol =
+        |contents| growth::by_symbol(subjects.each_ref(), contents, is_by_package, filter);
+    let is_decoded = subjects[0].is_decodable()? && subjects[1].is_decodable()?;
+    let functions = match (is_decoded, is_by_package) {
+        (true, true) => growth::by_package([&old, &new]),
+        (true, false) => growth::by_function([&old, &new]),
+        (false, _) => by_symbol(growth::Contents::Code)?,
+    };
     let comparison = Comparison {
         names: [(&subjects[0], &options.a), (&subjects[1], &options.b)].map(name),
         file_bytes: subjects.each_ref().map(|subject| subject.file_bytes()),
         sections: growth::by_section(subjects.each_ref())?,
         causes: growth::by_cause(accounts.each_ref()),
-        functions: if is_by_package { growth::by_package } else { growth::by_function }([
-            &old, &new,
-        ]),
+        functions,
+        data: by_symbol(growth::Contents::Data)?,
         is_by_package,
         crossings: codealign_audit::changed_crossings([&old, &new]),
         accounts,
@@ -191,7 +199,7 @@ fn open(options: &Options) -> Result<[Subject; 2]> {
             "{path}: -a and -b apply to CLIF, Wasm and a .cwasm, not to a binary"
         );
     }
-    let both = [old, new];
+    let both = [old, new].map(Subject::for_any_processor);
     subjects::ensure_target_is_used(&both, &target)?;
     Ok(both)
 }
@@ -237,6 +245,7 @@ fn json(
     let [began, ceased] = comparison.crossings.each_ref().map(|it| &it[..top.min(it.len())]);
     let mut body = json!({
         "old": old, "new": new, "sections": sections, "causes": causes, "functions": functions,
+        "data": &comparison.data[..top.min(comparison.data.len())],
         "new_crossings": began, "lost_crossings": ceased,
     });
     for (side, bytes) in ["old", "new"].into_iter().zip(comparison.file_bytes) {

@@ -12,6 +12,7 @@ mod kernels;
 mod profile;
 mod realign;
 mod run;
+mod samples;
 mod subjects;
 mod tune;
 

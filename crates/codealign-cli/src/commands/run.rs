@@ -7,6 +7,7 @@ use codealign::{OptLevel, Policy};
 use codealign_driver::clif::Program;
 use codealign_driver::run::{Verdict, run_lines};
 use codealign_driver::{Input, Source, Target, wasm};
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
@@ -28,10 +29,9 @@ pub fn run(options: &Options, policy: &Policy) -> Result<ExitCode> {
     let target = options.target.get()?;
     policy.resolve(target.arch, OptLevel::Speed)?;
     let inputs = options.sandbox.stdin.iter().chain([&options.input]);
-    output::check_outputs(
-        inputs.clone(),
-        policy.profile_output().into_iter().chain([output::STANDARD.as_ref()]),
-    )?;
+    // A profile that is not there yet can replace nothing, and its folder is made as the run starts.
+    let profiles = BTreeSet::from_iter(policy.profile_outputs().filter(|path| path.exists()));
+    output::check_outputs(inputs, profiles.into_iter().chain([output::STANDARD.as_ref()]))?;
     output::check_outputs(policy.profile_inputs(), [output::STANDARD])?;
     let input = Input::load(&options.input)?;
     input.in_context(|| match &input.source {

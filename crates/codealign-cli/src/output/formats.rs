@@ -118,12 +118,45 @@ pub fn change(old: u64, new: u64) -> String {
 
 /// A time in the unit that suits it, such as `48.1µs`.
 pub fn duration(seconds: f64) -> String {
+    // A harness gives fractions of a nanosecond, which a `Duration` lacks.
+    if seconds < 1e-7 {
+        return format!("{:.2}ns", seconds * 1e9);
+    }
     format!("{:.1?}", std::time::Duration::try_from_secs_f64(seconds).unwrap_or_default())
 }
 
-/// `name`, cut short for a table.
+/// `name`, made short for a table. What lies deepest in brackets goes first, since a C++ function's own name may
+/// follow a long result type.
 pub fn shorten(name: &str) -> String {
-    shorten_to(name, 70)
+    const MOST: usize = 70;
+    let outlines = [usize::MAX, 3, 2, 1].map(|depth| outline(name, depth));
+    let fitting = outlines.iter().find(|it| it.chars().count() <= MOST);
+    shorten_to(fitting.unwrap_or(&outlines[3]), MOST)
+}
+
+/// `name` with three dots for whatever is within so many brackets or more.
+fn outline(name: &str, hidden_depth: usize) -> String {
+    let mut outline = String::new();
+    let mut depth = 0usize;
+    // Rust's `<T as Trait>::f` starts with brackets that are part of its path.
+    let hidden_depth = hidden_depth.saturating_add(name.starts_with('<').into());
+    for (at, character) in name.char_indices() {
+        let before = &name[..at];
+        let is_operator =
+            before.trim_end_matches(['<', '>', '=']).ends_with("operator") || before.ends_with('-');
+        if matches!(character, '>' | ')') && (character == ')' || !is_operator) {
+            depth = depth.saturating_sub(1);
+        }
+        if depth < hidden_depth {
+            outline.push(character);
+        } else if !outline.ends_with("...") {
+            outline.push_str("...");
+        }
+        if character == '(' || (character == '<' && !is_operator) {
+            depth += 1;
+        }
+    }
+    outline
 }
 
 /// The same, to `most` characters and three dots.

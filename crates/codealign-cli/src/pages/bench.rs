@@ -3,13 +3,15 @@
 use super::{legend, page, table};
 use crate::output::{printable, shorten_to};
 use crate::tables::bench::{is_timed, notes, results, summary};
-use crate::tables::compare::Answer;
+use crate::tables::compare::{Answer, benchmarks};
 use crate::tables::label;
-use codealign_bench::{Analysis, Row};
+use codealign_bench::{Analysis, Row, Summary};
 use maud::{Markup, html};
 
 const LABELS: f64 = 260.0;
-const WIDTH: f64 = 640.0;
+const WIDTH: f64 = 540.0;
+/// The room for a ratio, its interval and the longest verdict.
+const VERDICT: f64 = 300.0;
 const ROW: usize = 22;
 /// More dots than this add size and no information.
 const MOST_DOTS: usize = 300;
@@ -40,15 +42,23 @@ pub fn bench(analysis: &Analysis, budget: Option<std::time::Duration>) -> String
 }
 
 pub fn compare(answer: &Answer) -> String {
-    let rows: Vec<_> = answer
-        .rows()
-        .map(|(name, analysis)| Row { kernel: name.into(), ..analysis.results[0].clone() })
-        .collect();
+    let overall = |(name, analysis): (&str, &Analysis)| {
+        let summary = &analysis.summary[0];
+        let first = &analysis.results[0];
+        let ratios =
+            if benchmarks(analysis).len() == 1 { first.ratios.clone() } else { Vec::new() };
+        let Summary { geomean: ratio, ci, verdict, .. } = *summary;
+        Row { kernel: name.into(), ratio, ci, verdict, ratios, ..first.clone() }
+    };
+    let mut rows: Vec<_> = answer.rows().map(overall).collect();
+    if let several @ [_, _, ..] = benchmarks(answer.best_run()) {
+        rows.extend(several.iter().map(|[new, _]| new.clone()));
+    }
     let body = html! {
         @for line in answer.lines() { p.answer { (printable(&line)) } }
         (legend(&VERDICTS))
         (plot(rows.iter().collect(), answer.rows().map(|(_, analysis)| reach(analysis)).fold(0.0, f64::max)))
-        (table(&answer.table()))
+        @for each in answer.tables() { (table(&each)) }
         @for note in answer.notes() { p { (printable(&note)) } }
     };
     page(&answer.names.join(" -> "), body)
@@ -75,7 +85,7 @@ fn plot(rows: Vec<&Row>, reach: f64) -> Markup {
     };
     let bottom = rows.len() * ROW;
     html! {
-        svg width="1200" height=(bottom + 24) {
+        svg.plot viewBox={ "0 0 " (LABELS + WIDTH + VERDICT) " " (bottom + 24) } {
             @for tick in [-1.0, -0.5, 0.0, 0.5, 1.0].map(|share: f64| (share * reach).exp()) {
                 line class=(if tick == 1.0 { "fall" } else { "rule" }) x1=(x(tick)) x2=(x(tick)) y2=(bottom) {}
                 text.faint x=(x(tick)) y=(bottom + 16) text-anchor="middle" { (format!("{tick:.2}")) }

@@ -1,7 +1,7 @@
 //! The tables of an audit.
 
 use super::{Table, cells};
-use crate::output::{self, count, printable, shorten};
+use crate::output::{self, count, printable};
 use anyhow::Result;
 use codealign::Cause;
 use codealign_audit::{
@@ -42,7 +42,7 @@ fn sampled_tables(sampled: &Sampled) -> [(String, Table); 4] {
             it.samples,
             format!("{:#x}", it.address),
             it.bytes,
-            shorten(&it.function)
+            it.function
         ]
     };
     let functions =
@@ -66,11 +66,9 @@ fn sampled_tables(sampled: &Sampled) -> [(String, Table); 4] {
 
 fn hot_tables(heat: &Heat) -> [(String, Table); 4] {
     let function = |it: &HotFunction| {
-        cells![format!("{:.1}%", it.percent), it.calls, it.taken_branches, shorten(&it.function)]
+        cells![format!("{:.1}%", it.percent), it.calls, it.taken_branches, it.function]
     };
-    let spot = |it: &HotSpot| {
-        cells![it.runs, format!("{:#x}", it.address), it.bytes, shorten(&it.function)]
-    };
+    let spot = |it: &HotSpot| cells![it.runs, format!("{:#x}", it.address), it.bytes, it.function];
     let spots = |spots: &[HotSpot]| Table {
         headings: &[">runs", ">address", ">bytes", "function"],
         rows: spots.iter().map(spot).collect(),
@@ -179,7 +177,7 @@ impl Findings {
                 share,
                 totals.executed_padding_bytes,
                 totals.needless_crossings,
-                shorten(name)
+                name
             ]
             .into_iter()
             .chain(account.samples.map(count))
@@ -205,7 +203,7 @@ impl Findings {
     }
 
     fn unread_parts(&self) -> Table {
-        let row = |it: &Unread| cells![it.bytes, it.reason, shorten(&it.function)];
+        let row = |it: &Unread| cells![it.bytes, it.reason, it.function];
         Table {
             headings: &[">bytes", "reason", "function"],
             rows: self.unread.iter().map(row).collect(),
@@ -213,8 +211,7 @@ impl Findings {
     }
 
     fn outweighed_functions(&self) -> Table {
-        let row =
-            |tiny: &TinyFunction| cells![tiny.bytes, tiny.padding_bytes, shorten(&tiny.function)];
+        let row = |tiny: &TinyFunction| cells![tiny.bytes, tiny.padding_bytes, tiny.function];
         Table {
             headings: &[">bytes", ">padding", "function"],
             rows: self.tiny_functions.iter().map(row).collect(),

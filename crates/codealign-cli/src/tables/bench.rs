@@ -36,7 +36,8 @@ pub fn notes(analysis: &Analysis, budget: Option<Duration>) -> Vec<String> {
         analysis.results.iter().filter(|row| row.policy == CONTROL).map(|row| row.placements).sum();
     let mut notes = vec![
         format!(
-            "Times are over those of {baseline}, which the control repeats. All intervals hold together at 99%, for the speeds that the machine had in this run."
+            "Compared: {}, over that of {baseline}, which the control repeats. All intervals hold together at 99%, for the speeds that the machine had in this run.",
+            analysis.metric
         ),
         "Worst is a policy's slowest placement over its fastest, both timed again.".into(),
         format!(
@@ -65,12 +66,10 @@ pub fn notes(analysis: &Analysis, budget: Option<Duration>) -> Vec<String> {
         .filter(|row| row.policy != CONTROL)
         .filter_map(|row| row.times_longer_to_settle);
     if let Some(factor) = unsettled.reduce(f64::max) {
-        let time = budget
-            .map_or(format!("A run about {:.0} times as long", factor.ceil()), |budget| {
-                format!("About --time {:.0}", (budget.as_secs_f64() * factor).ceil())
-            });
+        let time = longer_run(factor, budget.map(|it| it.as_secs_f64()));
         notes.push(format!("{time} would settle what is inconclusive."));
     }
+    notes.extend(unjudged(analysis));
     if setup.handicap > 0.0 {
         notes
             .push(format!("The last policy was slowed by {}% on purpose.", setup.handicap * 100.0));
@@ -79,6 +78,26 @@ pub fn notes(analysis: &Analysis, budget: Option<Duration>) -> Vec<String> {
         notes.push("The control differs from the baseline: distrust this run.".into());
     }
     notes
+}
+
+/// A run `factor` times as long as one of so many `seconds`, to start a sentence.
+pub fn longer_run(factor: f64, seconds: Option<f64>) -> String {
+    match seconds {
+        Some(seconds) => format!("About --time {:.0}", (seconds.max(1.0) * factor).ceil()),
+        None => format!("A run about {:.0} times as long", factor.ceil()),
+    }
+}
+
+/// A note that lists the benchmarks with no verdict, if there are any.
+pub fn unjudged(analysis: &Analysis) -> Option<String> {
+    let names: Vec<_> = analysis.unjudged().collect();
+    (!names.is_empty())
+        .then(|| format!("Not judged, since some runs lack them or give 0: {}.", names.join(", ")))
+}
+
+/// What a typical run took, or printed.
+pub fn typical(row: &Row) -> String {
+    row.seconds.map_or_else(|| number(row.value, 3), output::duration)
 }
 
 pub fn is_timed(analysis: &Analysis) -> bool {
@@ -135,7 +154,7 @@ pub fn results(analysis: &Analysis) -> Table {
         let timing = [
             row.kernel.clone(),
             label(&row.policy),
-            row.seconds.map(output::duration).unwrap_or_default(),
+            typical(row),
             number(row.ratio, 3),
             interval(row.ci),
             verdict,

@@ -1,20 +1,31 @@
 //! The answer of `compare`, in words and as a table.
 
-use super::bench::{interval, number};
+use super::bench::{interval, longer_run, number, typical, unjudged};
 use super::{Table, cells};
 use crate::output::{self, markdown_text, printable};
 use anyhow::Result;
-use codealign_bench::{Analysis, Comparison, Finding, Verdict};
-use std::time::Duration;
+use codealign_bench::{Analysis, Comparison, Finding, Row, Verdict};
 
 pub struct Answer {
     pub names: [String; 2],
     pub comparison: Comparison,
-    pub budget: Duration,
+    /// The budget that it had.
+    pub seconds: f64,
+}
+
+/// The new side's row of each benchmark, with the control's.
+pub fn benchmarks(analysis: &Analysis) -> &[[Row; 2]] {
+    analysis.results.as_chunks().0
 }
 
 fn figures(finding: &Finding) -> String {
-    format!("{} of the old time ({})", number(finding.ratio, 3), interval(finding.ci))
+    let rows = finding.analysis.as_ref().map_or(&[][..], benchmarks);
+    let kind = if rows.iter().any(|[new, _]| new.value.is_some()) { "figure" } else { "time" };
+    let mean = match rows.len() {
+        0 | 1 => String::new(),
+        count => format!(", in the geomean of {count} benchmarks"),
+    };
+    format!("{} of the old {kind} ({}){mean}", number(finding.ratio, 3), interval(finding.ci))
 }
 
 impl Answer {
@@ -40,17 +51,27 @@ impl Answer {
         };
         let are_apart =
             overall.ci.zip(as_built.ci).is_some_and(|(a, b)| a[1] < b[0] || b[1] < a[0]);
-        let luck = match (is_luck, are_apart) {
-            (true, true) => {
-                ". That difference is luck: it comes from where the code happens to lie."
-            }
-            (true, false) => ". That difference may be luck: it was not shown over placements.",
-            (false, true) => {
-                ". It differs from the answer by the luck of where the code happens to lie."
-            }
-            (false, false) => "",
+        let differs_only_as_built = overall.ci.is_some()
+            && matches!(as_built.verdict, Verdict::Faster | Verdict::Slower)
+            && as_built.verdict != overall.verdict;
+        let luck = if *is_luck {
+            ". That difference is luck: it comes from where the code happens to lie."
+        } else if are_apart {
+            ". It differs from the answer by the luck of where the code happens to lie."
+        } else if differs_only_as_built {
+            ". The placements neither confirm that nor rule it out."
+        } else {
+            ""
         };
-        vec![answer, format!("as built: {}, at {}{luck}", as_built.verdict, figures(as_built))]
+        let mut lines =
+            vec![answer, format!("as built: {}, at {}{luck}", as_built.verdict, figures(as_built))];
+        // A geomean can hide one benchmark's loss.
+        let slower = overall.benchmarks.iter().filter(|it| it.verdict == Some(Verdict::Slower));
+        let slower: Vec<_> = slower.map(|it| &*it.name).collect();
+        if overall.benchmarks.len() > 1 && !slower.is_empty() {
+            lines.push(format!("slower benchmarks: {}", slower.join(", ")));
+        }
+        lines
     }
 
     /// Each run that was made, with its name.
@@ -66,28 +87,58 @@ impl Answer {
         self.comparison.overall.analysis.as_ref().is_some_and(Analysis::control_failed)
     }
 
-    pub fn table(&self) -> Table {
-        let row = |(name, analysis): (&str, &Analysis)| {
-            let [new, control] = [&analysis.results[0], &analysis.results[1]];
-            let [old_time, new_time] =
-                [control, new].map(|it| it.seconds.map(output::duration).unwrap_or_default());
+    /// The run that says most: over placements, if there were any.
+    pub fn best_run(&self) -> &Analysis {
+        self.rows().next().expect("it was timed as built").1
+    }
+
+    /// One for the runs, and then one for the benchmarks if there are several.
+    pub fn tables(&self) -> Vec<Table> {
+        let run = |(name, analysis): (&str, &Analysis)| {
+            let [new, control] = [&analysis.summary[0], &analysis.summary[1]];
+            let [new_time, old_time] = match benchmarks(analysis) {
+                [only] => only.each_ref().map(typical),
+                _ => Default::default(),
+            };
             cells![
                 name,
                 old_time,
                 new_time,
-                number(new.ratio, 3),
+                number(new.geomean, 3),
                 interval(new.ci),
                 new.verdict.to_string(),
-                number(control.ratio, 3),
-                new.placements as u64
+                number(control.geomean, 3),
+                analysis.results[0].placements as u64
             ]
         };
-        Table {
+        let mut tables = vec![Table {
             headings: &[
                 "timed", ">old", ">new", ">ratio", "interval", "verdict", ">control", ">samples",
             ],
-            rows: self.rows().map(row).collect(),
+            rows: self.rows().map(run).collect(),
+        }];
+        let benchmark = |[new, control]: &[Row; 2]| {
+            cells![
+                new.kernel.clone(),
+                typical(control),
+                typical(new),
+                number(new.ratio, 3),
+                interval(new.ci),
+                new.verdict.to_string(),
+                number(control.ratio, 3)
+            ]
+        };
+        let rows = benchmarks(self.best_run());
+        if rows.len() > 1 {
+            let headings: &[_] = match self.comparison.overall.analysis {
+                Some(_) => {
+                    &["benchmark", ">old", ">new", ">ratio", "interval", "verdict", ">control"]
+                }
+                None => &["as built", ">old", ">new", ">ratio", "interval", "verdict", ">control"],
+            };
+            tables.push(Table { headings, rows: rows.iter().map(benchmark).collect() });
         }
+        tables
     }
 
     pub fn notes(&self) -> Vec<String> {
@@ -97,6 +148,12 @@ impl Answer {
             .zip(&self.comparison.mobility)
             .map(|(name, it)| format!("{name}: {it}."))
             .collect();
+        let memory = self.comparison.peak_bytes.map_or(String::new(), |peaks| {
+            let [old, new] = peaks.map(|bytes| bytes as f64 / 1e6);
+            format!(" Peak memory: {old:.1} MB on the old side, and {new:.1} MB on the new.")
+        });
+        notes.insert(0, format!("Compared: {}.{memory}", self.comparison.metric));
+        notes.extend(unjudged(self.best_run()));
         if let Some(analysis) = &self.comparison.overall.analysis {
             if let [new, old] =
                 [0, 1].map(|row| analysis.results[row].worst_placement.unwrap_or(1.0))
@@ -104,13 +161,11 @@ impl Answer {
             {
                 notes.push(format!("The slowest placement took {old:.2} times as long as the fastest on the old side, and {new:.2} on the new."));
             }
-            let settling = analysis.results[0].times_longer_to_settle;
-            notes.extend(settling.map(|factor| {
-                format!(
-                    "About --time {:.0} would settle it.",
-                    (self.budget.as_secs_f64() * factor).ceil()
-                )
-            }));
+            let settling = analysis.summary[0].times_longer_to_settle;
+            notes.extend(
+                settling
+                    .map(|it| format!("{} would settle it.", longer_run(it, Some(self.seconds)))),
+            );
         }
         notes.extend(self.control_failed().then(|| {
             "The control, which is the old side again, differs from it: distrust this run.".into()
@@ -128,23 +183,40 @@ impl Answer {
     pub fn text(&self) -> String {
         let lines =
             |lines: Vec<String>| String::from_iter(lines.iter().map(|line| printable(line) + "\n"));
-        format!("{}\n{}\n{}", lines(self.lines()), self.table().text(), lines(self.notes()))
+        let tables: Vec<_> = self.tables().into_iter().map(Table::text).collect();
+        format!("{}\n{}\n{}", lines(self.lines()), tables.join("\n"), lines(self.notes()))
     }
 
     pub fn markdown(&self) -> String {
         let lines: Vec<_> = self.lines().iter().map(|line| markdown_text(line)).collect();
         let notes: String =
             self.notes().iter().map(|note| format!("- {}\n", markdown_text(note))).collect();
-        format!("**{}**\n\n{}\n\n{}\n{notes}", lines[0], lines[1], self.table().markdown())
+        let tables: Vec<_> = self.tables().into_iter().map(Table::markdown).collect();
+        format!("**{}**\n\n{}\n\n{}\n{notes}", lines[0], lines[1..].join("\n\n"), tables.join("\n"))
     }
 
+    /// The rows of the two runs have no benchmark. Each benchmark's rows follow, if there are several.
     pub fn csv(&self) -> Result<String> {
-        let row = |(name, analysis): (&str, &Analysis)| {
-            let new = &analysis.results[0];
-            let [ratio, low, high] =
-                [new.ratio, new.ci.map(|it| it[0]), new.ci.map(|it| it[1])].map(|it| number(it, 5));
-            [name.into(), ratio, low, high, new.verdict.to_string()]
-        };
-        output::csv(&["timed", ">ratio", ">ci_low", ">ci_high", "verdict"], self.rows().map(row))
+        let row =
+            |run: &str, ratio, ci: Option<[f64; 2]>, verdict: Option<Verdict>, benchmark: &str| {
+                let [ratio, low, high] =
+                    [ratio, ci.map(|it| it[0]), ci.map(|it| it[1])].map(|it| number(it, 5));
+                let verdict = verdict.map(|it| it.to_string()).unwrap_or_default();
+                [run.into(), ratio, low, high, verdict, benchmark.into()]
+            };
+        let mut rows = Vec::new();
+        for (run, analysis) in self.rows() {
+            let new = &analysis.summary[0];
+            rows.push(row(run, new.geomean, new.ci, Some(new.verdict), ""));
+        }
+        for (run, analysis) in self.rows().filter(|(_, it)| it.benchmarks.len() > 1) {
+            rows.extend(
+                analysis
+                    .benchmarks
+                    .iter()
+                    .map(|it| row(run, it.ratio, it.ci, it.verdict, &it.name)),
+            );
+        }
+        output::csv(&["timed", ">ratio", ">ci_low", ">ci_high", "verdict", "benchmark"], rows)
     }
 }

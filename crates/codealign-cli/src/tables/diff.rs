@@ -1,7 +1,7 @@
 //! The tables that say why a build grew.
 
 use super::{Table, cells};
-use crate::output::{change, count, shorten, signed};
+use crate::output::{change, count, signed};
 use codealign_audit::growth::Change;
 use codealign_audit::{Account, Crossing, demangle};
 
@@ -14,6 +14,8 @@ pub struct Comparison {
     pub causes: Vec<Change>,
     /// By function, or by package.
     pub functions: Vec<Change>,
+    /// By symbol, or by package.
+    pub data: Vec<Change>,
     pub is_by_package: bool,
     /// Those that only the new build has, and those that only the old has.
     pub crossings: [Vec<Crossing>; 2],
@@ -47,24 +49,20 @@ impl Comparison {
     pub fn tables(&self, top: usize) -> Vec<(String, Table)> {
         let sizes = |headings, changes: Vec<Change>| {
             let row = |it: Change| {
-                cells![
-                    it.old_bytes,
-                    it.new_bytes,
-                    change(it.old_bytes, it.new_bytes),
-                    shorten(&it.name)
-                ]
+                cells![it.old_bytes, it.new_bytes, change(it.old_bytes, it.new_bytes), it.name]
             };
             Table { headings, rows: changes.into_iter().map(row).collect() }
         };
         let function = |it: Change| {
-            let padding = it.padding_change.unwrap_or_default();
+            // Of code that we cannot decode, the padding is not known.
+            let code = it.padding_change.map(|padding| signed(it.growth() - padding));
             cells![
                 it.old_bytes,
                 it.new_bytes,
                 signed(it.growth()),
-                signed(it.growth() - padding),
-                signed(padding),
-                shorten(&demangle(&it.name))
+                code.unwrap_or_default(),
+                it.padding_change.map(signed).unwrap_or_default(),
+                demangle(&it.name)
             ]
         };
         let functions = Table {
@@ -88,6 +86,10 @@ impl Comparison {
             ),
             ("Text, by cause", sizes(&[">old", ">new", ">change", "cause"], self.causes.clone())),
             (if self.is_by_package { "Text, by package" } else { "Text, by function" }, functions),
+            (
+                if self.is_by_package { "Data, by package" } else { "Data, by symbol" },
+                sizes(&[">old", ">new", ">change", "name"], cut(&self.data, top)),
+            ),
             (&titles[0], began),
             (&titles[1], ceased),
         ];

@@ -7,6 +7,12 @@ pub mod compare;
 pub mod diff;
 pub mod sweep;
 
+use crate::output::shorten;
+use std::collections::{HashMap, HashSet};
+
+/// The headings of the columns that hold symbols.
+const NAMES: [&str; 2] = ["name", "function"];
+
 /// Something that a table for people can hold.
 pub trait Cell {
     fn cell(&self) -> String;
@@ -66,7 +72,20 @@ impl Table {
         crate::output::markdown_table(self.headings, self.rows)
     }
 
-    pub fn text(self) -> String {
+    /// A terminal has no room for long names, so they are shortened wherever that leaves them distinct.
+    pub fn text(mut self) -> String {
+        for (column, _) in self.headings.iter().enumerate().filter(|(_, it)| NAMES.contains(it)) {
+            let mut wholes = HashMap::<String, HashSet<String>>::new();
+            for name in self.rows.iter().map(|row| &row[column]) {
+                wholes.entry(shorten(name)).or_default().insert(name.clone());
+            }
+            for name in self.rows.iter_mut().map(|row| &mut row[column]) {
+                let short = shorten(name);
+                if wholes[&short].len() == 1 {
+                    *name = short;
+                }
+            }
+        }
         crate::output::table(self.headings, self.rows)
     }
 }
@@ -78,21 +97,14 @@ pub fn label(policy: &str) -> String {
 
 /// What a profile lost, by function.
 pub fn losses(losses: &[codealign::Loss]) -> Table {
-    let row = |it: &codealign::Loss| {
-        cells![format!("{:.1}%", it.percent), crate::output::shorten(&it.function)]
-    };
+    let row = |it: &codealign::Loss| cells![format!("{:.1}%", it.percent), it.function];
     Table { headings: &[">share", "function"], rows: losses.iter().map(row).collect() }
 }
 
 /// Loops that cross a line, with their samples if they have any.
 pub fn crossings(crossings: &[codealign_audit::Crossing]) -> Table {
     let row = |it: &codealign_audit::Crossing| {
-        let cells = cells![
-            format!("{:#x}", it.address),
-            it.bytes,
-            it.depth,
-            crate::output::shorten(&it.function)
-        ];
+        let cells = cells![format!("{:#x}", it.address), it.bytes, it.depth, it.function];
         it.samples.map(crate::output::count).into_iter().chain(cells).collect()
     };
     let first = usize::from(crossings.iter().all(|it| it.samples.is_none()));

@@ -14,7 +14,25 @@ pub fn add(suite: &mut Suite) {
         function_flags_give_what_was_predicted,
     );
     suite.on(&[X86_64], "assembly::sizes_are_the_assemblers", &["as"], sizes_are_the_assemblers);
-    crate::tests!(suite, ["as"], errors_name_the_users_line);
+    suite.on(
+        &all,
+        "assembly::the_assembler_says_what_the_functions_are",
+        &["as"],
+        the_assembler_says_what_the_functions_are,
+    );
+    suite.on(
+        &[X86_64],
+        "assembly::padding_that_runs_never_traps",
+        &["as"],
+        padding_that_runs_never_traps,
+    );
+    crate::tests!(
+        suite,
+        ["as"],
+        errors_name_the_users_line,
+        a_fill_may_be_an_integer,
+        a_macro_may_be_used_often
+    );
 }
 
 /// Compiles `in.s`, and sees that plain gas makes the same of what `-S` writes.
@@ -96,6 +114,94 @@ fn function_flags_give_what_was_predicted(arch: Arch) {
         );
         folder.link_and_run(arch, "g++", "out.o");
     }
+}
+
+fn the_assembler_says_what_the_functions_are(arch: Arch) {
+    let folder = Folder::new();
+    let function = |name: &str| {
+        format!(".type {name}, @function\n{name}: .fill 12, 1, 0\n.size {name}, . - {name}\n")
+    };
+    let in_macro =
+        format!(".macro function name\n{}.endm\nfunction one\nfunction two\n", function("\\name"));
+    let in_arms = format!(".if 0\n{0}.else\n{0}.endif\n", function("picked"));
+    let repeated = format!(".irp name, three, four\n{}.endr\n", function("\\name"));
+    let text = [function("fé"), function("fè"), in_macro, in_arms, repeated].concat();
+    folder.write("in.s", &text);
+    let object = compile(&folder, arch, "-malign-functions=6 --strict");
+    let names = ["fé", "fè", "one", "two", "picked", "three", "four"];
+    assert_eq!(names.map(|name| address(&object, name)), [0, 64, 128, 192, 256, 320, 384]);
+    let object = compile(
+        &folder,
+        arch,
+        "--for=fè -malign-functions=5 --for=two -malign-functions=6 --strict",
+    );
+    assert_eq!(["fè", "one", "two"].map(|name| address(&object, name)), [32, 44, 64]);
+
+    folder.write("other.s", function("included"));
+    for (missed, rest) in [
+        ("included", ".include \"other.s\"\n".into()),
+        ("prefixed", ".long 7\n".to_owned() + &function("prefixed")),
+    ] {
+        folder.write("in.s", function("first") + &rest);
+        let line = format!("codealign compile in.s --target {arch} -malign-functions=6 -o out.o");
+        assert!(folder.fail(&line, 0).contains(missed));
+        assert!(folder.fail(&format!("{line} --strict"), 2).contains(missed));
+    }
+}
+
+fn padding_that_runs_never_traps(arch: Arch) {
+    let folder = Folder::new();
+    for (body, may_trap) in [
+        ("ret", true),
+        ("jmp elsewhere", true),
+        ("incl %edi", false),
+        ("jz 1f; ret; 1:", false),
+        ("call elsewhere", false),
+    ] {
+        let text = format!(
+            ".type a, @function\na: {body}\n.size a, . - a\n.p2align 4\n.type b, @function\nb: ret\n.size b, 1\n"
+        );
+        folder.write("in.s", text);
+        let text = text_of(&compile(&folder, arch, "-malign-functions=5 --fill=trap"));
+        assert_eq!((text.len(), text.contains(&0xcc)), (33, may_trap), "{body}");
+    }
+}
+
+fn a_fill_may_be_an_integer() {
+    let folder = Folder::new();
+    for (fill, byte, warns) in [
+        ("0", 0, false),
+        ("144", 0x90, false),
+        ("0xcc", 0xcc, false),
+        ("0x7", 7, false),
+        ("cc", 0xcc, false),
+        ("90", 0x90, true),
+    ] {
+        folder.write("in.s", format!(".byte 1\n.prefalign 4, 1f, {fill}\n.fill 16, 1, 2\n1:\n"));
+        let said = folder.fail("codealign compile in.s -o out.o", 0);
+        assert_eq!(
+            (text_of(&folder.read("out.o"))[1], said.contains("LLVM")),
+            (byte, warns),
+            "{fill}"
+        );
+    }
+}
+
+fn a_macro_may_be_used_often() {
+    let folder = Folder::new();
+    let sizes = (0..3000).map(|index| 1 + index * 7 % 13usize);
+    let uses: String = sizes.clone().map(|size| format!("body {size}\n")).collect();
+    folder.write("in.s", format!("# A comment\n.macro body size\n.prefalign 4, 1f, 00\n.fill \\size, 1, 1\n1:\n.endm\n{uses}"));
+    let mut expected = Vec::new();
+    for size in sizes {
+        expected.resize(expected.len().next_multiple_of(size.next_power_of_two()), 0);
+        expected.resize(expected.len() + size, 1);
+    }
+    folder.run("codealign compile in.s -o out.o");
+    assert!(text_of(&folder.read("out.o")) == expected);
+    // The assembler reads a macro's line once for each use, so that line must not grow with their number.
+    let listing = folder.run("codealign compile in.s -S");
+    assert!(listing.lines().nth(2).unwrap().len() < 500);
 }
 
 fn errors_name_the_users_line() {

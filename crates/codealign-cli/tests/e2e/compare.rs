@@ -1,59 +1,61 @@
-//! `compare`, and native builds under it, `bench` and `tune`. No test depends on a time, but for a
-//! difference of ten times.
+//! `compare`, and native builds under it, `bench` and `tune`. No test depends on a time: where one needs a
+//! verdict, its programs print their figures.
 
 use crate::support::{Folder, Suite, number, succeed};
 use std::collections::BTreeSet;
 
 pub fn add(suite: &mut Suite) {
-    crate::tests!(suite, [], more_work_is_slower_in_clif_and_wasm);
+    crate::tests!(suite, [], clif_and_wasm_are_compared);
     crate::tests!(suite, ["gcc", "make", "clang-19", "ld.lld"], code_moves_and_keeps_its_alignment);
     crate::tests!(suite, ["g++", "cmake", "ninja"], libraries_and_exceptions_survive);
     crate::tests!(suite, ["cargo"], a_cargo_build_is_seen);
     crate::tests!(
         suite,
-        ["gcc"],
+        ["gcc", "clang-19", "ld.lld"],
         what_cannot_be_judged_is_said,
         flags_pass_through_unread,
         nothing_outlives_us
     );
 }
 
-fn json(folder: &Folder, line: &str) -> serde_json::Value {
+pub fn json(folder: &Folder, line: &str) -> serde_json::Value {
     serde_json::from_str(&folder.run(&format!("codealign {line} --time 0 --format json"))).unwrap()
 }
 
-fn more_work_is_slower_in_clif_and_wasm() {
+fn clif_and_wasm_are_compared() {
     let folder = Folder::new();
-    for (side, turns) in [("old", 300_000), ("new", 30_000_000)] {
-        let body = format!(
-            "(loop (br_if 0 (i32.ne (local.tee 0 (i32.add (local.get 0) (i32.const 1))) (i32.const {turns}))))"
-        );
+    for (side, nanoseconds) in [("old", 10), ("new", 30)] {
+        let text = format!("BenchmarkA 1 {nanoseconds} ns/op");
         folder.write(
             &format!("{side}.wat"),
-            format!("(module (func (export \"_start\") (local i32) {body}))"),
-        );
-        let body = format!(
-            "v1 = iconst.i32 {turns}\n v2 = iconst.i32 1\n jump block1(v1)\nblock1(v3: i32):\n v4 = isub v3, v2\n brif v4, block1(v4), block2\nblock2:\n return v0"
-        );
-        folder.write(
-            &format!("{side}.clif"),
-            format!("function %f(i32) -> i32 {{\nblock0(v0: i32):\n {body}\n}}\n; run: %f(1) == 1"),
+            format!(
+                r#"(module (import "wasi_snapshot_preview1" "fd_write" (func $write (param i32 i32 i32 i32) (result i32)))
+                (memory (export "memory") 1) (data (i32.const 0) "\08\00\00\00\15\00\00\00{text}")
+                (func (export "_start") (drop (call $write (i32.const 1) (i32.const 0) (i32.const 1) (i32.const 96)))))"#
+            ),
         );
     }
-    for kind in ["wat", "clif"] {
-        let found = json(&folder, &format!("compare new.{kind} old.{kind} -p --preset=fit"));
-        assert!(
-            found["verdict"] == "faster"
-                && number(&found["ci"][1]) < 1.0
-                && number(&found["as_built"]["ratio"]) < 0.5,
-            "{found}"
-        );
-    }
+    let found = json(&folder, "compare new.wat old.wat -p --preset=fit");
+    assert!(
+        found["verdict"] == "faster" && (number(&found["ratio"]) * 3.0 - 1.0).abs() < 1e-9,
+        "{found}"
+    );
     let said = folder.fail(
-        "codealign compare old.clif new.clif --time 0 --fail-on-regression --format markdown",
+        "codealign compare old.wat new.wat --time 0 --fail-on-regression --format markdown",
         1,
     );
-    assert!(said.starts_with("**slower: new.clif is slower than old.clif"), "{said}");
+    assert!(said.starts_with("**slower: new.wat is slower than old.wat"), "{said}");
+    for metric in ["wall", "cpu"] {
+        let found =
+            json(&folder, &format!("compare old.wat new.wat --ignore-output --metric {metric}"));
+        assert!(
+            number(&found["ratio"]) > 0.0 && found["metric"].as_str().unwrap().ends_with("time")
+        );
+    }
+    folder.write(
+        "old.clif",
+        "function %f(i32) -> i32 {\nblock0(v0: i32):\n return v0\n}\n; run: %f(1) == 1",
+    );
     folder.write(
         "other.clif",
         String::from_utf8(folder.read("old.clif")).unwrap().replace("(1) == 1", "(2) == 2"),
@@ -64,7 +66,7 @@ fn more_work_is_slower_in_clif_and_wasm() {
 }
 
 /// Two folders with the same `files`.
-fn sides(files: &[(&str, &str)]) -> Folder {
+pub fn sides(files: &[(&str, &str)]) -> Folder {
     let folder = Folder::new();
     for (side, (name, text)) in
         ["old", "newer"].into_iter().flat_map(|side| files.iter().map(move |file| (side, file)))
@@ -77,7 +79,7 @@ fn sides(files: &[(&str, &str)]) -> Folder {
 }
 
 /// How many values each column of the file `log` has.
-fn variety(folder: &Folder) -> Vec<usize> {
+pub fn variety(folder: &Folder) -> Vec<usize> {
     let log = String::from_utf8(folder.read("log")).unwrap();
     std::fs::remove_file(folder.path("log")).unwrap();
     let columns = log.lines().next().unwrap().split(' ').count();
@@ -93,8 +95,9 @@ fn code_moves_and_keeps_its_alignment() {
 #include <string.h>
 #include <sys/auxv.h>
 int archived(void), aligned(void), a(void), b(void);
+char data[100] = {1};
 int main(void) {
-    fprintf(fopen("log", "a"), "%ld %ld %d %ld %zu\n", (long)main % 4096, (long)archived % 4096, (long)a < (long)b, (long)aligned % 128, strlen((char *)getauxval(AT_EXECFN)));
+    fprintf(fopen("log", "a"), "%ld %ld %ld %ld %zu\n", (long)main % 4096, (long)archived % 4096, (long)data % 64 + a() + b(), (long)aligned % 128, strlen((char *)getauxval(AT_EXECFN)));
 }"#;
     let makefile = "p: main.c a.o b.o x.o y.o\n\tar rcs$(THIN) libx.a x.o y.o\n\techo a.o b.o -L. -lx > inputs\n\t$(CC) $(CFLAGS) main.c @inputs -Wl,-Map=map,--gc-sections -s -o p\n\tcksum map > sum; rm *.o libx.a\n";
     let folder = sides(&[
@@ -114,7 +117,9 @@ int main(void) {
             &format!("compare old newer --seed 1 --build 'make -B {tools}' --run ./p"),
         );
         assert!(found["ratio"].is_number() && found["mobility"][0]["sections"] == 5, "{found}");
-        assert!(matches!(variety(&folder)[..], [4..4096, 4..4096, 2, 1, 1]), "{tools}");
+        // Timed runs have one length of path. So has each side in its own folder, and so have the trials.
+        let variety = variety(&folder);
+        assert!(matches!(variety[..], [4..4096, 4..4096, 2..64, 1, 4]), "{tools}: {variety:?}");
         succeed(&mut folder.shell("cd old; cksum map | cmp - sum"));
     }
 }
@@ -165,11 +170,13 @@ fn what_cannot_be_judged_is_said() {
         folder
             .fail(&format!("codealign compare old newer --time 0 --build '{build}' {rest}"), status)
     };
+    let said = compare("clang-19 -w -flto -fuse-ld=lld m.c", "--run ./a.out", 0);
     assert!(
-        compare("gcc -w -flto m.c", "--run ./a.out", 0)
-            .starts_with("no verdict: the code cannot be moved")
+        said.starts_with("no verdict: the code cannot be moved") && said.contains("without LTO")
     );
-    compare("gcc -w -flto m.c", "--run ./a.out --fail-on-regression", 2);
+    compare("clang-19 -w -flto -fuse-ld=lld m.c", "--run ./a.out --fail-on-regression", 2);
+    assert!(compare("gcc -w m.c", "--run './a.out < input'", 2).contains("--stdin"));
+    assert!(compare("gcc -w m.c", "--run ./other", 2).contains("did not make old/other"));
     assert!(compare("gcc missing.c", "--run ./a.out", 2).contains("missing.c: No such file"));
     assert!(compare("gcc -w m.c", "--run './a.out fail'", 2).contains("the program failed"));
 }
@@ -186,6 +193,9 @@ fn flags_pass_through_unread() {
     assert!(folder.run("codealign bench --load s.json").contains("-no-pie"));
     let trials = json(&folder, &format!("tune {native}"))["trials"].to_string();
     assert!(trials.contains("-falign-loops=64") && !trials.contains("preset"), "{trials}");
+    assert!(folder.read("built").ends_with(b"\n\n"), "tune leaves the stock build");
+    let ignored = folder.fail("codealign tune --build ': {flags}; gcc -O2 m.c' --run ./a.out", 2);
+    assert!(ignored.contains("do not reach the compiler"), "{ignored}");
     assert!(
         folder
             .fail("codealign bench --build 'gcc m.c' --run ./a.out -p -O2", 2)

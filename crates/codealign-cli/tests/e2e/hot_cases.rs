@@ -12,7 +12,13 @@ pub fn add(suite: &mut Suite) {
         &[],
         small_tables_are_replaced,
     );
-    crate::tests!(suite, [], they_are_shown, weighing_changes_no_byte);
+    crate::tests!(
+        suite,
+        [],
+        they_are_shown,
+        weighing_changes_no_byte,
+        a_lone_default_needs_no_table
+    );
 }
 
 /// A loop of 1,000 dispatches. Seven in eight go to the `hot` entries in turn, and the rest to each of
@@ -96,6 +102,19 @@ fn small_tables_are_replaced(arch: Arch) {
                 .contains(".long")
         );
     }
+}
+
+fn a_lone_default_needs_no_table() {
+    let folder = Folder::new();
+    let function = "function %f(i32) -> i32 {\nblock0(v0: i32):\n br_table v0, block1, []\nblock1:\n v1 = iconst.i32 7\n return v1\n}\n";
+    folder.write("f.clif", format!("{function}; run: %f(0) == 7\n; run: %f(-1) == 7\n"));
+    let has_table = |flags: &str| {
+        folder
+            .run(&format!("codealign compile f.clif --target x86_64 {flags} -S"))
+            .contains("jmp r")
+    };
+    assert!(has_table("") && !has_table("--preset=fit"));
+    folder.run("codealign run f.clif --preset=fit");
 }
 
 fn they_are_shown() {

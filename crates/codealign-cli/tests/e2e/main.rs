@@ -12,9 +12,12 @@ mod chain;
 mod command;
 mod compare;
 mod counting;
+mod coverage;
 mod cwasm;
 mod execution;
 mod filetests;
+mod growth;
+mod harnesses;
 mod hosts;
 mod hot_cases;
 mod lasting;
@@ -24,11 +27,13 @@ mod names;
 mod order;
 mod outputs;
 mod peers;
+mod placements;
 mod plugin;
 mod pressure;
 mod profiles;
 mod random;
 mod realign;
+mod samples;
 mod shipped;
 mod support;
 mod unwinding;
@@ -49,11 +54,14 @@ fn main() -> std::process::ExitCode {
         realign::add,
         command::add,
         counting::add,
+        coverage::add,
         cwasm::add,
         hot_cases::add,
         lasting::add,
         execution::add,
         filetests::add,
+        growth::add,
+        harnesses::add,
         hosts::add,
         moves::add,
         mutations::add,
@@ -62,7 +70,9 @@ fn main() -> std::process::ExitCode {
         outputs::add,
         profiles::add,
         peers::add,
+        placements::add,
         plugin::add,
+        samples::add,
         shipped::add,
         unwinding::add,
         wasm::add,

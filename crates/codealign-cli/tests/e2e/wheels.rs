@@ -43,13 +43,13 @@ pub fn add(suite: &mut Suite) {
 
 pub const WASI_LIBC: &str = "/usr/lib/wasm32-wasi/libc.a";
 
-fn wheel(name: &str) -> PathBuf {
+pub fn wheel(name: &str) -> PathBuf {
     std::env::var_os("CODEALIGN_WHEELS")
         .map_or(repository("target/wheels"), PathBuf::from)
         .join(name)
 }
 
-fn python_host(release: u32) -> String {
+pub fn python_host(release: u32) -> String {
     format!("env 'PYTHONPATH={}' python3 host.py", wheel(&release.to_string()).display())
 }
 

@@ -27,6 +27,16 @@ pub(crate) struct TestedTable {
     pub default: Option<BlockId>,
 }
 
+impl TestedTable {
+    /// The first test, or the default of a table that needs none. `ids` are those of the function with its tests.
+    fn first_step(&self, ids: &[BlockId]) -> BlockId {
+        match self.default {
+            Some(default) if self.branches.is_empty() => ids[default.index()],
+            _ => ids[self.dispatch.index()].next(),
+        }
+    }
+}
+
 impl Cfg {
     /// Makes this `old` with the tests of `tables`, which are in the order of their dispatches.
     pub(crate) fn copy_with_tests(&mut self, old: &Self, tables: &[TestedTable]) {
@@ -49,7 +59,7 @@ impl Cfg {
             block.terminator = block.terminator.renumbered(&ids);
             if let Some(table) = table {
                 block = self.push_tests(block, table, &ids);
-                stand_in = table.default.map(|_| ids[id].next());
+                stand_in = table.default.map(|_| table.first_step(&ids));
             }
             match stand_in {
                 // Ordering drops a block that only jumps, and maps its offsets to where it leads.
@@ -75,7 +85,7 @@ impl Cfg {
 
     /// Adds the part of `block` before the dispatch, and then the tests. Returns the rest.
     fn push_tests(&mut self, block: Block, table: &TestedTable, ids: &[BlockId]) -> Block {
-        let (at, first_test) = (table.at, ids[table.dispatch.index()].next());
+        let (at, first_test) = (table.at, table.first_step(ids));
         let head =
             Block { body_end: at, end: at, terminator: Terminator::Falls(first_test), ..block };
         self.push(head, [(first_test, EdgeKind::Falls)]);

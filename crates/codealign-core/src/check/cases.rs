@@ -138,13 +138,14 @@ impl Prover<'_> {
     }
 
     /// Follows the tests that replace the dispatch at `start`, until all the entries that none of them took
-    /// have arrived. It opens with a test, so the output takes a step wherever the source did.
+    /// have arrived. The output must take a step wherever the source did, or a loop could become no code at all.
+    /// So it opens with a test, unless control comes there only from the instruction before.
     pub fn replaced_table(
         &mut self,
         start: SourceOffset,
         table: &Range<u32>,
     ) -> Result<(), CheckError> {
-        let Case { code, images, .. } = self.case;
+        let Case { code, images, survey, .. } = self.case;
         let (jump, wrong) = (SourceOffset(table.start - 1), CheckError::WrongTarget(table.start));
         let entries = (0..).zip(table.clone().step_by(4));
         let left = entries
@@ -154,7 +155,11 @@ impl Prover<'_> {
             return Err(CheckError::SplitSequence(start.0));
         }
         let (mut at, mut tests, mut hops, mut has_jumped) = (images.of(start), 0, 0, false);
-        while tests == 0 || at != images.of(left.first().ok_or(wrong.clone())?.1) {
+        let own_start = start.0..start.0 + 1;
+        let needs_test = start.0 == 0
+            || survey.called.contains_any(own_start.clone())
+            || survey.edge_ends.contains_any(own_start);
+        while (needs_test && tests == 0) || at != images.of(left.first().ok_or(wrong.clone())?.1) {
             let idle = if tests > 0 { self.nop_or_jump(jump, at)? } else { None };
             let (len, next) = match idle {
                 Some((len, next, is_jump)) => {

@@ -42,9 +42,12 @@ impl Cases {
     /// makes [`cfg`](Self::cfg).
     pub fn choose(&mut self, cfg: &Cfg, weights: &Weights) -> bool {
         self.tables.clear();
-        for dispatch in cfg.dispatches().filter(|_| cfg.source.allows_case_tests) {
+        if !cfg.source.allows_case_tests {
+            return false;
+        }
+        for dispatch in cfg.dispatches() {
             let table = self.choose_for(cfg, dispatch, weights);
-            self.tables.extend(table.filter(|table| !table.branches.is_empty()));
+            self.tables.extend(table.filter(|it| !it.branches.is_empty() || it.default.is_some()));
         }
         if !self.tables.is_empty() {
             self.cfg.copy_with_tests(cfg, &self.tables);

@@ -45,7 +45,7 @@ impl Policy {
             macro_rules! overlay {
                 ($($field:ident)*) => {
                     // Naming every field makes a new one an error here, until it is listed.
-                    let Self { $($field,)* aims: _, profiles: _, judging_profiles: _, keeps_branches: _, strict: _, unchecked: _ } = flags;
+                    let Self { $($field,)* aims: _, profiles: _, profile_cache: _, judging_profiles: _, keeps_branches: _, strict: _, unchecked: _ } = flags;
                     $(policy.$field = $field.clone().or(policy.$field);)*
                 };
             }

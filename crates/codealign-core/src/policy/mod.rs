@@ -16,6 +16,7 @@ mod choices;
 mod gcc;
 mod parse;
 mod preset;
+mod profile_cache;
 mod profiles;
 mod resolve;
 mod rules;
@@ -130,8 +131,8 @@ pub struct Policy {
     keeps_branches: bool,
     aims: Vec<aim::Aim>,
     profiles: Vec<Flagged<profiles::Source>>,
+    profile_cache: profile_cache::ProfileCache,
     strict: bool,
-
     unchecked: bool,
 }
 

@@ -1,5 +1,6 @@
 //! The flags and calls that give a policy a profile, or make it count.
 
+use super::profile_cache::ProfileCache;
 use super::{Flagged, Policy, PolicyError};
 use crate::profile::Profile;
 use std::path::{Path, PathBuf};
@@ -10,14 +11,12 @@ use std::sync::Arc;
 pub(super) enum Source {
     File(PathBuf),
     Memory(Arc<Profile>),
-    /// A file, with the counts of it and of all the others, which were read ahead of time.
-    Read(PathBuf, Option<Arc<Profile>>),
 }
 
 impl Source {
     fn path(&self) -> Option<&Path> {
         match self {
-            Self::File(path) | Self::Read(path, _) => Some(path),
+            Self::File(path) => Some(path),
             Self::Memory(_) => None,
         }
     }
@@ -63,51 +62,61 @@ impl Policy {
         self.profiles.iter().filter_map(|source| source.value.path())
     }
 
-    /// Reads its profiles now. Otherwise they are read each time that it is resolved.
+    /// Reads its profiles now, and for good. Otherwise they are read when it is first resolved, and again if their
+    /// files have changed.
     pub fn read_profiles(&mut self) -> Result<(), PolicyError> {
-        for sources in [&mut self.profiles, &mut self.judging_profiles] {
-            if sources.iter().all(|source| matches!(source.value, Source::File(_))) {
-                let mut sum = sum_of(sources)?.map(|(sum, _)| sum);
-                for source in sources {
-                    if let Source::File(path) = &source.value {
-                        source.value = Source::Read(path.clone(), sum.take());
-                    }
-                }
-            }
+        if !self.profile_cache.is_frozen() {
+            self.profile_cache = ProfileCache::frozen();
         }
-        Ok(())
+        self.load_profiles().map(drop)
     }
 
-    /// The file that `-fprofile-generate` adds to.
+    /// The file that the last `-fprofile-generate` adds to.
     pub fn profile_output(&self) -> Option<&Path> {
+        self.profile_outputs().next_back()
+    }
+
+    /// The files that it adds to, under any `--for`.
+    pub fn profile_outputs(&self) -> impl DoubleEndedIterator<Item = &Path> {
         let scopes = std::iter::once(self).chain(self.aims.iter().map(|aim| &aim.flags));
-        scopes.filter_map(|scope| scope.profile_generate.as_ref()?.value.as_deref()).next_back()
+        scopes.filter_map(|scope| scope.profile_generate.as_ref()?.value.as_deref())
     }
 
     /// The sum of the profiles that guide it, and that of those which judge it.
     pub(super) fn load_profiles(&self) -> Result<Profiles, PolicyError> {
-        Ok([sum_of(&self.profiles)?, sum_of(&self.judging_profiles)?])
+        let cache = &self.profile_cache;
+        Ok([sum_of(&self.profiles, cache)?, sum_of(&self.judging_profiles, cache)?])
     }
 }
 
 /// For guiding and for judging: the counts, and the flags that gave them.
 pub(super) type Profiles = [Option<(Arc<Profile>, String)>; 2];
 
-fn sum_of(sources: &[Flagged<Source>]) -> Result<Option<(Arc<Profile>, String)>, PolicyError> {
-    let mut sum: Option<Arc<Profile>> = None;
+fn sum_of(
+    sources: &[Flagged<Source>],
+    cache: &ProfileCache,
+) -> Result<Option<(Arc<Profile>, String)>, PolicyError> {
+    let unusable =
+        |source: &Flagged<Source>, error| source.invalid(format!("cannot be used: {error}"));
+    let read_files = || {
+        let mut sum = Profile::default();
+        for source in sources {
+            if let Source::File(path) = &source.value {
+                sum.add_path(path).map_err(|error| unusable(source, error))?;
+            }
+        }
+        Ok(sum)
+    };
+    let paths: Vec<_> = sources.iter().filter_map(|source| source.value.path()).collect();
+    let mut sum = if paths.is_empty() { None } else { Some(cache.get(&paths, read_files)?) };
     for source in sources {
-        let added = match (&source.value, &mut sum) {
-            (Source::Read(_, None), _) => Ok(()),
-            (Source::File(path), sum) => Arc::make_mut(sum.get_or_insert_default()).add_path(path),
-            (Source::Memory(more) | Source::Read(_, Some(more)), Some(sum)) => {
-                Arc::make_mut(sum).merge_weighted(more, 1.0)
-            }
-            (Source::Memory(first) | Source::Read(_, Some(first)), None) => {
-                sum = Some(first.clone());
-                Ok(())
-            }
-        };
-        added.map_err(|error| source.invalid(format!("cannot be used: {error}")))?;
+        match (&source.value, &mut sum) {
+            (Source::File(_), _) => {}
+            (Source::Memory(first), None) => sum = Some(first.clone()),
+            (Source::Memory(more), Some(sum)) => Arc::make_mut(sum)
+                .merge_weighted(more, 1.0)
+                .map_err(|error| unusable(source, error))?,
+        }
     }
     let flags: Vec<_> = sources.iter().map(|source| &*source.flag).collect();
     Ok(sum.map(|sum| (sum, flags.join(" "))))

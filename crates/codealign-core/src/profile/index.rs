@@ -41,6 +41,14 @@ impl Clue<'_> {
 pub(super) struct Index([OnceLock<Vec<(u32, u32)>>; 5]);
 
 impl Profile {
+    /// The records of the functions called `name`, whatever their hashes.
+    pub(crate) fn records_named(&self, name: &str) -> impl Iterator<Item = usize> {
+        let has_name = move |&record: &usize| {
+            self.key(record).name.is_some_and(|own| names::steady(&own) == names::steady(name))
+        };
+        self.look_up(Clue::Name(name)).filter(has_name)
+    }
+
     pub(super) fn look_up(&self, clue: Clue) -> impl ExactSizeIterator<Item = usize> + Clone {
         let kind = match clue {
             Clue::Name(_) => 0,

@@ -55,6 +55,11 @@ pub(crate) struct Shape {
 }
 
 impl Shape {
+    /// Whether the record that has `key` was counted on this shape.
+    pub fn is_that_of(&self, key: &super::FunctionKey) -> bool {
+        key.shape == self.hash && key.counters as usize == self.counters.len()
+    }
+
     pub fn find(&mut self, cfg: &Cfg) {
         refill(&mut self.leads, cfg.blocks.len(), Lead::Unknown);
         refill(&mut self.arrivals, cfg.blocks.len(), None);

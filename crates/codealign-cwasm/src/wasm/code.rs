@@ -19,6 +19,7 @@ const BR: u8 = 0x0c;
 const BR_IF: u8 = 0x0d;
 const BR_TABLE: u8 = 0x0e;
 const RETURN: u8 = 0x0f;
+const CALL: u8 = 0x10;
 const TRY_TABLE: u8 = 0x1f;
 const GLOBAL_SET: u8 = 0x24;
 
@@ -50,6 +51,14 @@ impl<'a> WasmCode<'a> {
             .map(|&opcode| if position < first { LOOP } else { opcode })
     }
 
+    /// The index of the function that each direct call names.
+    pub fn callees(self) -> impl Iterator<Item = u32> {
+        self.operators().filter_map(|(_, operator)| match operator {
+            [CALL, index @ ..] => BinaryReader::new(index, 0).read_var_u32().ok(),
+            _ => None,
+        })
+    }
+
     fn first_position(self) -> u32 {
         self.operators().next().map_or(0, |(position, _)| position)
     }
@@ -71,7 +80,7 @@ impl<'a> WasmCode<'a> {
             let (end, position) =
                 (starts.peek().map_or(size, |next| next.0), in_file.wrapping_sub(self.offset));
             let kind = match self.opcode_at(position, first) {
-                // Inlined code lies in another body.
+                // Inlined code has no position in this body.
                 None => continue,
                 Some(IF | BR_IF | BR_TABLE) => OriginKind::Branch,
                 // The ranges are the calls and the stores.

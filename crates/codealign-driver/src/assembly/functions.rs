@@ -1,114 +1,106 @@
-//! Finds the functions of some assembly, and the place ahead of each where padding may go.
+//! The functions of an object that the assembler has made.
 
-use super::statements::Statement;
+use anyhow::Result;
 use codealign_core::Arch;
-use std::collections::HashMap;
+use codealign_core::target::{Decoder, Flow, Role};
+use object::{Object, ObjectSection, ObjectSymbol, SymbolKind};
+use std::collections::{BTreeMap, HashSet};
 
-/// Indices are of statements.
-pub(super) struct Function<'a> {
-    pub name: &'a str,
-    /// The statement that its padding goes ahead of.
-    pub opening: usize,
-    /// The compiler's default directive.
-    pub default: Option<usize>,
-    /// Its `.size`, or on Alpha its `.end`.
-    pub end: usize,
+/// An offset in a section.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(super) struct Place {
+    pub section: usize,
+    pub offset: u64,
 }
 
-const ALIGNMENTS: [&str; 3] = [".p2align", ".align", ".balign"];
-/// Directives that stand ahead of a function, and put nothing in its section.
-const DECLARATIONS: [&str; 17] = [
-    ".globl",
-    ".global",
-    ".weak",
-    ".local",
-    ".hidden",
-    ".protected",
-    ".internal",
-    ".type",
-    ".ent",
-    ".set",
-    ".file",
-    ".loc",
-    ".arch",
-    ".variant_pcs",
-    ".symver",
-    ".ident",
-    ".cfi_sections",
-];
-/// After one of these, no code or data leads into the next function.
-const BREAKS: [&str; 8] = [
-    ".size",
-    ".end",
-    ".cfi_endproc",
-    ".text",
-    ".section",
-    ".pushsection",
-    ".previous",
-    ".popsection",
-];
+pub(super) struct Function {
+    /// Its own, and those of its aliases.
+    pub names: Vec<String>,
+    pub size: u64,
+    /// Whether it is a second entry, a cold part, or joined to a type hash. Nothing may be put ahead of those.
+    pub is_a_part: bool,
+}
 
-/// Whether a compiler writes `directive` ahead of every function, unasked.
-fn is_default(directive: &Statement, arch: Arch) -> bool {
-    match arch {
-        Arch::Alpha => directive.is(&[".align"]) && directive.operands == "4",
-        // GCC's boundary for aarch64 depends on the processor, but no attribute gives a max skip.
-        _ => {
-            directive.is(&[".p2align"])
-                && (directive.operand(0) == "4"
-                    || (arch == Arch::Aarch64 && !directive.operand(2).is_empty()))
+pub(super) struct Functions<'a> {
+    pub file: object::File<'a>,
+    pub by_place: BTreeMap<Place, Function>,
+}
+
+impl<'a> Functions<'a> {
+    pub fn read(object: &'a [u8]) -> Result<Self> {
+        let file = object::File::parse(object)?;
+        let mut by_place = BTreeMap::new();
+        let mut hashed = HashSet::new();
+        for symbol in file.symbols().filter(|it| it.kind() == SymbolKind::Text) {
+            let Some(section) = symbol.section_index() else { continue };
+            let name = String::from_utf8_lossy(symbol.name_bytes()?).into_owned();
+            hashed.extend(name.strip_prefix(TYPE_HASH).map(str::to_owned));
+            let place = Place { section: section.0, offset: symbol.address() };
+            let function = by_place.entry(place).or_insert(Function {
+                names: Vec::new(),
+                size: 0,
+                is_a_part: false,
+            });
+            function.names.push(name);
+            function.size = function.size.max(symbol.size());
         }
+        let mut covered = Place { section: 0, offset: 0 };
+        for (&place, function) in &mut by_place {
+            let is_joined = |name: &String| {
+                name.starts_with(TYPE_HASH)
+                    || hashed.contains(name)
+                    || name.split('.').skip(1).any(|it| it == "cold")
+            };
+            function.is_a_part = place < covered || function.names.iter().any(is_joined);
+            covered = covered.max(Place { offset: place.offset + function.size, ..place });
+        }
+        Ok(Self { file, by_place })
+    }
+
+    /// The last whole function ahead of `place` in its section.
+    fn before(&self, place: Place) -> Option<(Place, &Function)> {
+        let earlier = self.by_place.range(Place { offset: 0, ..place }..place);
+        earlier.rev().map(|(&place, function)| (place, function)).next()
+    }
+
+    /// Whether `place` is where a function ends, or where its section starts.
+    pub fn is_a_boundary(&self, place: Place) -> bool {
+        place.offset == 0
+            || self.before(place).is_some_and(|(start, it)| start.offset + it.size == place.offset)
+    }
+
+    /// Whether control may come to `place` from the code before it, as far as we can tell.
+    pub fn may_run_into(&self, place: Place, arch: Arch) -> bool {
+        let ends_cleanly = || {
+            let (start, _) = self.before(place)?;
+            let section = self.file.section_by_index(object::SectionIndex(place.section)).ok()?;
+            let code = section.data().ok()?.get(start.offset as usize..place.offset as usize)?;
+            let mut decoder = Decoder::new(arch, code);
+            let mut at = 0;
+            let mut end_of_code = 0;
+            let mut falls_through = true;
+            let mut targets = Vec::new();
+            while (at as usize) < code.len() {
+                let instruction = decoder.decode(at)?;
+                if let (Flow::Branch | Flow::Jump, Some(operand)) =
+                    (instruction.flow, instruction.operand)
+                {
+                    // A branch to the next instruction is one that a relocation has yet to fill in.
+                    let is_relocated = [0, instruction.len.into()].contains(&operand.distance);
+                    targets.extend((!is_relocated).then(|| i64::from(at) + operand.distance));
+                }
+                at += instruction.len;
+                if instruction.role != Role::Nop {
+                    end_of_code = at;
+                    falls_through = instruction.flow.may_resume();
+                }
+            }
+            let tail = i64::from(end_of_code)..=code.len() as i64;
+            Some(!falls_through && !targets.iter().any(|target| tail.contains(target)))
+        };
+        ends_cleanly() != Some(true)
     }
 }
 
-/// The functions that may be padded, and the names of those that may not.
-pub(super) fn find<'a>(
-    statements: &'a [Statement],
-    arch: Arch,
-) -> (Vec<Function<'a>>, Vec<&'a str>) {
-    let once = || statements.iter().enumerate().filter(|(_, it)| !it.is_repeated);
-    let is_function = |it: &Statement| {
-        let kind = it.operands.rsplit([',', ' ', '\t']).next().unwrap_or_default();
-        ["function", "gnu_indirect_function", "STT_FUNC", "STT_GNU_IFUNC"]
-            .contains(&kind.trim_matches(['@', '%', '#', '"']))
-    };
-    let is_declaration =
-        |it: &Statement| it.is(&[".ent"]) || (it.is(&[".type"]) && is_function(it));
-    let name_in =
-        |it: &'a Statement| it.operands.split([',', ' ', '\t']).next().unwrap_or_default();
-    let mut ends: HashMap<_, _> =
-        once().filter(|(_, it)| is_declaration(it)).map(|(_, it)| (name_in(it), None)).collect();
-    for (index, end) in once().filter(|(_, it)| it.is(&[".size", ".end"])) {
-        ends.entry(name_in(end)).and_modify(|known| *known = Some(index));
-    }
-    let (mut functions, mut others, mut open_until, mut previous) = (Vec::new(), Vec::new(), 0, "");
-    for (label, name) in once()
-        .filter(|(_, it)| it.is_label && ends.contains_key(it.head))
-        .map(|(index, it)| (index, it.head))
-    {
-        // A second entry or a cold part lies within a function, and a type hash must touch its function.
-        let is_apart =
-            label >= open_until && ![name, previous].iter().any(|it| it.starts_with("__cfi_"));
-        let end = ends[name].filter(|&end| end > label);
-        (open_until, previous) = (open_until.max(end.unwrap_or(0)), name);
-        let is_preamble =
-            |it: &Statement| it.is_label || it.is(&ALIGNMENTS) || it.is(&DECLARATIONS);
-        let start =
-            statements[..label].iter().rposition(|it| !is_preamble(it)).map_or(0, |it| it + 1);
-        let mut directives = (start..label).filter(|&it| statements[it].is(&ALIGNMENTS));
-        let follows_break = start == 0 || statements[start - 1].is(&BREAKS);
-        let opening =
-            directives.clone().next_back().map(|last| last + 1).or(follows_break.then_some(start));
-        match opening.zip(end) {
-            _ if !is_apart => {}
-            Some((opening, end)) => functions.push(Function {
-                name,
-                opening,
-                default: directives.rfind(|&it| is_default(&statements[it], arch)),
-                end,
-            }),
-            None => others.push(name),
-        }
-    }
-    (functions, others)
-}
+/// What the name of the bytes ahead of a function starts with, under Clang's KCFI.
+const TYPE_HASH: &str = "__cfi_";

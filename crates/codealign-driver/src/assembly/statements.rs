@@ -12,8 +12,6 @@ pub(super) struct Statement<'a> {
     pub head: &'a str,
     pub operands: &'a str,
     pub is_label: bool,
-    /// Whether it is in a macro or a repeat, and so may be assembled any number of times.
-    pub is_repeated: bool,
 }
 
 impl Statement<'_> {
@@ -68,7 +66,7 @@ pub(super) fn without_comments(source: &[u8], arch: Arch) -> String {
 
 /// The statements of what [`without_comments`] returned.
 pub(super) fn statements(text: &str) -> Vec<Statement<'_>> {
-    let (mut all, mut depth) = (Vec::new(), 0u32);
+    let mut all = Vec::new();
     for (line, mut rest) in (1..)
         .zip(text.split('\n'))
         .flat_map(|(line, text)| text.split(';').map(move |it| (line, it.trim())))
@@ -86,10 +84,7 @@ pub(super) fn statements(text: &str) -> Vec<Statement<'_>> {
                 head,
                 operands: if after_label.is_some() { "" } else { tail.trim() },
                 is_label: after_label.is_some(),
-                is_repeated: depth > 0,
             };
-            depth += u32::from(statement.is(&[".macro", ".rept", ".irp", ".irpc"]));
-            depth = depth.saturating_sub(statement.is(&[".endm", ".endr"]).into());
             all.push(statement);
             rest = after.trim_start();
         }

@@ -61,7 +61,7 @@ struct Scratch(fs::File);
 
 impl Scratch {
     fn new(contents: &[u8]) -> Result<Self> {
-        let file = Self(tempfile::tempfile()?);
+        let file = Self(crate::temporary_file()?);
         fs::write(file.path(), contents)?;
         Ok(file)
     }

@@ -17,6 +17,7 @@ pub struct WasmtimeOptions {
     pub(super) fuel: Option<u64>,
     pub(super) timeout: Option<Duration>,
     pub(super) traps_on_unknown_imports: bool,
+    pub(super) defaults_unknown_imports: bool,
     pub(super) limits: wasmtime::StoreLimits,
 }
 
@@ -61,6 +62,7 @@ impl WasmtimeOptions {
             fuel: wasm.fuel,
             timeout: wasm.timeout,
             traps_on_unknown_imports,
+            defaults_unknown_imports: wasm.unknown_imports_default == Some(true),
             limits: limits.build(),
         })
     }
@@ -102,8 +104,7 @@ fn parse(flags: &str) -> Result<(Config, CommonOptions)> {
 
 /// The first option that would do nothing here: Wasmtime's command acts on it, and its library does not.
 fn without_effect(options: &CommonOptions) -> Option<String> {
-    const NAMES: [&str; 12] = [
-        "-Wunknown-imports-default",
+    const NAMES: [&str; 11] = [
         "-Wunknown-exports-allow",
         "-Wshared-everything-threads",
         "-Ccache-config",

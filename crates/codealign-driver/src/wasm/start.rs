@@ -192,7 +192,10 @@ impl Loaded {
         if self.options.traps_on_unknown_imports {
             linker.define_unknown_imports_as_traps(module)?;
         }
-        let linked = linker.instantiate_pre(module)?;
+        if self.options.defaults_unknown_imports {
+            linker.define_unknown_imports_as_default_values(&mut *store, module)?;
+        }
+        let linked = linker.instantiate_pre(module).map_err(with_advice_on_imports)?;
         let exported =
             |name: &str| module.get_export(name).and_then(|export| export.func().cloned());
         let call = call.map_or_else(
@@ -239,7 +242,11 @@ impl Loaded {
         if self.options.traps_on_unknown_imports {
             linker.define_unknown_imports_as_traps(component)?;
         }
-        let linked = linker.instantiate_pre(component)?;
+        ensure!(
+            !self.options.defaults_unknown_imports,
+            "Wasmtime has no -W unknown-imports-default for components"
+        );
+        let linked = linker.instantiate_pre(component).map_err(with_advice_on_imports)?;
         let is_command = call.is_none();
         let call = call.map_or_else(|| Call::parse("wasi:cli/run#run"), Ok)?;
         let missing = || {
@@ -335,4 +342,11 @@ impl<'a> Call<'a> {
             .to_wasm_params(&types)
             .with_context(|| format!("the arguments of {}", self.name))
     }
+}
+
+fn with_advice_on_imports(error: wasmtime::Error) -> anyhow::Error {
+    anyhow::anyhow!(
+        "{error:#}. Only WASI is provided: give --wasmtime '-W unknown-imports-trap=y' or, for a module, \
+         '-W unknown-imports-default=y'; or time it in its own host with `bench --run`"
+    )
 }

@@ -37,6 +37,10 @@ impl Counting {
         Ok(Self { name, keys: Vec::new(), counters: None, len: 0 })
     }
 
+    pub fn writes_to(&self, file: &Path) -> bool {
+        self.name == file.as_os_str().as_encoded_bytes()
+    }
+
     /// Fails if a function with this `name` would be called in place of what the runtime means.
     pub fn ensure_free(name: &str) -> Result<(), Error> {
         if runtime::uses(name) { Err(Error::NameTaken(name.into())) } else { Ok(()) }

@@ -51,8 +51,12 @@ impl Placing for ObjectModule {
     }
 
     fn prepare_to_count(&self, tables: &mut ObjectTables, policy: &Policy) -> Result<(), Error> {
-        if tables.counting.is_none() {
-            tables.counting = Some(Counting::new(self, policy.profile_output())?);
+        let counting = match &tables.counting {
+            Some(counting) => counting,
+            None => tables.counting.insert(Counting::new(self, policy.profile_output())?),
+        };
+        if !policy.profile_outputs().all(|file| counting.writes_to(file)) {
+            return Err(Error::CannotCount("takes one file for all the functions of an object"));
         }
         Ok(())
     }

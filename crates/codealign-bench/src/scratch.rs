@@ -1,6 +1,8 @@
 //! A temporary folder and a process group that go when this process does, however it ends.
 
+use crate::native::Stamp;
 use anyhow::{Context, Result};
+use codealign_driver::temporary_folder;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
@@ -8,17 +10,17 @@ use std::process::{Child, Command, Stdio};
 /// Waits for its input to close, ends the others in its group, and removes the folder.
 const JANITOR: &str = r#"trap '' TERM; read _; kill -TERM 0; rm -rf -- "$1"; kill -KILL 0"#;
 
-pub(crate) struct Scratch {
+/// A temporary folder, which is removed even if this process is killed.
+pub struct Scratch {
     folder: PathBuf,
+    pub(crate) made: Stamp,
     janitor: Child,
 }
 
 impl Scratch {
+    /// Makes one in the usual place for temporary files.
     pub fn new() -> Result<Self> {
-        let folder = tempfile::Builder::new()
-            .prefix("codealign")
-            .tempdir()
-            .context("cannot make a temporary folder")?;
+        let folder = temporary_folder()?;
         let path = folder.path().canonicalize()?;
         let mut janitor = Command::new("/bin/sh");
         janitor.args(["-c", JANITOR, "codealign"]).arg(&path).process_group(0);
@@ -29,16 +31,16 @@ impl Scratch {
             .spawn()
             .context("cannot start /bin/sh")?;
         let _ = folder.keep();
-        Ok(Self { folder: path, janitor })
+        Ok(Self { made: Stamp::now(&path)?, folder: path, janitor })
     }
 
-    pub fn folder(&self) -> &Path {
+    pub(crate) fn folder(&self) -> &Path {
         &self.folder
     }
 
     /// Makes `command`, and all that it starts, end with us.
-    pub fn adopt(&self, command: &mut Command) {
-        command.process_group(self.janitor.id() as i32);
+    pub(crate) fn adopt<'a>(&self, command: &'a mut Command) -> &'a mut Command {
+        command.process_group(self.janitor.id() as i32)
     }
 }
 
