@@ -144,7 +144,7 @@ impl Writer {
                 entry
             })
         };
-        codealign_objects::write_eh_frame(
+        codealign::write_eh_frame(
             &mut self.object,
             cie,
             self.frames.into_iter().map(describe).collect(),

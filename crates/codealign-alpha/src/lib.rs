@@ -109,8 +109,9 @@ impl<'a> Compiler<'a> {
         let check_time = self.aligner.take_check_time();
         self.report.pass_time += began.elapsed().saturating_sub(check_time);
         self.report.check_time += check_time;
-        let function =
-            codealign_core::FunctionReport { name, address, ..self.aligner.report(self.detail) };
+        let mut function = self.aligner.report(self.detail);
+        function.name = name;
+        function.address = address;
         self.report.add(function, self.detail);
         Ok(())
     }

@@ -72,12 +72,7 @@ impl Account {
     }
 
     fn of_padding(cause: Cause, bytes: u64, executed: u64) -> Self {
-        let totals = Totals {
-            text_bytes: bytes,
-            padding_bytes: bytes,
-            executed_padding_bytes: executed,
-            ..Totals::default()
-        };
+        let totals = Totals::of_padding(bytes, executed);
         let mut account = Self { totals, ..Self::default() };
         account.padding_by_cause.0[cause as usize] = bytes;
         account.executed_padding_by_cause.0[cause as usize] = executed;

@@ -125,7 +125,9 @@ impl WorkingMemory {
         out.bytes.extend_from_slice(&aligned.gap);
         out.bytes.extend_from_slice(&aligned.bytes);
         let address = section.address + out.size + aligned.gap.len() as u64;
-        out.count(&FunctionReport { address, ..self.aligner.report(Detail::Pads) });
+        let mut report = self.aligner.report(Detail::Pads);
+        report.address = address;
+        out.count(&report);
         Ok(())
     }
 
@@ -143,18 +145,16 @@ impl WorkingMemory {
         let start = out.size;
         for stretch in &section.stretches[unit.stretches.clone()] {
             let is_lifted = stretch.is_function && section.lift(stretch, &mut self.lifter).is_ok();
-            let report = if is_lifted {
+            let mut report = if is_lifted {
                 self.surveyor.survey(&self.lifter.cfg, Detail::Pads)
             } else {
                 FunctionReport::default()
             };
             let offset = start + stretch.extent.range.start as u64 - u64::from(unit.range.start);
-            out.count(&FunctionReport {
-                address: section.address + offset,
-                gap: (offset - out.size) as u32,
-                size: stretch.extent.range.len() as u32,
-                ..report
-            });
+            report.address = section.address + offset;
+            report.gap = (offset - out.size) as u32;
+            report.size = stretch.extent.range.len() as u32;
+            out.count(&report);
         }
         out.count_padding(end - out.size);
     }

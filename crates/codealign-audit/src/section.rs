@@ -233,20 +233,16 @@ impl<'a> Section<'a> {
             } else {
                 Err("no function covers it".into())
             };
-            let report = match lifted {
-                Ok(()) => surveyor.survey(&lifter.cfg, detail),
-                Err(reason) => FunctionReport {
-                    size: stretch.extent.range.len() as u32,
-                    skipped: Some(reason).filter(|_| !self.is_stubs),
-                    ..FunctionReport::default()
-                },
-            };
-            FunctionReport {
-                name: self.name_of(stretch),
-                address: self.address + stretch.extent.range.start as u64,
-                gap: stretch.gap,
-                ..report
+            let mut report = FunctionReport::bare("", stretch.extent.range.len() as u32);
+            match lifted {
+                Ok(()) => report = surveyor.survey(&lifter.cfg, detail),
+                Err(_) if self.is_stubs => {}
+                Err(reason) => report.skipped = Some(reason),
             }
+            report.name = self.name_of(stretch);
+            report.address = self.address + stretch.extent.range.start as u64;
+            report.gap = stretch.gap;
+            report
         };
         const STEP: usize = 256;
         let counted = |memory: &mut _, (index, stretch): (usize, &Stretch)| {
@@ -266,8 +262,7 @@ impl<'a> Section<'a> {
 
     /// The sums of its survey.
     pub(crate) fn totals(&self) -> Totals {
-        let mut totals =
-            Totals { text_bytes: self.tail(), padding_bytes: self.tail(), ..Totals::default() };
+        let mut totals = Totals::of_padding(self.tail(), 0);
         self.survey(Detail::Pads, &|_| {}).iter().for_each(|function| totals.count(function));
         totals
     }

@@ -17,6 +17,7 @@ const NAMED_LOSSES: usize = 3;
 
 /// What a profile matched. Its field names are keys of `--report`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize)]
+#[non_exhaustive]
 pub struct ProfileTotals {
     /// The functions that it has counts for.
     pub profiled_functions: u64,
@@ -34,6 +35,7 @@ pub struct ProfileTotals {
 
 /// A function of a profile, some of whose counts found no branch.
 #[derive(Clone, Debug, PartialEq, serde::Serialize)]
+#[non_exhaustive]
 pub struct Loss {
     /// Its name.
     pub function: String,
@@ -227,6 +229,7 @@ fn coverage_of(parts: &[Part]) -> f64 {
 
 impl Coverage {
     /// Nothing reached yet.
+    #[doc(hidden)]
     pub fn new(rules: &Rules) -> Self {
         let reach = |(profile, flags): (&Arc<Profile>, &str)| Reach {
             profile: profile.clone(),
@@ -242,11 +245,13 @@ impl Coverage {
     }
 
     /// Says how much of a profile the code should match, before any function is counted.
+    #[doc(hidden)]
     pub fn set_scope(&mut self, scope: Scope) {
         self.guiding.iter_mut().chain(&mut self.judging).for_each(|reach| reach.scope = scope);
     }
 
     /// Adds `advice` to each warning that a profile matched little or nothing.
+    #[doc(hidden)]
     pub fn advise(&mut self, advice: &'static str) {
         self.advice = Some(advice);
     }
@@ -284,6 +289,7 @@ impl Coverage {
 
     /// The builds in the guiding profile that seem to be of another program. Two programs share their
     /// libraries but use them differently, so the model is a better guide than such counts.
+    #[doc(hidden)]
     pub fn foreign_builds(&self) -> Vec<u64> {
         self.guiding.as_ref().map(Reach::foreign_builds).unwrap_or_default()
     }

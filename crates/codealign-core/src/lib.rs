@@ -1,8 +1,7 @@
 //! Code layout for compiler back ends: block order, alignment, emission and a checker.
 //!
 //! This crate does not depend on Cranelift, and reads no file but a profile. Describe a function
-//! with a [`Builder`], resolve a [`Policy`] into [`Rules`], and give both to an [`Aligner`]. A
-//! front end for code that is already assembled makes its [`Cfg`] with an [`Outline`](front_end::Outline).
+//! with a [`Builder`], resolve a [`Policy`] into [`Rules`], and give both to an [`Aligner`].
 //!
 //! ```
 //! use codealign_core::{Aligner, Arch, Builder, OptLevel, Policy, Start};
@@ -45,7 +44,9 @@ mod ids;
 mod limits;
 mod loops;
 mod marks;
+#[doc(hidden)]
 pub mod names;
+#[doc(hidden)]
 pub mod odds;
 mod offsets;
 mod order;
@@ -54,6 +55,7 @@ mod phases;
 mod pipeline;
 mod plan;
 mod policy;
+#[doc(hidden)]
 pub mod profile;
 mod ranges;
 mod relax;
@@ -62,24 +64,21 @@ mod request;
 mod sequence;
 mod survey;
 mod tally;
+#[doc(hidden)]
 pub mod target;
 mod weigh;
 
-pub use boundary::{Boundary, CACHE_LINE};
+pub use boundary::Boundary;
 pub use builder::{Builder, Label};
 pub use cfg::Cfg;
-pub use check::Checker;
-pub use code::Code;
-pub use coverage::{Coverage, Loss, ProfileTotals, Scope};
+pub use code::{Data, DataKind};
+pub use coverage::{Coverage, Loss, ProfileTotals};
 pub use emit::Aligned;
 pub use error::{CheckError, Error};
-pub use ids::{OutputOffset, SourceOffset};
-pub use limits::{MAX_FUNCTION_BYTES, MAX_OUTPUT_BYTES};
 pub use offsets::{OffsetMap, Side};
-pub use pipeline::{Aligner, ChooseSpacer, Extras};
-pub use plan::{Opening, Spacer, Spacing};
-pub use policy::{Explanation, Host, HostFlags, Note, OptLevel, Policy, PolicyError, Rules};
-pub use profile::{Profile, ProfileError};
+pub use pipeline::Aligner;
+pub use policy::{Explanation, HostFlags, Note, OptLevel, Policy, PolicyError, Rules};
+pub use profile::{FunctionKey, FunctionSummary, Profile, ProfileError};
 pub use relax::Start;
 pub use report::{
     BlockReport, Cause, Change, Counts, Detail, Edit, FunctionReport, GivenUp, Jump, LoopDecision,
@@ -88,7 +87,22 @@ pub use report::{
 pub use request::{Extent, Fill, Request, Setting};
 pub use target::Arch;
 
+// What is hidden is for this project's own front ends and tools, and may change in any release.
+#[doc(hidden)]
+pub use {
+    boundary::CACHE_LINE,
+    check::Checker,
+    code::Code,
+    coverage::Scope,
+    ids::{OutputOffset, SourceOffset},
+    limits::{MAX_FUNCTION_BYTES, MAX_OUTPUT_BYTES},
+    pipeline::{ChooseSpacer, Extras},
+    plan::{Opening, Spacer, Spacing},
+    policy::Host,
+};
+
 /// For a front end that lifts assembled code, and moves its metadata. A host of [`Builder`] needs none of it.
+#[doc(hidden)]
 pub mod front_end {
     pub use crate::cfg::{Block, Exit, Outline, Site, Terminator};
     pub use crate::check::{Anchor, Tagged};

@@ -17,14 +17,34 @@ use std::borrow::Cow;
 pub fn readable(symbol: &str) -> Cow<'_, str> {
     let own = undecorated(symbol);
     let own = own.split_once(".llvm.").map_or(own, |(own, _)| own);
-    let rust = || rustc_demangle::try_demangle(own).ok().map(|name| format!("{name:#}"));
-    let cpp = || cpp_symbol(own)?.demangle().ok();
-    rust().or_else(cpp).map_or_else(|| without_hash(own).into(), Cow::Owned)
+    demangled(own).map_or_else(|| without_hash(own).into(), Cow::Owned)
 }
 
-fn cpp_symbol(symbol: &str) -> Option<cpp_demangle::Symbol<&str>> {
-    // The demangler would read a short C name, such as `f`, as a type.
-    if symbol.contains("_Z") { cpp_demangle::Symbol::new(symbol).ok() } else { None }
+cfg_select! {
+    feature = "demangle" => {
+        fn demangled(symbol: &str) -> Option<String> {
+            let rust = rustc_demangle::try_demangle(symbol).ok().map(|name| format!("{name:#}"));
+            rust.or_else(|| cpp_symbol(symbol)?.demangle().ok())
+        }
+
+        /// A C++ name without its parameters or its result.
+        fn as_in_perf(symbol: &str) -> Option<String> {
+            let options = cpp_demangle::DemangleOptions::new().no_params().no_return_type();
+            cpp_symbol(symbol)?.demangle_with_options(&options).ok()
+        }
+
+        fn cpp_symbol(symbol: &str) -> Option<cpp_demangle::Symbol<&str>> {
+            // The demangler would read a short C name, such as `f`, as a type.
+            if symbol.contains("_Z") { cpp_demangle::Symbol::new(symbol).ok() } else { None }
+        }
+    }
+    _ => {
+        fn demangled(_: &str) -> Option<String> {
+            None
+        }
+
+        use demangled as as_in_perf;
+    }
 }
 
 /// `symbol` without what changes from build to build. It is quicker to make than [`readable`], and
@@ -49,10 +69,7 @@ pub fn spellings(symbol: &str) -> impl Iterator<Item = Cow<'_, str>> {
     let demangled = std::iter::once_with(|| {
         let name = readable(symbol);
         let short = name.split_once('(').map(|(short, _)| short.to_owned().into());
-        let options = cpp_demangle::DemangleOptions::new().no_params().no_return_type();
-        let as_in_perf =
-            cpp_symbol(undecorated(symbol)).and_then(|it| it.demangle_with_options(&options).ok());
-        [Some(name), short, as_in_perf.map(Cow::Owned)].into_iter().flatten()
+        [Some(name), short, as_in_perf(undecorated(symbol)).map(Cow::Owned)].into_iter().flatten()
     });
     [symbol, undecorated(symbol)].map(Cow::Borrowed).into_iter().chain(demangled.flatten())
 }

@@ -79,11 +79,13 @@ impl OffsetMap {
 
     /// What eliding moves made of the source before it was laid out, if they were elided.
     #[inline]
+    #[doc(hidden)]
     pub fn elision(&self) -> Option<&Elision> {
         self.elision.as_deref()
     }
 
     /// Makes `elision` the first stage of the map, and returns the one that was.
+    #[doc(hidden)]
     pub fn replace_elision(&mut self, elision: Option<Box<Elision>>) -> Option<Box<Elision>> {
         std::mem::replace(&mut self.elision, elision)
     }

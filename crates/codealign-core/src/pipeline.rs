@@ -76,6 +76,7 @@ impl Aligner {
     }
 
     /// The same, with `extras`.
+    #[doc(hidden)]
     pub fn align_with(
         &mut self,
         cfg: &Cfg,
@@ -156,16 +157,19 @@ impl Aligner {
     }
 
     /// The last function aligned, and the checker, which can now judge moved metadata.
+    #[doc(hidden)]
     pub fn last(&self) -> (&Aligned, &Checker) {
         (&self.aligned, &self.checker)
     }
 
     /// The time spent in the checker since the last call.
+    #[doc(hidden)]
     pub fn take_check_time(&mut self) -> std::time::Duration {
         self.checker.take_time()
     }
 
     /// Whether the profile says that the last function aligned was never called.
+    #[doc(hidden)]
     pub fn never_ran(&self) -> bool {
         self.tally.never_ran()
     }

@@ -50,6 +50,7 @@ impl fmt::Display for Cause {
 
 /// Padding within a function.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
 pub struct Pad {
     /// Its offset from the function's symbol.
     pub offset: u32,
@@ -69,6 +70,7 @@ pub struct Pad {
 
 /// A place left off its boundary, because the pad would have been over the max skip.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
 pub struct GivenUp {
     /// Its offset from the function's symbol.
     pub offset: u32,
@@ -82,6 +84,7 @@ pub struct GivenUp {
 
 /// What ordering or counting did at one place.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
 pub struct Edit {
     /// Its offset from the function's symbol.
     pub offset: u32,
@@ -149,6 +152,7 @@ impl fmt::Display for Change {
 
 /// What a profile says of one function, as it is laid out.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
 pub struct Counts {
     /// How often it was entered.
     pub calls: u64,
@@ -165,6 +169,7 @@ pub struct Counts {
 /// An innermost loop of at most [`LoopReport::MAX_SIZE`] bytes from its first block to its last.
 /// Other blocks that lie among its own count towards its size.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
 pub struct LoopReport {
     /// Its offset from the function's symbol.
     pub offset: u32,
@@ -192,6 +197,7 @@ impl LoopReport {
 
 /// What loop fitting made of one loop, counted or not.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
 pub struct LoopDecision {
     /// Its offset from the function's symbol.
     pub offset: u32,
@@ -250,6 +256,7 @@ impl fmt::Display for Reason {
 
 /// A block of code, for drawing and listing.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct BlockReport {
     /// Its offset from the function's symbol.
     pub offset: u32,
@@ -269,6 +276,7 @@ pub struct BlockReport {
 
 /// An edge that does not fall through.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Jump {
     /// The offset of the block that it goes to.
     pub to: u32,
@@ -290,6 +298,7 @@ pub enum Detail {
 
 /// One function's layout.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[non_exhaustive]
 pub struct FunctionReport {
     /// Its symbol. [`readable_name`](Self::readable_name) is for people, and JSON has both.
     #[serde(flatten, serialize_with = "name_and_symbol")]
@@ -326,6 +335,7 @@ pub struct FunctionReport {
     pub uncounted_loops: u32,
     /// The offsets that those span.
     #[serde(skip)]
+    #[doc(hidden)]
     pub long_loops: Vec<std::ops::Range<u32>>,
     /// What ordering and counting did to it.
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -335,10 +345,12 @@ pub struct FunctionReport {
     pub counts: Option<Counts>,
     /// The records that it was found in: of the profile that guided it, and of the one that judged it.
     #[serde(skip)]
+    #[doc(hidden)]
     pub matches: [Vec<Match>; 2],
     /// Under [`Policy::keeping_branches`](crate::Policy::keeping_branches), the facts and the counts of
     /// the two ways of each branch.
     #[serde(skip)]
+    #[doc(hidden)]
     pub branches: Vec<([Facts; 2], [f64; 2])>,
     /// Under loop fitting, what became of each of its loops.
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -349,12 +361,20 @@ pub struct FunctionReport {
 }
 
 impl FunctionReport {
+    /// That of a function of which no more is known.
+    #[doc(hidden)]
+    pub fn bare(name: &str, size: u32) -> Self {
+        Self { name: name.into(), size, ..Self::default() }
+    }
+
     /// Whether it took counts that were made on other machine code. Those do not reach what is inlined in it.
+    #[doc(hidden)]
     pub fn has_inexact_counts(&self) -> bool {
         self.matches[0].iter().any(|found| !found.is_exact)
     }
 
     /// Says that it is inlined in such a function, so that its counts are as good as lost.
+    #[doc(hidden)]
     pub fn note_unguided_copy(&mut self) {
         self.matches[0].iter_mut().for_each(|found| found.is_inlined = true);
     }
@@ -383,6 +403,7 @@ fn name_and_symbol<S: serde::Serializer>(symbol: &str, serializer: S) -> Result<
 
 /// Sums over functions.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, serde::Deserialize)]
+#[non_exhaustive]
 pub struct Totals {
     /// The number of functions.
     pub functions: u64,
@@ -433,6 +454,17 @@ impl std::ops::Add for Totals {
 }
 
 impl Totals {
+    /// Those of padding that belongs to no function.
+    #[doc(hidden)]
+    pub fn of_padding(bytes: u64, executed: u64) -> Self {
+        Self {
+            text_bytes: bytes,
+            padding_bytes: bytes,
+            executed_padding_bytes: executed,
+            ..Self::default()
+        }
+    }
+
     /// Counts one more function.
     pub fn count(&mut self, function: &FunctionReport) {
         self.functions += 1;
@@ -458,6 +490,7 @@ impl Totals {
 
 /// What the pass did to a module.
 #[derive(Clone, Debug, Default)]
+#[non_exhaustive]
 pub struct Report {
     /// The instruction set.
     pub arch: Arch,
@@ -477,6 +510,7 @@ pub struct Report {
 
 impl Coverage {
     /// Counts one more function.
+    #[doc(hidden)]
     pub fn count(&mut self, function: &FunctionReport) {
         self.add(&function.name, &function.matches, function.counts.unwrap_or_default());
     }
@@ -484,6 +518,7 @@ impl Coverage {
 
 impl Report {
     /// A report with no functions yet.
+    #[doc(hidden)]
     pub fn new(rules: &Rules) -> Self {
         Self {
             arch: rules.arch(),
@@ -495,6 +530,7 @@ impl Report {
 
     /// Counts `function`, and lists it if `detail` asks for that or it was skipped. Returns whether
     /// it was listed.
+    #[doc(hidden)]
     pub fn add(&mut self, function: FunctionReport, detail: Detail) -> bool {
         self.coverage.count(&function);
         let is_listed = detail > Detail::Sizes || function.skipped.is_some();
@@ -531,7 +567,7 @@ impl Report {
     }
 }
 
-/// A few lines for a host's log: the totals if functions are listed, the profile, and the warnings.
+/// A few lines for a host's log: the totals if functions are listed, the profile, notes and warnings.
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(
@@ -566,6 +602,9 @@ impl fmt::Display for Report {
                 totals.stale_functions,
                 100.0 * totals.profile_coverage
             )?;
+        }
+        for note in self.notes.iter().filter(|note| !note.is_unmet_request) {
+            write!(f, "\nnote: {}", note.text)?;
         }
         self.warnings().try_for_each(|warning| write!(f, "\nwarning: {warning}"))
     }

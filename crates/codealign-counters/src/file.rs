@@ -1,6 +1,7 @@
 //! Appends counts to a profile on disk. A counting object has code of its own that does the same.
 
 use crate::SaveError;
+use codealign_core::profile::SAVE_ATTEMPTS;
 use codealign_core::{Profile, ProfileError};
 use std::ffi::OsString;
 use std::fs::File;
@@ -9,9 +10,6 @@ use std::path::{Path, PathBuf};
 
 /// As in Linux.
 const MOST_LINKS: usize = 40;
-/// How often a write that is interrupted or cut short is tried.
-#[doc(hidden)]
-pub const SAVE_ATTEMPTS: usize = 8;
 
 /// Fails if counts could not be added to `path`, so that a host can know before its workload runs.
 /// It makes the file's folder, but not the file.

@@ -5,7 +5,7 @@ mod process;
 
 use codealign_core::profile::FunctionKey;
 use codealign_core::{Profile, ProfileError};
-pub use file::{SAVE_ATTEMPTS, check_profile_output};
+pub use file::check_profile_output;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};

@@ -59,7 +59,7 @@ impl Output {
     /// The function with the very bytes that it has, and no links.
     pub fn verbatim(file: &Cwasm, function: usize) -> Self {
         let bytes = file.code_of(function).to_vec();
-        let report = FunctionReport { size: bytes.len() as u32, ..FunctionReport::default() };
+        let report = FunctionReport::bare("", bytes.len() as u32);
         Self { bytes, metadata: file.metadata[function].clone(), report, ..Self::default() }
     }
 }

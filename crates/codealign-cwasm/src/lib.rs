@@ -31,7 +31,9 @@ mod tables;
 mod unwind;
 mod wasm;
 
-pub use codealign_core::{Arch, Detail, Policy, Profile, Report, Rules, Spacing};
+#[doc(hidden)]
+pub use codealign_core::Spacing;
+pub use codealign_core::{Arch, Detail, Policy, Profile, Report, Rules};
 pub use codealign_counters::Counters;
 pub use error::Error;
 pub use file::{Cwasm, is_cwasm};

@@ -1,6 +1,6 @@
 //! What can go wrong around the pass.
 
-use crate::{PolicyError, SaveError};
+use crate::PolicyError;
 
 /// An error from the pass or from the host that it drives.
 #[derive(Debug, thiserror::Error)]
@@ -29,8 +29,9 @@ pub enum Error {
     #[error("{0}")]
     UnwindInfoImpossible(&'static str),
     /// Counts cannot be added to a file, which is left as it was.
+    #[cfg(feature = "counters")]
     #[error(transparent)]
-    ProfileOutput(#[from] SaveError),
+    ProfileOutput(#[from] crate::SaveError),
     /// Counters were asked of a host that cannot have them this way.
     #[error("-fprofile-generate {0}")]
     CannotCount(&'static str),
@@ -41,8 +42,8 @@ pub enum Error {
     #[error("cannot exchange compiled code with Cranelift: {0}")]
     Serialisation(String),
     /// Cranelift refused to rebuild the ISA.
-    #[error(transparent)]
-    Isa(#[from] cranelift_codegen::CodegenError),
+    #[error("{0}")]
+    Isa(String),
     /// Wasmtime refused the module or the configuration.
     #[cfg(feature = "wasmtime")]
     #[error("{0:#}")]

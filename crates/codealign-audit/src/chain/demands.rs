@@ -81,7 +81,7 @@ pub(super) fn of_policy(file: &object::File, policy: &Policy) -> Result<Demands>
     let rules = policy.resolve_for_binary(arch_of(file).unwrap_or(Arch::X86_64))?.unchecked();
     let mut coverage = Coverage::new(&rules);
     for symbol in placed_symbols(file).filter(|symbol| rules.is_aimed() && symbol.is_function) {
-        coverage.count(&FunctionReport { name: symbol.name, ..FunctionReport::default() });
+        coverage.count(&FunctionReport::bare(&symbol.name, 0));
     }
     if arch_of(file).is_none() {
         let functions =

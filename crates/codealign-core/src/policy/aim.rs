@@ -95,6 +95,7 @@ impl Rules {
     }
 
     /// Whether they depend on a function's name.
+    #[doc(hidden)]
     pub fn is_aimed(&self) -> bool {
         self.aims.is_some()
     }

@@ -54,6 +54,7 @@ impl Policy {
     }
 
     /// Like [`from_args`](Self::from_args), on top of the flags already set.
+    #[doc(hidden)]
     pub fn take_flags<A: AsRef<OsStr>>(
         &mut self,
         args: impl IntoIterator<Item = A>,

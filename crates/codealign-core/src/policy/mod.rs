@@ -139,6 +139,7 @@ pub struct Policy {
 impl Policy {
     /// Makes `--preset=none` the default in place of `stock`, so that only what the flags
     /// name is asked for.
+    #[doc(hidden)]
     pub fn default_to_no_preset(&mut self) {
         if self.preset.as_ref().is_none_or(|preset| preset.value == Preset::Stock) {
             self.preset = Some(Flagged { value: Preset::None, flag: "--preset=none".into() });

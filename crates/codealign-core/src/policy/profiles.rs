@@ -48,22 +48,26 @@ impl Policy {
 
     /// The same policy, with each report listing the branches that the model would judge and their
     /// counts by [`weighed_by`](Self::weighed_by). A model is fitted on those.
+    #[doc(hidden)]
     pub fn keeping_branches(self) -> Self {
         Self { keeps_branches: true, ..self }
     }
 
     /// The files and folders that its profiles are read from.
+    #[doc(hidden)]
     pub fn profile_inputs(&self) -> impl Iterator<Item = &Path> {
         self.profiles.iter().chain(&self.judging_profiles).filter_map(|source| source.value.path())
     }
 
     /// Those of them that guide its layout.
+    #[doc(hidden)]
     pub fn guiding_profile_inputs(&self) -> impl Iterator<Item = &Path> {
         self.profiles.iter().filter_map(|source| source.value.path())
     }
 
     /// Reads its profiles now, and for good. Otherwise they are read when it is first resolved, and again if their
     /// files have changed.
+    #[doc(hidden)]
     pub fn read_profiles(&mut self) -> Result<(), PolicyError> {
         if !self.profile_cache.is_frozen() {
             self.profile_cache = ProfileCache::frozen();
@@ -77,6 +81,7 @@ impl Policy {
     }
 
     /// The files that it adds to, under any `--for`.
+    #[doc(hidden)]
     pub fn profile_outputs(&self) -> impl DoubleEndedIterator<Item = &Path> {
         let scopes = std::iter::once(self).chain(self.aims.iter().map(|aim| &aim.flags));
         scopes.filter_map(|scope| scope.profile_generate.as_ref()?.value.as_deref())

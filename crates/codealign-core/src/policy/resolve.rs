@@ -46,6 +46,7 @@ impl Policy {
 
     /// Resolves the policy for code that is already in a binary. There, `stock` stands for
     /// the alignments that the binary has, and branches are short where they reach.
+    #[doc(hidden)]
     pub fn resolve_for_binary(&self, arch: Arch) -> Result<Rules, PolicyError> {
         let profiles = self.load_profiles()?;
         self.resolve_in(&Context { arch, host_level: OptLevel::Speed, is_binary: true, profiles })

@@ -14,6 +14,7 @@ use std::sync::Arc;
 
 /// One resolved value, and where it came from.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
 pub struct Explanation {
     /// What the value is for, such as `loops`.
     pub name: &'static str,
@@ -119,11 +120,13 @@ impl Rules {
     }
 
     /// The alignments asked for. Each applies to the blocks that its setting names.
+    #[doc(hidden)]
     pub fn requests(&self) -> &[Request] {
         &self.requests
     }
 
     /// The boundary that every function gets, whatever its size and place.
+    #[doc(hidden)]
     pub fn function_floor(&self) -> Boundary {
         let is_plain = |request: &&Request| {
             request.setting.is_for_functions()
@@ -139,6 +142,7 @@ impl Rules {
     }
 
     /// The host's own boundary for functions, if that stands.
+    #[doc(hidden)]
     pub fn hosts_boundary(&self) -> Boundary {
         match self.host {
             Some(host) if !self.replaces_hosts_boundary => host.default_boundary,
@@ -162,6 +166,7 @@ impl Rules {
     }
 
     /// The same rules with the checker off, for a layout that will only be measured.
+    #[doc(hidden)]
     pub fn unchecked(mut self) -> Self {
         self.aims
             .iter_mut()
@@ -171,6 +176,7 @@ impl Rules {
     }
 
     /// Whether a binary keeps the alignments that it has for functions, jumps or loops.
+    #[doc(hidden)]
     pub fn keeps_found(&self, setting: Setting) -> bool {
         self.kept.contains(&setting)
     }
@@ -198,6 +204,7 @@ impl Rules {
     }
 
     /// Whether they are in any function.
+    #[doc(hidden)]
     pub fn elides_any_moves(&self) -> bool {
         self.all().any(|rules| rules.elides_moves)
     }
@@ -213,16 +220,19 @@ impl Rules {
     }
 
     /// Whether any function may get counters.
+    #[doc(hidden)]
     pub fn counts_any(&self) -> bool {
         self.all().any(Self::counts)
     }
 
     /// The sum of the policy's profiles, whichever functions they are aimed at.
+    #[doc(hidden)]
     pub fn any_profile(&self) -> Option<&Profile> {
         self.context.profiles[0].as_ref().map(|(profile, _)| &**profile)
     }
 
     /// Whether any function is looked up in a profile, or counts.
+    #[doc(hidden)]
     pub fn needs_identities(&self) -> bool {
         self.counts_any() || self.context.profiles.iter().any(Option::is_some)
     }
@@ -260,6 +270,7 @@ impl Rules {
     }
 
     /// The flag or preset behind `setting`.
+    #[doc(hidden)]
     pub fn source_of(&self, setting: Setting) -> &str {
         match (self.explanation_of(setting), setting) {
             (Some(explanation), _) => &explanation.source,
@@ -270,7 +281,16 @@ impl Rules {
         }
     }
 
+    /// Warns through `tracing` of each flag that cannot be honoured.
+    #[doc(hidden)]
+    pub fn log_unmet_requests(&self) {
+        for note in self.notes.iter().filter(|note| note.is_unmet_request) {
+            tracing::warn!("{}", note.text);
+        }
+    }
+
     /// Notes what `host` cannot honour. Under `--strict`, an explicit flag among that is an error.
+    #[doc(hidden)]
     pub fn hosted_by(mut self, host: Host) -> Result<Self, PolicyError> {
         let Host { name, hides_offsets, keeps_order, .. } = host;
         self.host = Some(host);
@@ -343,6 +363,7 @@ impl Rules {
     }
 
     /// Notes something that the host cannot do. If `is_unmet_request`, that is an error under `--strict`.
+    #[doc(hidden)]
     pub fn note(&mut self, is_unmet_request: bool, text: String) -> Result<(), PolicyError> {
         if is_unmet_request && self.strict {
             return Err(PolicyError::Unmet(text));
@@ -361,6 +382,7 @@ impl Rules {
 
     /// Whether it asks for more than a plain boundary for each function, so that code must be
     /// decoded in order to be judged.
+    #[doc(hidden)]
     pub fn looks_inside_functions(&self) -> bool {
         self.all().any(|rules| {
             rules.aligns_blocks()
@@ -370,6 +392,7 @@ impl Rules {
     }
 
     /// The line that loops must not cross needlessly, and the size of the largest such loop.
+    #[doc(hidden)]
     pub fn fitted_loops(&self) -> Option<(Boundary, u32)> {
         self.fitting.filter(|&it| it != Fitting::Adaptive).map(|it| (it.line(), it.max_size()))
     }

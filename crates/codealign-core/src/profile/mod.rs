@@ -27,6 +27,9 @@ pub const fn stir(hash: u64, word: u64) -> u64 {
     (hash.rotate_left(STIR_ROTATION) ^ word).wrapping_mul(STIR_FACTOR)
 }
 
+/// How often a save that is interrupted or cut short is tried.
+pub const SAVE_ATTEMPTS: usize = 8;
+
 /// The rotation in [`stir`].
 pub const STIR_ROTATION: u32 = 23;
 /// The factor in [`stir`].

@@ -44,6 +44,7 @@ impl FunctionKey<'_> {
     }
 
     /// A hash for the build that holds these functions, whatever their order.
+    #[doc(hidden)]
     pub fn build_of<'a>(keys: impl Iterator<Item = &'a FunctionKey<'a>>) -> u64 {
         let hash = |key: &FunctionKey| {
             let name = key.name.as_deref().unwrap_or_default().bytes().map(u64::from);
@@ -95,6 +96,7 @@ pub struct Profile {
 
 /// All the counts under one name.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
+#[non_exhaustive]
 pub struct FunctionSummary {
     /// The name, as its source language writes it.
     pub name: String,

@@ -335,9 +335,7 @@ impl Resolver<'_> {
         for (place, function) in &functions.by_place {
             for name in &function.names {
                 refuse_block_flags(&self.rules.for_function(name))?;
-                report
-                    .coverage
-                    .count(&FunctionReport { name: name.clone(), ..FunctionReport::default() });
+                report.coverage.count(&FunctionReport::bare(name, 0));
             }
             let Some(rules) = rules_of(self.rules, function) else { continue };
             let name = &function.names[0];
@@ -363,11 +361,9 @@ impl Resolver<'_> {
                 "its label is in an included file, or what is before it may lead into it"
             };
             ensure!(!rules.is_strict(), "--strict: {name} cannot be aligned: {reason}");
-            let skipped = Some(reason.into());
-            report.add(
-                FunctionReport { name: name.clone(), skipped, ..FunctionReport::default() },
-                Detail::Sizes,
-            );
+            let mut skipped = FunctionReport::bare(name, 0);
+            skipped.skipped = Some(reason.into());
+            report.add(skipped, Detail::Sizes);
         }
         report.judge(self.rules)?;
         Ok(report.warnings().collect())

@@ -1,12 +1,13 @@
 //! The counters of an object file.
 
+use super::cranelift_codegen::binemit::Reloc;
+use super::cranelift_module::{DataId, Module, ModuleReloc, ModuleResult};
+use super::cranelift_object::ObjectModule;
+use super::release::PAGE_RELOCATIONS;
 use super::runtime::{self, PATH_MAX, Runtime};
-use crate::Error;
+use crate::{Arch, Error, arch_of};
 use codealign_core::profile::{Batch, FunctionKey};
 use codealign_core::target::CounterField;
-use cranelift_codegen::binemit::Reloc;
-use cranelift_module::{DataId, Module, ModuleReloc, ModuleResult};
-use cranelift_object::ObjectModule;
 use std::path::Path;
 use target_lexicon::{BinaryFormat, OperatingSystem};
 
@@ -28,6 +29,12 @@ impl Counting {
             return Err(Error::CannotCount(
                 "writes its counts only from ELF objects for Linux: count in a JIT or with `run`",
             ));
+        }
+        if super::parse_functions("").is_err() {
+            return Err(Error::CannotCount("cannot save an object's counts under Cranelift 0.138"));
+        }
+        if arch_of(triple)? == Arch::Aarch64 && PAGE_RELOCATIONS.is_none() {
+            return Err(Error::CannotCount("needs Cranelift 0.133 for an aarch64 object"));
         }
         let file = file.ok_or(Error::CannotCount("needs a file when it compiles an object"))?;
         let name = Vec::from(file.as_os_str().as_encoded_bytes());
@@ -58,11 +65,13 @@ impl Counting {
         let first = self.len as i64;
         (self.counters, self.len) = (Some(counters), self.len + key.counters as usize);
         self.keys.push(key.clone());
+        let page_relocations =
+            || PAGE_RELOCATIONS.expect("an object that lacks them does not count");
         let relocation = |&(offset, field, counter): &(u32, CounterField, u32)| {
             let (kind, bias) = match field {
                 CounterField::Relative32 => (Reloc::X86PCRel4, -4),
-                CounterField::Page => (Reloc::Aarch64AdrPrelPgHi21, 0),
-                CounterField::InPage => (Reloc::Aarch64AddAbsLo12Nc, 0),
+                CounterField::Page => (page_relocations()[0], 0),
+                CounterField::InPage => (page_relocations()[1], 0),
             };
             ModuleReloc {
                 offset,

@@ -1,24 +1,29 @@
 //! [`AlignedModule`] over an `ObjectModule`.
 
 mod counting;
+pub(super) mod eh_frame;
 mod packed;
 mod runtime;
 
-use crate::module::sealed::{Definition, Placing, Probes};
-use crate::{AlignedModule, Backend, Error, Note, Policy, Report};
+use super::cranelift::machine_code::MachineCode;
+use super::cranelift::module::{AlignedModule, Backend, Definition, Placing};
+use super::crates::{cranelift_codegen, cranelift_module, cranelift_object, parse_functions};
+use super::object_release as release;
+use crate::counting::Probes;
+use crate::{Error, Note, Policy, Report};
 use codealign_core::Fill;
-use codealign_objects::write_eh_frame;
 use counting::Counting;
 use cranelift_codegen::CompiledCode;
 use cranelift_codegen::isa::TargetIsa;
 use cranelift_codegen::isa::unwind::{UnwindInfo, systemv};
 use cranelift_module::{FuncId, Module, ModuleReloc, ModuleResult};
 use cranelift_object::{ObjectBuilder, ObjectModule, ObjectProduct};
+use eh_frame::write_eh_frame;
 use packed::PackedText;
 use target_lexicon::BinaryFormat;
 
 /// What the wrapper keeps until the object is finished.
-#[doc(hidden)]
+#[derive(Default)]
 pub struct ObjectTables {
     /// `None` until someone has decided.
     keeps_unwind_info: Option<bool>,
@@ -39,11 +44,7 @@ impl Placing for ObjectModule {
         // The Mach-O form needs text relocations, which linkers refuse, so it is opt-in.
         let keeps_unwind_info =
             (self.isa().triple().binary_format == BinaryFormat::Macho).then_some(false);
-        ObjectTables { keeps_unwind_info, frames: Vec::new(), packed: None, counting: None }
-    }
-
-    fn keeps_metadata(tables: &ObjectTables) -> bool {
-        tables.keeps_unwind_info != Some(false)
+        ObjectTables { keeps_unwind_info, ..ObjectTables::default() }
     }
 
     fn next_offsets(tables: &ObjectTables) -> Option<[u64; 2]> {
@@ -64,7 +65,7 @@ impl Placing for ObjectModule {
     fn relocate_probes(
         &mut self,
         tables: &mut ObjectTables,
-        (key, fields): &Probes,
+        Probes { key, fields }: &Probes,
     ) -> ModuleResult<Vec<ModuleReloc>> {
         tables.counting.as_mut().expect("a counting policy was prepared for").add(self, key, fields)
     }
@@ -85,17 +86,12 @@ impl Placing for ObjectModule {
         self.define_function_bytes(id, alignment, bytes, relocs).map(|()| (0, 0))
     }
 
-    fn keep(
-        &self,
-        tables: &mut ObjectTables,
-        id: FuncId,
-        _: u64,
-        code: &CompiledCode,
-    ) -> ModuleResult<()> {
-        if tables.keeps_unwind_info != Some(false)
-            && self.isa().flags().unwind_info()
-            && let Some(UnwindInfo::SystemV(info)) = code.create_unwind_info(self.isa())?
-        {
+    fn keeps_metadata(&self, tables: &ObjectTables, _: &MachineCode) -> bool {
+        tables.keeps_unwind_info != Some(false) && self.isa().flags().unwind_info()
+    }
+
+    fn keep(&self, tables: &mut ObjectTables, id: FuncId, code: &CompiledCode) -> ModuleResult<()> {
+        if let Some(UnwindInfo::SystemV(info)) = code.create_unwind_info(self.isa())? {
             tables.keeps_unwind_info.ok_or(Error::UnwindInfoUndecided)?;
             if signs_with_b_key(self.isa()) {
                 return Err(Error::UnwindInfoImpossible(NO_B_KEY_FRAMES).into());

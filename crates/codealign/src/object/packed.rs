@@ -1,11 +1,11 @@
 //! A text section whose gaps and order we choose ourselves. The wrapped module gets it only at
 //! the end, since the first function must carry the alignment of the whole section.
 
-use crate::module::sealed::Definition;
+use super::Definition;
+use super::cranelift_codegen::entity::{EntitySet, SecondaryMap};
+use super::cranelift_module::{FuncId, Module, ModuleError, ModuleReloc, ModuleResult};
+use super::cranelift_object::{ObjectModule, ObjectProduct};
 use codealign_core::Fill;
-use cranelift_codegen::entity::{EntitySet, SecondaryMap};
-use cranelift_module::{FuncId, Module, ModuleError, ModuleReloc, ModuleResult};
-use cranelift_object::{ObjectModule, ObjectProduct};
 use std::ops::Range;
 
 #[derive(Default)]

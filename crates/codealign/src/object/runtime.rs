@@ -1,16 +1,15 @@
 //! Puts `runtime.clif` and its data in an object.
 
-use codealign_core::profile::{Batch, STIR_FACTOR, STIR_ROTATION};
-use codealign_counters::SAVE_ATTEMPTS as ATTEMPTS;
-use cranelift_codegen::Context;
-use cranelift_codegen::ir::{self, ExternalName, GlobalValueData, UserExternalName};
-use cranelift_module::{DataDescription, DataId, FuncId, Linkage, Module, ModuleResult};
-use cranelift_object::{ObjectModule, ObjectProduct};
-use object::write::Relocation;
-use object::{
-    RelocationEncoding, RelocationFlags, RelocationKind, SectionFlags, SectionKind, SymbolFlags,
-    elf,
+use super::cranelift_codegen::Context;
+use super::cranelift_codegen::ir::{self, ExternalName, GlobalValueData, UserExternalName};
+use super::cranelift_module::{DataDescription, DataId, FuncId, Linkage, Module, ModuleResult};
+use super::cranelift_object::object::write::Relocation;
+use super::cranelift_object::object::{
+    RelocationEncoding, RelocationFlags, RelocationKind, SymbolFlags, elf,
 };
+use super::cranelift_object::{ObjectModule, ObjectProduct};
+use super::release;
+use codealign_core::profile::{Batch, SAVE_ATTEMPTS, STIR_FACTOR, STIR_ROTATION};
 use std::collections::{BTreeMap, HashMap};
 use target_lexicon::Architecture;
 
@@ -111,7 +110,7 @@ impl Runtime {
         let mut numbers = HashMap::from([
             ("PATH_MAX", PATH_MAX as i64),
             ("OPEN_FLAGS", OPEN_FLAGS),
-            ("ATTEMPTS", ATTEMPTS as i64),
+            ("ATTEMPTS", SAVE_ATTEMPTS as i64),
             ("NO_PROFILE", -i64::from(NO_PROFILE)),
             ("COMPLAINT_LEN", COMPLAINT.len() as i64),
             ("COUNTER_BYTES", 8 * len as i64),
@@ -166,8 +165,8 @@ impl Runtime {
         }
 
         let mut runtime = Self { functions: BTreeMap::new(), objects: data["objects"] };
-        for function in cranelift_reader::parse_functions(&fill_in(&numbers))
-            .expect("the runtime is valid CLIF")
+        for function in
+            super::parse_functions(&fill_in(&numbers)).expect("the runtime is valid CLIF")
         {
             runtime.define_function(module, function, &data)?;
         }
@@ -235,14 +234,12 @@ impl Runtime {
     pub fn link(self, product: &mut ObjectProduct) {
         for name in IMPORTS.into_iter().chain(EXPORTS) {
             let symbol = product.function_symbol(self.functions[name]);
-            let symbol = product.object.symbol_mut(symbol);
-            symbol.name = name.into();
+            product.object.symbol_mut(symbol).name = name.into();
             // So a library's own calls reach its own objects, whatever the executable defines.
-            if EXPORTS.contains(&name) {
-                symbol.flags = SymbolFlags::Elf {
-                    st_info: elf::STB_WEAK << 4 | elf::STT_FUNC,
-                    st_other: elf::STV_PROTECTED,
-                };
+            if EXPORTS.contains(&name)
+                && let SymbolFlags::Elf { st_other, .. } = product.object.symbol_flags_mut(symbol)
+            {
+                *st_other = release::PROTECTED;
             }
         }
         let objects = product.data_symbol(self.objects);
@@ -253,9 +250,7 @@ impl Runtime {
         ] {
             let (symbol, object) =
                 (product.function_symbol(self.functions[function]), &mut product.object);
-            let section = object.add_section(Vec::new(), name.into(), SectionKind::Elf(kind));
-            object.section_mut(section).flags =
-                SectionFlags::Elf { sh_flags: (elf::SHF_ALLOC | elf::SHF_WRITE).into() };
+            let section = release::add_writable_section(object, name, kind);
             let offset = object.append_section_data(section, &[0; 8], 8);
             let flags = RelocationFlags::Generic {
                 kind: RelocationKind::Absolute,

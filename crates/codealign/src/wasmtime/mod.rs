@@ -16,7 +16,6 @@
 mod counting;
 mod host;
 
-use crate::pass::first_report;
 use crate::{Counters, Detail, Error, Policy, Report, Rules, Spacing};
 pub use codealign_cwasm::Rewritten as Precompiled;
 use codealign_cwasm::{Cwasm, Options, ReleaseOptions};
@@ -37,7 +36,8 @@ pub fn precompile(config: &Config, wasm: &[u8], policy: &Policy) -> Result<Preco
     let rules = host.rules(policy, host.arch().unwrap_or_default())?;
     if rules.changes_nothing() && !rules.is_aimed() {
         let bytes = host.compile(wasm)?;
-        return Ok(Precompiled { bytes, report: first_report(&rules), rules: rules.into() });
+        rules.log_unmet_requests();
+        return Ok(Precompiled { bytes, report: Report::new(&rules), rules: rules.into() });
     }
     Recording::of(&host, wasm)?.finish(policy, Detail::Sizes)
 }
@@ -94,6 +94,7 @@ impl<'a> Recording<'a> {
     }
 
     /// Adds bytes to each function in the modules made from now on.
+    #[doc(hidden)]
     pub fn set_spacing(&mut self, spacing: Option<Arc<dyn Spacing>>) {
         self.options.spacing = spacing;
     }

@@ -1,0 +1,8 @@
+//! The crates of Cranelift 0.139 that codealign's features ask for.
+
+#[cfg(feature = "jit")]
+pub use cranelift_jit;
+#[cfg(feature = "unwinder")]
+pub use wasmtime_unwinder;
+#[cfg(feature = "codegen")]
+pub use {cranelift_codegen, cranelift_module};
