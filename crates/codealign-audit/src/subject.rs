@@ -84,7 +84,7 @@ impl Subject {
     }
 
     /// Its tables, if it is a `.cwasm` whose formats we know. Any other is read by its symbols.
-    fn cwasm(&self) -> Result<Option<Cwasm<'_>>> {
+    pub(crate) fn cwasm(&self) -> Result<Option<Cwasm<'_>>> {
         match Cwasm::read(self.bytes(), self.release) {
             Err(error @ codealign_cwasm::Error::Damaged(_)) => {
                 Err(error).context(self.path.display().to_string())

@@ -96,7 +96,7 @@ pub use {
     coverage::Scope,
     ids::{OutputOffset, SourceOffset},
     limits::{MAX_FUNCTION_BYTES, MAX_OUTPUT_BYTES},
-    pipeline::{ChooseSpacer, Extras},
+    pipeline::{ChooseSpacer, Extras, SampledInstruction},
     plan::{Opening, Spacer, Spacing},
     policy::Host,
 };

@@ -1,6 +1,7 @@
 //! The one path from a machine CFG to aligned code. Each phase reads only those before it.
 
 mod eliding;
+mod sampling;
 mod weighing;
 
 use crate::cfg::Cfg;
@@ -19,6 +20,7 @@ use crate::sequence::Counting;
 use crate::tally::Tally;
 use crate::target::CounterAt;
 use crate::weigh::Weigher;
+pub use sampling::SampledInstruction;
 use tracing::debug_span;
 
 /// Chooses where some extra bytes go, if anywhere.

@@ -7,6 +7,11 @@ use codealign_core::PolicyError;
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
+    /// It has no address map, which a profile needs.
+    #[error(
+        "it has no address map: compile with `Config::generate_address_map(true)`, or `-D address-map=y`"
+    )]
+    NoAddressMap,
     /// The bytes are not Wasmtime's output.
     #[error("not a .cwasm")]
     NotCwasm,

@@ -219,6 +219,12 @@ impl<'a> Cwasm<'a> {
         &self.info.functions
     }
 
+    /// Where its text lies in the file.
+    pub fn text_range(&self) -> std::ops::Range<u64> {
+        let start = self.sections.0[TEXT].offset;
+        start..start + self.text.len() as u64
+    }
+
     /// What laid it out, if it is codealign's output.
     pub fn provenance(&self) -> Option<&Provenance> {
         self.provenance.as_ref()

@@ -2,13 +2,14 @@
 
 use crate::links::{self, Link, Target};
 use crate::tables::Metadata;
+use crate::wasm::WasmCode;
 use crate::{Cwasm, Options};
 use codealign_core::front_end::{Anchor, DataKind, Lifter, Linkage, Mobility, Tagged};
 use codealign_core::profile::{FunctionKey, Identity};
 use codealign_core::target::CounterAt;
 use codealign_core::{
     Aligner, Boundary, Cfg, CheckError, Extras, FunctionReport, OffsetMap, Opening, Request, Rules,
-    Setting, Side, Start,
+    SampledInstruction, Setting, Side, Start,
 };
 use codealign_counters::{Counters, Slots};
 use std::cell::Cell;
@@ -30,6 +31,38 @@ pub(crate) struct Job<'a> {
     pub foreign_builds: &'a [u64],
     /// The builtin that code calls for more fuel. Wasmtime does not mark those calls as cold.
     pub refuelling: Option<usize>,
+}
+
+impl<'a> Job<'a> {
+    /// With no counters, and with all of the profile.
+    pub fn new(
+        file: &'a Cwasm<'a>,
+        rules: &'a Rules,
+        stock_rules: &'a Rules,
+        options: &'a Options,
+    ) -> Self {
+        let refuelling =
+            file.functions().iter().rposition(|it| it.symbol == "wasmtime_builtin_out_of_gas");
+        Self { file, rules, stock_rules, options, counters: None, foreign_builds: &[], refuelling }
+    }
+}
+
+/// What a profile knows a function of the Wasm by.
+struct Description<'a> {
+    name: Option<&'a str>,
+    format_1_name: Option<String>,
+    program: Option<WasmCode<'a>>,
+}
+
+impl Description<'_> {
+    fn identity<'a>(&'a self, foreign_builds: &'a [u64]) -> Identity<'a> {
+        Identity {
+            name: self.name,
+            format_1_name: self.format_1_name.as_deref(),
+            program: self.program.as_ref().map(|program| program as _),
+            foreign_builds,
+        }
+    }
 }
 
 /// A function as it will be written, but for the distances in its links.
@@ -167,6 +200,50 @@ impl Worker {
         Ok(())
     }
 
+    /// Adds what Wasmtime and the Wasm say of the lifted function. `None` if it is a trampoline.
+    fn describe<'a>(&mut self, job: Job<'a>, function: usize) -> Option<Description<'a>> {
+        let file = job.file;
+        let own = &file.functions()[function];
+        let code = &mut self.cfg.source;
+        let refuelling = job.refuelling.map(Target::Function);
+        let refuels = self.links.iter().filter(|link| Some(link.target) == refuelling);
+        code.cold.extend(refuels.map(|link| link.at..link.at + 1));
+
+        let definition = own.definition?;
+        let mut description = Description { name: own.name(), format_1_name: None, program: None };
+        if job.rules.needs_identities() {
+            description.format_1_name = own.short_name().map(Into::into);
+        }
+        if file.tables.has_address_map
+            && let Some(body) = file.bodies.as_ref().and_then(|it| it.of(definition))
+        {
+            let has_hints = file.engine.honours_branch_hints && !body.hints.is_empty();
+            if has_hints || job.rules.needs_identities() {
+                body.code.describe_origins(file.metadata[function].positions.iter().copied(), code);
+            }
+            if has_hints {
+                body.code.describe_hints(body.hints, code);
+            }
+            description.program = Some(body.code);
+        }
+        Some(description)
+    }
+
+    /// The function's record in a profile, from the samples that `observe` finds for it.
+    pub fn infer_counts(
+        &mut self,
+        job: Job,
+        function: usize,
+        observe: impl FnOnce(&Cfg) -> Vec<SampledInstruction>,
+        instructions_per_sample: f64,
+    ) -> Option<(FunctionKey<'static>, Vec<u64>)> {
+        self.lift(job, function).ok()?;
+        let description = self.describe(job, function)?;
+        let instructions = observe(&self.cfg);
+        let identity = description.identity(&[]);
+        self.aligner.infer_counts(&self.cfg, identity, &instructions, instructions_per_sample)
+    }
+
     fn align(
         &mut self,
         job: Job,
@@ -176,34 +253,11 @@ impl Worker {
     ) -> Result<Output, codealign_core::Error> {
         let Job { file, options, .. } = job;
         let own = &file.functions()[function];
-        let body = own.definition.and_then(|it| file.bodies.as_ref()?.of(it));
-        let code = &mut self.cfg.source;
         if rules.elides_moves() {
-            code.moves = crate::frame::describe(file, function);
+            self.cfg.source.moves = crate::frame::describe(file, function);
         }
-        let refuelling = self
-            .links
-            .iter()
-            .filter(|link| Some(link.target) == job.refuelling.map(Target::Function));
-        code.cold.extend(refuelling.map(|link| link.at..link.at + 1));
-        let mut program = None;
-        if let Some(body) = body.as_ref().filter(|_| file.tables.has_address_map) {
-            let has_hints = file.engine.honours_branch_hints && !body.hints.is_empty();
-            if has_hints || job.rules.needs_identities() {
-                body.code.describe_origins(file.metadata[function].positions.iter().copied(), code);
-            }
-            if has_hints {
-                body.code.describe_hints(body.hints, code);
-            }
-            program = Some(&body.code as _);
-        }
-        let short_name = if job.rules.needs_identities() { own.short_name() } else { None };
-        let identity = own.definition.map(|_| Identity {
-            name: own.name(),
-            format_1_name: short_name.as_deref(),
-            program,
-            foreign_builds: job.foreign_builds,
-        });
+        let description = self.describe(job, function);
+        let identity = description.as_ref().map(|it| it.identity(job.foreign_builds));
 
         let counted = Cell::new(None);
         let place_counters = job.counters.map(|counters| {

@@ -27,6 +27,7 @@ mod provenance;
 mod read_back;
 mod release;
 mod rewrite;
+mod samples;
 mod tables;
 mod unwind;
 mod wasm;
@@ -41,6 +42,7 @@ pub use info::Function;
 pub use provenance::Provenance;
 pub use release::ReleaseOptions;
 pub use rewrite::{Counting, Debugging, Options, Rewritten};
+pub use samples::Samples;
 
 /// Lays out `cwasm`, a module or a component, by `policy`.
 pub fn rewrite(cwasm: &[u8], policy: &Policy) -> Result<Rewritten, Error> {

@@ -171,17 +171,7 @@ impl Cwasm<'_> {
         }
 
         let stock_rules = Policy::default().resolve(self.arch(), OptLevel::Speed)?;
-        let refuelling =
-            self.functions().iter().rposition(|it| it.symbol == "wasmtime_builtin_out_of_gas");
-        let job = Job {
-            file: self,
-            rules: &rules,
-            stock_rules: &stock_rules,
-            options,
-            counters,
-            foreign_builds: &[],
-            refuelling,
-        };
+        let job = Job { counters, ..Job::new(self, &rules, &stock_rules, options) };
         let mut layout = lay_out_by_own_counts(job, keeps_all, &report)?;
         if crate::inlining::note_unguided_copies(self, &mut layout.functions) {
             report

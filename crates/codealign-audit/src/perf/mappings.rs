@@ -1,13 +1,27 @@
 //! What one process has mapped at each address.
 
 use std::collections::BTreeMap;
+use std::ffi::OsStr;
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 use std::rc::Rc;
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(super) struct MappedFile {
     pub path: Vec<u8>,
     /// Empty if the recording has none.
     pub build_id: Vec<u8>,
+    /// The part of it that is mapped.
+    pub offsets: Range<u64>,
+    /// If it is memory and no file, the process that mapped it. Its offsets are then addresses.
+    pub anonymous_in: Option<i32>,
+}
+
+impl MappedFile {
+    pub fn has_name_of(&self, path: &Path) -> bool {
+        Path::new(OsStr::from_bytes(&self.path)).file_name() == path.file_name()
+    }
 }
 
 #[derive(Clone)]
@@ -58,7 +72,7 @@ fn a_mapping_replaces_just_what_it_covers() {
             start,
             len,
             1000,
-            Rc::new(MappedFile { path: vec![name], build_id: Vec::new() }),
+            Rc::new(MappedFile { path: vec![name], ..MappedFile::default() }),
         );
     }
     let find = |address| mappings.find(address).map(|(file, offset)| (file.path[0], offset));

@@ -1,5 +1,6 @@
 //! Reads `perf record`'s samples, and finds their places in the files that are audited.
 
+mod cwasm;
 mod lengths;
 mod mappings;
 
@@ -11,9 +12,8 @@ use linux_perf_data::{PerfFileReader, PerfFileRecord};
 use mappings::{MappedFile, Mappings};
 use object::{Object, ObjectKind, ObjectSegment};
 use std::collections::BTreeMap;
-use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 /// Some samples. They are ordered by their period.
@@ -47,14 +47,16 @@ pub struct Recording {
     files: HashMap<Rc<MappedFile>, HashMap<u64, Weight>>,
     /// All the samples, wherever they fell.
     pub total: Weight,
+    folder: PathBuf,
 }
 
 impl Recording {
     /// Reads a `perf.data`, written to a file or streamed. Of the events that have samples, the first listed counts.
     pub fn load(path: &Path) -> Result<Self> {
         let file = companions::map(path)?;
-        Self::read(&file)
-            .with_context(|| format!("{}: not a whole file from `perf record`", path.display()))
+        let recording = Self::read(&file)
+            .with_context(|| format!("{}: not a whole file from `perf record`", path.display()))?;
+        Ok(Self { folder: path.parent().unwrap_or(path).to_owned(), ..recording })
     }
 
     fn read(file: &[u8]) -> Result<Self> {
@@ -68,33 +70,40 @@ impl Recording {
             perf_file.build_ids()?.into_values().map(|it| (it.path, it.build_id)).collect();
         let mut by_event = BTreeMap::<usize, Self>::new();
         let mut processes = HashMap::<i32, Mappings>::default();
-        let mapped = |path: RawData, id: Option<Vec<u8>>| {
+        let map = |mappings: &mut Mappings,
+                   process,
+                   addresses: Range<u64>,
+                   offset: u64,
+                   path: RawData,
+                   id: Option<Vec<u8>>| {
             let path = path.as_slice().into_owned();
-            let build_id = id.or_else(|| ids.get(&path).cloned()).unwrap_or_default();
-            Rc::new(MappedFile { path, build_id })
+            let len = addresses.end - addresses.start;
+            let (offset, file) = if path == b"//anon" {
+                (
+                    addresses.start,
+                    MappedFile { anonymous_in: Some(process), ..MappedFile::default() },
+                )
+            } else {
+                let build_id = id.or_else(|| ids.get(&path).cloned()).unwrap_or_default();
+                let offsets = offset..offset.saturating_add(len);
+                (offset, MappedFile { path, build_id, offsets, anonymous_in: None })
+            };
+            mappings.add(addresses.start, len, offset, Rc::new(file));
         };
         while let Some(record) = record_iter.next_record(&mut perf_file)? {
             let PerfFileRecord::EventRecord { attr_index, record } = record else { continue };
             match record.parse()? {
                 EventRecord::Mmap(it) => {
-                    let file = mapped(it.path, None);
-                    processes.entry(it.pid).or_default().add(
-                        it.address,
-                        it.length,
-                        it.page_offset,
-                        file,
-                    );
+                    let addresses = it.address..it.address.saturating_add(it.length);
+                    let mappings = processes.entry(it.pid).or_default();
+                    map(mappings, it.pid, addresses, it.page_offset, it.path, None);
                 }
                 EventRecord::Mmap2(it) => {
                     let id =
                         if let Mmap2FileId::BuildId(id) = it.file_id { Some(id) } else { None };
-                    let file = mapped(it.path, id);
-                    processes.entry(it.pid).or_default().add(
-                        it.address,
-                        it.length,
-                        it.page_offset,
-                        file,
-                    );
+                    let addresses = it.address..it.address.saturating_add(it.length);
+                    let mappings = processes.entry(it.pid).or_default();
+                    map(mappings, it.pid, addresses, it.page_offset, it.path, id);
                 }
                 EventRecord::Fork(it) if it.pid != it.ppid => {
                     processes.insert(it.pid, processes.get(&it.ppid).cloned().unwrap_or_default());
@@ -124,6 +133,10 @@ impl Recording {
 
     /// The samples in `subject`, by address. Fails if those under its name are of another build.
     pub(crate) fn samples_in(&self, subject: &Subject) -> Result<BTreeMap<u64, Weight>> {
+        if let Some(file) = subject.cwasm()? {
+            let samples = self.samples_in_cwasm(subject.path(), &file)?.into_iter();
+            return Ok(samples.map(|(offset, weight)| (offset.into(), weight)).collect());
+        }
         let name = subject.path().display();
         let file = object::File::parse(subject.bytes())
             .ok()
@@ -135,10 +148,12 @@ impl Recording {
         // Older versions of perf fill an id out to 20 bytes, and all cut it there.
         let is_own_id =
             |id: &[u8]| (0..20).all(|at| id.get(at).unwrap_or(&0) == own_id.get(at).unwrap_or(&0));
-        let has_own_name =
-            |path: &[u8]| Path::new(OsStr::from_bytes(path)).file_name() == real.file_name();
-        let is_own = |MappedFile { path, build_id }: &MappedFile| {
-            if build_id.is_empty() { has_own_name(path) } else { is_own_id(build_id) }
+        let is_own = |file: &MappedFile| {
+            if file.build_id.is_empty() {
+                file.has_name_of(&real)
+            } else {
+                is_own_id(&file.build_id)
+            }
         };
         let mut samples = BTreeMap::<u64, Weight>::new();
         for (&offset, &count) in
@@ -154,7 +169,7 @@ impl Recording {
             address.into_iter().for_each(|address| *samples.entry(address).or_default() += count);
         }
         if samples.is_empty()
-            && let Some(namesake) = self.files.keys().find(|file| has_own_name(&file.path))
+            && let Some(namesake) = self.files.keys().find(|file| file.has_name_of(&real))
         {
             bail!(
                 "{name}: the samples are of another build: their build id is {}, and its own is {}",

@@ -8,6 +8,7 @@ mod compare;
 mod compile;
 mod diff;
 mod explain;
+mod import;
 mod kernels;
 mod profile;
 mod realign;
@@ -52,7 +53,7 @@ pub enum Command {
     /// Show what a set of flags resolves to, which flag gave each value, and what a profile matches
     #[command(after_help = format!("{}\n{}", Policy::HELP, example("explain --preset=gcc -malign-loops=5")))]
     Explain(explain::Options),
-    /// Read profiles, and add them up
+    /// Read profiles, add them up, or make one from perf's samples
     #[command(subcommand, after_help = example("run - -fprofile-generate && codealign profile show default.profile"))]
     Profile(profile::Command),
     /// Show how much of a binary is padding, why, and what another policy would cost

@@ -32,6 +32,8 @@ pub enum Command {
         #[arg(short, long, value_name = "OUT")]
         output: PathBuf,
     },
+    /// Make a profile from `perf record`'s samples of a .cwasm, in any host
+    Import(super::import::Options),
 }
 
 fn weighted(text: &str) -> Result<(f64, PathBuf), &'static str> {
@@ -51,19 +53,27 @@ pub fn run(command: &Command) -> Result<()> {
             show(&sum(files, &[])?, top.get(), *format)
         }
         Command::Merge { files, weighted_input, output } => {
-            output::check_outputs(None::<&Path>, [output])?;
-            // A slip such as `-o program.wasm` must not cost the user that file.
-            if output::is_replaced(output) && output.metadata().is_ok_and(|it| it.len() > 0) {
-                let found = Profile::load(output)
-                    .err()
-                    .filter(|it| matches!(it, codealign::ProfileError::Foreign));
-                found
-                    .map_or(Ok(()), Err)
-                    .with_context(|| format!("{}: not replaced", output.display()))?;
-            }
+            ensure_replaceable(output)?;
             output::write_file(output, &sum(files, weighted_input)?.to_bytes())
         }
+        Command::Import(options) => {
+            output::check_outputs(options.inputs(), [&options.output])?;
+            ensure_replaceable(&options.output)?;
+            output::write_file(&options.output, &super::import::import(options)?.to_bytes())
+        }
     }
+}
+
+/// A slip such as `-o program.wasm` must not cost the user that file.
+fn ensure_replaceable(path: &Path) -> Result<()> {
+    output::check_outputs(None::<&Path>, [path])?;
+    if output::is_replaced(path)
+        && path.metadata().is_ok_and(|it| it.len() > 0)
+        && let Err(error @ codealign::ProfileError::Foreign) = Profile::load(path)
+    {
+        return Err(error).with_context(|| format!("{}: not replaced", path.display()));
+    }
+    Ok(())
 }
 
 fn sum(files: &[PathBuf], weighted: &[(f64, PathBuf)]) -> Result<Profile> {

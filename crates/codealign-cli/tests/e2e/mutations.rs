@@ -55,7 +55,7 @@ fn outputs(arch: Arch, flags: &str) -> Vec<(Code, Aligned)> {
             .clone();
         let mut pass = Pass::new(&format!("{flags} --strict").parse().unwrap(), &*isa).unwrap();
         pass.run("f", &mut code).unwrap();
-        (pass.last().0.clone(), pass.last().1.clone())
+        pass.last()
     };
     program.functions.iter().map(output).collect()
 }
@@ -242,8 +242,8 @@ fn a_wrong_case_test_is_caught(arch: Arch) {
         let mut compiled = context.compile(&*isa, &mut Default::default()).unwrap().clone();
         let mut pass = Pass::new(&flags.parse().unwrap(), &*isa).unwrap();
         pass.run("f", &mut compiled).unwrap();
-        let ((code, good), rules, mut checker) =
-            (pass.last(), rules(arch, &flags), Checker::default());
+        let (code, good) = &pass.last();
+        let (rules, mut checker) = (rules(arch, &flags), Checker::default());
         checker.check(code, &rules, good, Start::Hidden).unwrap();
         let forbidding = Code { allows_case_tests: false, ..code.clone() };
         assert!(checker.check(&forbidding, &rules, good, Start::Hidden).is_err());

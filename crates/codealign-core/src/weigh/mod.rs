@@ -6,8 +6,9 @@
 //! a learnt model ────────────┘
 //! ```
 
+mod chain;
 mod flow;
-
+pub(crate) mod samples;
 mod weigher;
 
 use crate::cfg::{Cfg, EdgeKind};

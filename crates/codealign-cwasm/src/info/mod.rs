@@ -28,7 +28,7 @@ pub struct Function {
 }
 
 /// Where the Wasm defines a function.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Definition {
     /// The index of its core module, and its index among that module's own functions.
     pub module: usize,

@@ -7,6 +7,7 @@ mod code;
 use crate::tables::NO_POSITION;
 use crate::{Cwasm, Error};
 pub(crate) use bodies::Bodies;
+pub(crate) use code::WasmCode;
 use codealign_core::names::WasmSymbol;
 
 impl<'a> Cwasm<'a> {

@@ -51,14 +51,27 @@ pub struct Pass {
     /// What the host has said of the next function.
     next: Hints,
     settings: frame::Settings,
-    lifter: Lifter,
-    cfg: Cfg,
-    aligner: Aligner,
-    mover: Mover,
     pub(super) entry: CacheEntry,
     pass_time: Duration,
     check_time: Duration,
 }
+
+/// Working memory, reused from function to function.
+#[derive(Default)]
+struct Workspace {
+    lifter: Lifter,
+    cfg: Cfg,
+    aligner: Aligner,
+    mover: Mover,
+}
+
+thread_local! {
+    /// It is the thread's and not the pass's, since many JITs make a module for each function, and keep them all.
+    static WORKSPACE: Cell<Option<Box<Workspace>>> = const { Cell::new(None) };
+}
+
+/// After a larger function the workspace is freed, so that a thread does not hold on to megabytes.
+const LARGEST_KEPT_FUNCTION: usize = 128 << 10;
 
 /// What is known of a function besides its compiled code.
 #[derive(Debug, Default)]
@@ -148,8 +161,6 @@ impl Pass {
         isa: &dyn TargetIsa,
         counters: CounterStore,
     ) -> Self {
-        let mut cfg = Cfg::default();
-        cfg.source.arch = rules.arch();
         Self {
             rules,
             detail: Detail::Sizes,
@@ -157,10 +168,6 @@ impl Pass {
             counters,
             next: Hints::default(),
             settings: frame::Settings::of(isa),
-            lifter: Lifter::default(),
-            cfg,
-            aligner: Aligner::default(),
-            mover: Mover::default(),
             entry: CacheEntry::new(),
             pass_time: Duration::ZERO,
             check_time: Duration::ZERO,
@@ -225,15 +232,18 @@ impl Pass {
         Ok(report)
     }
 
-    /// The last function that it aligned, before and after, for a host that checks it again.
+    /// The last function that this thread aligned, before and after, for a test that checks it again.
     #[doc(hidden)]
-    pub fn last(&self) -> (&codealign_core::Code, &codealign_core::Aligned) {
-        (&self.cfg.source, self.aligner.last().0)
+    pub fn last(&self) -> (codealign_core::Code, codealign_core::Aligned) {
+        let workspace = WORKSPACE.take().unwrap_or_default();
+        let last = (workspace.cfg.source.clone(), workspace.aligner.last().0.clone());
+        WORKSPACE.set(Some(workspace));
+        last
     }
 
     /// Adds the time spent in the pass and in the checker since the last call to `report`.
     pub fn add_times_to(&mut self, report: &mut Report) {
-        let check_time = std::mem::take(&mut self.check_time) + self.aligner.take_check_time();
+        let check_time = std::mem::take(&mut self.check_time);
         report.pass_time += std::mem::take(&mut self.pass_time).saturating_sub(check_time);
         report.check_time += check_time;
     }
@@ -269,10 +279,17 @@ impl Pass {
         let mut outcome = if self.is_idle(task.rules) && task.hints.marks.is_empty() {
             Outcome::unchanged(MachineCode::read(stock), task.start)
         } else {
-            self.timed(|pass| {
-                pass.run_pipeline(MachineCode::read(stock), rules, &task).unwrap_or_else(|reason| {
-                    Outcome::skipped(MachineCode::read(stock), rules, &task, &reason)
-                })
+            // A host may compile as its thread ends, when the workspace has gone.
+            let mut workspace = WORKSPACE.try_with(Cell::take).ok().flatten().unwrap_or_default();
+            let outcome = self.timed(|pass| {
+                pass.run_pipeline(&mut workspace, MachineCode::read(stock), rules, &task)
+            });
+            self.check_time += workspace.aligner.take_check_time();
+            if stock.code_buffer().len() <= LARGEST_KEPT_FUNCTION {
+                _ = WORKSPACE.try_with(|kept| kept.set(Some(workspace)));
+            }
+            outcome.unwrap_or_else(|reason| {
+                Outcome::skipped(MachineCode::read(stock), rules, &task, &reason)
             })
         };
         name.clone_into(&mut outcome.report.name);
@@ -286,13 +303,15 @@ impl Pass {
     }
 
     fn lift(
-        &mut self,
+        &self,
+        Workspace { lifter, cfg, .. }: &mut Workspace,
         machine: &mut MachineCode,
         rules: &Rules,
         hints: &Hints,
     ) -> Result<(), codealign_core::Error> {
-        self.lifter.lift(machine, &mut self.cfg)?;
-        let source = &mut self.cfg.source;
+        cfg.source.arch = rules.arch();
+        lifter.lift(machine, cfg)?;
+        let source = &mut cfg.source;
         hints.marks.describe(machine, source);
         hints.marks.remove_from_ranges(machine);
         if rules.elides_any_moves() {
@@ -306,6 +325,7 @@ impl Pass {
 
     fn run_pipeline<'a>(
         &mut self,
+        workspace: &mut Workspace,
         mut machine: MachineCode<'a>,
         rules: &Rules,
         task: &Task,
@@ -313,7 +333,8 @@ impl Pass {
         if task.start != Start::Hidden && machine.alignment > Boundary::MAX.bytes() {
             return Err(codealign_core::Error::OverAligned);
         }
-        self.lift(&mut machine, rules, &task.hints)?;
+        self.lift(workspace, &mut machine, rules, &task.hints)?;
+        let Workspace { cfg, aligner, mover, .. } = workspace;
 
         let reserved = Cell::new(None);
         let place_counters = |key| {
@@ -330,14 +351,14 @@ impl Pass {
             spacing: choose_spacer.as_ref().map(|choose| choose as _),
             ..task.extras
         };
-        self.aligner.align_with(&self.cfg, rules, task.start, extras)?;
+        aligner.align_with(cfg, rules, task.start, extras)?;
 
-        let (aligned, checker) = self.aligner.last();
+        let (aligned, checker) = aligner.last();
         if !aligned.offsets.is_identity() {
-            self.mover.follow(&mut machine, aligned);
+            mover.follow(&mut machine, aligned);
             if rules.checks() {
                 let began = Instant::now();
-                let verdict = self.mover.check(&mut machine, &self.cfg.source, aligned, checker);
+                let verdict = mover.check(&mut machine, &cfg.source, aligned, checker);
                 self.check_time += began.elapsed();
                 verdict?;
             }
@@ -371,8 +392,8 @@ impl Pass {
                 || !task.hints.marks.is_empty(),
             gap: aligned.gap.clone(),
             probes,
-            is_cold: task.extras.cold_start.is_some() && self.aligner.never_ran(),
-            report: self.aligner.report(self.detail),
+            is_cold: task.extras.cold_start.is_some() && aligner.never_ran(),
+            report: aligner.report(self.detail),
         })
     }
 }

@@ -1,0 +1,123 @@
+//! Finds the probabilities of edges whose flow best explains a function's samples.
+//!
+//! A block's samples are expected to be its runs times its instructions, and to scatter about that by a negative
+//! binomial, since some instructions take far longer than others. The model's odds are the prior, so where samples
+//! say nothing those stand. The posterior is climbed by Adam (Kingma and Ba, 2015), in the logarithms of the odds.
+
+use super::chain::Chain;
+use crate::cfg::Cfg;
+use crate::ids::BlockId;
+
+/// The negative binomial's shape, for each instruction of a block: a short block's cost is the least certain. This
+/// and the next were chosen on eight programs, where half or twice as much did about as well.
+const SHAPE_PER_INSTRUCTION: f64 = 0.2;
+/// The prior's variance, in the logarithm of an edge's odds.
+const PRIOR_VARIANCE: f64 = 2.0;
+const STEPS: i32 = 150;
+const FIRST_STEP_SIZE: f64 = 0.3;
+/// Adam's decay of the gradient's mean, and of its square's.
+const DECAYS: (f64, f64) = (0.8, 0.95);
+
+/// What was seen of one block.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Observation {
+    pub instructions: f64,
+    pub samples: f64,
+}
+
+/// The flow that was fitted.
+pub(crate) struct Fitted {
+    /// For each block, the samples that one of its instructions is expected to get.
+    pub rates: Vec<f64>,
+    /// The same for an instruction that runs once in a call.
+    pub call_rate: f64,
+    pub probabilities: Vec<f64>,
+}
+
+/// `prior` has the probability of each edge. `None` if no block that the entry reaches has samples, or the loops
+/// nest too deeply.
+pub(crate) fn fit(cfg: &Cfg, prior: &[f32], observed: &[Observation]) -> Option<Fitted> {
+    let mut chain = Chain::new(cfg);
+    let mut shifts = vec![0.0; cfg.edges.len()];
+    let mut moments = vec![(0.0, 0.0); cfg.edges.len()];
+    let mut probabilities = vec![0.0; cfg.edges.len()];
+    let mut runs = vec![0.0; cfg.blocks.len()];
+    let mut values = vec![0.0; cfg.blocks.len()];
+    let mut call_rate = 0.0;
+    for step in 1..=STEPS {
+        find_probabilities(cfg, prior, &shifts, &mut probabilities);
+        chain.factor(cfg, &probabilities)?;
+        chain.find_runs(&mut runs);
+        call_rate = best_call_rate(&runs, observed)?;
+        if step == STEPS {
+            break;
+        }
+        // The derivative of the log-likelihood by each block's runs, and then by all that follows from them.
+        for ((value, &runs), block) in values.iter_mut().zip(&runs).zip(observed) {
+            *value = if runs > 0.0 { block.surprise(call_rate * runs) / runs } else { 0.0 };
+        }
+        chain.accumulate(&mut values);
+        let size = FIRST_STEP_SIZE * (1.0 - f64::from(step) / f64::from(STEPS));
+        for block in BlockId::all(cfg.blocks.len()).filter(|&it| cfg.edges_of(it).len() > 1) {
+            let value_of = |edge: usize| values[cfg.edges[edge].to];
+            let mean: f64 = cfg.edges_of(block).map(|it| probabilities[it] * value_of(it)).sum();
+            for edge in cfg.edges_of(block) {
+                let gradient = runs[block] * probabilities[edge] * (value_of(edge) - mean)
+                    - shifts[edge] / PRIOR_VARIANCE;
+                shifts[edge] += size * adam(&mut moments[edge], gradient);
+            }
+        }
+    }
+    let rates = runs.iter().map(|runs| runs * call_rate).collect();
+    Some(Fitted { rates, call_rate, probabilities })
+}
+
+impl Observation {
+    fn shape(self) -> f64 {
+        SHAPE_PER_INSTRUCTION * self.instructions.max(1.0)
+    }
+
+    /// The derivative of its log-likelihood by the logarithm of its `rate`.
+    fn surprise(self, rate: f64) -> f64 {
+        let expected = rate * self.instructions;
+        (self.samples - expected) / (1.0 + expected / self.shape())
+    }
+}
+
+fn find_probabilities(cfg: &Cfg, prior: &[f32], shifts: &[f64], probabilities: &mut [f64]) {
+    for edges in BlockId::all(cfg.blocks.len()).map(|block| cfg.edges_of(block)) {
+        for edge in edges.clone() {
+            probabilities[edge] = f64::from(prior[edge].max(f32::EPSILON)) * shifts[edge].exp();
+        }
+        let sum: f64 = probabilities[edges.clone()].iter().sum();
+        probabilities[edges].iter_mut().for_each(|it| *it /= sum);
+    }
+}
+
+/// The rate at which the surprises cancel, by Newton's method from the one at which the totals agree.
+fn best_call_rate(runs: &[f64], observed: &[Observation]) -> Option<f64> {
+    let reached = || runs.iter().zip(observed).filter(|(runs, _)| **runs > 0.0);
+    let samples: f64 = reached().map(|(_, block)| block.samples).sum();
+    let mut rate = samples / reached().map(|(runs, block)| runs * block.instructions).sum::<f64>();
+    if !rate.is_normal() {
+        return None;
+    }
+    for _ in 0..6 {
+        let (mut slope, mut curvature) = (0.0, 0.0);
+        for (runs, block) in reached() {
+            let expected = rate * runs * block.instructions;
+            slope += block.surprise(rate * runs);
+            curvature += expected * (1.0 + block.samples / block.shape())
+                / (1.0 + expected / block.shape()).powi(2);
+        }
+        rate *= (slope / curvature).clamp(-2.0, 2.0).exp();
+    }
+    Some(rate)
+}
+
+/// The direction of one step. A gradient that is too small to matter moves nothing.
+fn adam((mean, square): &mut (f64, f64), gradient: f64) -> f64 {
+    *mean = DECAYS.0 * *mean + (1.0 - DECAYS.0) * gradient;
+    *square = DECAYS.1 * *square + (1.0 - DECAYS.1) * gradient * gradient;
+    *mean / (square.sqrt() + 0.05)
+}
