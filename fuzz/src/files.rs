@@ -1,6 +1,6 @@
 //! The readers of files.
 
-use codealign_audit::{Audit, Grouping, Subject, chain, diff, realign};
+use codealign_audit::{Audit, Grouping, Subject, chain, diff};
 use codealign_bench::{Analysis, Samples};
 use codealign_core::{Detail, Policy, Profile};
 
@@ -20,8 +20,9 @@ pub fn binaries(data: &[u8]) {
     }
     let _ = chain::follow(&subject, &policy, None, &|_| true);
     // Damage may show only to the checker, which then refuses the file. What it accepts must be final.
-    if let Ok(once) = realign::realign(data, &policy) {
-        let twice = realign::realign(&once.bytes, &policy).expect("its own output is sound");
+    if let Ok(once) = codealign_realign::realign(data, &policy) {
+        let twice =
+            codealign_realign::realign(&once.bytes, &policy).expect("its own output is sound");
         assert_eq!(twice.text_bytes, once.text_bytes);
     }
 }

@@ -2,8 +2,8 @@
 
 use crate::policy::{self, ARCHES};
 use arbitrary::{Result, Unstructured};
+use codealign_core::arch::CounterAt;
 use codealign_core::front_end::*;
-use codealign_core::target::CounterAt;
 use codealign_core::*;
 
 /// Any bytes with any metadata are aligned or refused, by the core's front end and by Cranelift's.

@@ -41,7 +41,7 @@ pub fn flags(data: &[u8]) {
     let mut data = Unstructured::new(data);
     let mut text = valid(&mut data, Arch::X86_64).unwrap_or_default();
     // Most noise goes into a value, where the parsing is.
-    let cut = text.rfind('=').filter(|_| data.ratio(3, 4).unwrap_or(false));
+    let cut = if data.ratio(3, 4).unwrap_or(false) { text.rfind('=') } else { None };
     text.truncate(cut.map_or(text.len(), |at| at + 1));
     let noise = |&byte: &u8| {
         if byte < 160 { b"0123456789:-x= f"[usize::from(byte % 16)] } else { byte - 128 }

@@ -1,7 +1,7 @@
 //! Disassembly, in the spelling of GNU objdump.
 
 use crate::isa::{self, GROUPS, LITERAL, Qualifiers, RA, RB, RC, Shape};
-use codealign_core::target::signed_bits;
+use codealign_core::arch::signed_bits;
 
 #[rustfmt::skip]
 const REGISTERS: [&str; 32] = [

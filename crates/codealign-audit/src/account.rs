@@ -1,7 +1,7 @@
 //! The audit itself: every byte of text is code, data, padding or unknown.
 
 use crate::relayout::WorkingMemory;
-use crate::{Producer, Section, Subject, demangle, realign};
+use crate::{Producer, Section, Subject, demangle, prediction};
 use anyhow::Result;
 use codealign_core::front_end::DataKind;
 use codealign_core::{Arch, Cause, Detail, FunctionReport, Policy, Report, Rules, Totals};
@@ -415,7 +415,7 @@ impl<'a> Audit<'a> {
         let rules_for =
             |section: &Section| policy.resolve_for_binary(section.arch).map(Rules::unchecked);
         let relayout = |memory: &mut WorkingMemory, sections: &Vec<&Section>| {
-            Ok(realign::predict(
+            Ok(prediction::predict(
                 memory,
                 sections,
                 &rules_for(sections[0])?,
@@ -430,8 +430,10 @@ impl<'a> Audit<'a> {
         if let Some(first) = objects.iter().flatten().last() {
             let rules = rules_for(first)?;
             let mut report = Report::new(&rules);
-            for (_, function) in self.functions().filter(|_| rules.is_aimed()) {
-                report.coverage.count(function);
+            if rules.has_overrides() {
+                for (_, function) in self.functions() {
+                    report.coverage.count(function);
+                }
             }
             report.judge(&rules)?;
             warnings.extend(report.warnings());

@@ -1,7 +1,7 @@
 //! What each target's compilers, assemblers and linkers do that looks like padding, or hides it.
 
 use codealign_core::Arch;
-use codealign_core::target::{Flow, alpha, word_at};
+use codealign_core::arch::{Flow, alpha, word_at};
 use iced_x86::{Instruction, Mnemonic, OpKind, Register};
 use std::ops::Range;
 

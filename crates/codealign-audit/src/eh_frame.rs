@@ -4,14 +4,15 @@
 //! relocations. So it reads only the common entries, and the rest is edited as bytes.
 
 use anyhow::{Context, Result, bail, ensure};
-use codealign_core::target::word_at;
+use codealign_core::arch::word_at;
 use gimli::{
     BaseAddresses, DwCfa, EhFrame, EhFrameOffset, EndianSlice, LittleEndian, Reader, UnwindSection,
 };
 use std::ops::Range;
 
 /// The entry for one stretch of code.
-pub(crate) struct Frame {
+#[doc(hidden)]
+pub struct Frame {
     /// Its bytes in the section.
     record: Range<usize>,
     common: usize,
@@ -32,7 +33,8 @@ impl Frame {
     }
 }
 
-pub(crate) fn read(section: &[u8]) -> Result<Vec<Frame>> {
+#[doc(hidden)]
+pub fn read(section: &[u8]) -> Result<Vec<Frame>> {
     let (mut frames, mut at) = (Vec::new(), 0);
     let word = |at: usize| {
         word_at(section, at as u32).map(|word| word as usize).context("an entry is cut short")
@@ -106,7 +108,8 @@ fn read_operands(opcode: u8, reader: &mut EndianSlice<LittleEndian>) -> Result<O
 }
 
 /// The rewritten section.
-pub(crate) struct Rewritten {
+#[doc(hidden)]
+pub struct Rewritten {
     pub bytes: Vec<u8>,
     /// The old and new start of each run of bytes that moved as one.
     runs: Vec<(usize, usize)>,
@@ -122,7 +125,8 @@ impl Rewritten {
 
 /// `distances` gives, for the frame whose start field is at some offset, the map from old to
 /// new distances from the start of its code; or `None` if that code did not move.
-pub(crate) fn rewrite<M: Fn(u32) -> u32>(
+#[doc(hidden)]
+pub fn rewrite<M: Fn(u32) -> u32>(
     section: &[u8],
     distances: impl Fn(usize) -> Option<M>,
 ) -> Result<Rewritten> {

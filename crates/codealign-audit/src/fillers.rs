@@ -2,7 +2,7 @@
 
 use crate::extents::Extent;
 use codealign_core::Arch;
-use codealign_core::target::{Decoder, Flow, Role};
+use codealign_core::arch::{Decoder, Flow, Role};
 use object::read::elf::NoteIterator;
 use object::{
     BinaryFormat, Endianness, Object, ObjectKind, ObjectSection, ObjectSymbol, RelocationTarget,

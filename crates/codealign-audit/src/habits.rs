@@ -2,7 +2,7 @@
 
 use crate::extents::Extent;
 use codealign_core::Arch;
-use codealign_core::target::{Decoder, Role};
+use codealign_core::arch::{Decoder, Role};
 use object::{BinaryFormat, Object, ObjectKind, ObjectSection};
 
 #[derive(Clone, Copy, Debug, Default)]

@@ -15,7 +15,8 @@ pub fn is_archive(bytes: &[u8]) -> bool {
     bytes.starts_with(b"!<")
 }
 
-pub(crate) fn open_archive(bytes: &[u8]) -> Result<ArchiveFile<'_>> {
+#[doc(hidden)]
+pub fn open_archive(bytes: &[u8]) -> Result<ArchiveFile<'_>> {
     let archive = ArchiveFile::parse(bytes)?;
 
     // Only the index shows that an archive was cut off between two members.
@@ -29,7 +30,8 @@ pub(crate) fn open_archive(bytes: &[u8]) -> Result<ArchiveFile<'_>> {
 }
 
 /// Whether GCC left only its own IR in this object, for `-flto`.
-pub(crate) fn is_slim_lto(file: &object::File) -> bool {
+#[doc(hidden)]
+pub fn is_slim_lto(file: &object::File) -> bool {
     file.kind() == ObjectKind::Relocatable && file.symbol_by_name("__gnu_lto_slim").is_some()
 }
 
@@ -41,7 +43,8 @@ pub fn is_binary(bytes: &[u8]) -> bool {
         || is_archive(bytes)
 }
 
-pub(crate) fn arch_of(file: &object::File) -> Option<Arch> {
+#[doc(hidden)]
+pub fn arch_of(file: &object::File) -> Option<Arch> {
     match file.architecture() {
         Architecture::X86_64 => Some(Arch::X86_64),
         Architecture::Aarch64 if file.is_little_endian() => Some(Arch::Aarch64),

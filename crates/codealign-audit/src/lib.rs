@@ -2,6 +2,7 @@
 //! survived the toolchain, and re-padding.
 
 mod account;
+mod branches;
 pub mod chain;
 mod companions;
 mod conventions;
@@ -19,9 +20,9 @@ mod lift;
 pub mod listing;
 mod packages;
 pub mod perf;
+mod prediction;
 mod prefixes;
 mod producer;
-pub mod realign;
 mod relayout;
 mod samples;
 mod section;
@@ -50,4 +51,17 @@ pub type Filter<'a> = &'a (dyn Fn(&str) -> bool + Sync);
 /// Whether `filter` passes any spelling of `symbol`.
 fn passes(filter: Filter, symbol: &str) -> bool {
     codealign_core::names::spellings(symbol).any(|name| filter(&name))
+}
+
+/// The lifter and the layout of objects, for `codealign-realign`.
+#[doc(hidden)]
+pub mod for_realign {
+    pub use crate::extents::{Stretch, within};
+    pub use crate::hazards::Hold;
+    pub use crate::kinds::{arch_of, is_archive, is_slim_lto, open_archive};
+    pub use crate::prediction::relayout_object;
+    pub use crate::relayout::{Moved, Relayout, WorkingMemory};
+    pub mod eh_frame {
+        pub use crate::eh_frame::*;
+    }
 }

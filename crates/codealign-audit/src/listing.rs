@@ -1,9 +1,9 @@
 //! Disassembly with labels in place of addresses, and each pad folded into one line.
 
 use anyhow::{Context, Result};
+use codealign_core::arch::{Decoder, Flow, Inst, word_at};
 use codealign_core::front_end::DataKind;
 use codealign_core::names;
-use codealign_core::target::{Decoder, Flow, Inst, word_at};
 use codealign_core::{Arch, Change, FunctionReport, Pad, Reason};
 use iced_x86::Formatter;
 use object::{
@@ -208,10 +208,10 @@ impl<'a> Text<'a> {
     ) -> Option<i64> {
         match fragment {
             Fragment::Entry(target) => Some(*target),
-            Fragment::Inst(inst) => inst
-                .operand
-                .filter(|_| self.relocation(function, range).is_none())
-                .map(|operand| i64::from(range.start) + operand.distance),
+            Fragment::Inst(_) if self.relocation(function, range).is_some() => None,
+            Fragment::Inst(inst) => {
+                inst.operand.map(|operand| i64::from(range.start) + operand.distance)
+            }
             Fragment::Pad(_) | Fragment::Data => None,
         }
     }
@@ -219,7 +219,8 @@ impl<'a> Text<'a> {
     /// A name that stays the same when code moves.
     fn name_of(&self, address: u64) -> String {
         let in_section = address.wrapping_sub(self.address) < self.bytes.len() as u64;
-        match self.functions.range(..=address).next_back().filter(|_| in_section) {
+        let function = if in_section { self.functions.range(..=address).next_back() } else { None };
+        match function {
             Some((_, symbol)) if !names::is_named(symbol) => "<unnamed>".to_owned(),
             Some((&start, symbol)) if start == address => names::readable(symbol).into_owned(),
             Some((_, symbol)) => format!("{}+...", names::readable(symbol)),
@@ -271,7 +272,8 @@ fn split(arch: Arch, bytes: &[u8], function: &FunctionReport) -> Vec<(Range<u32>
         let (len, fragment) = if let Some(&pad) = pads.next_if(|pad| pad.offset <= at) {
             (pad.len, Fragment::Pad(pad))
         } else if let Some(span) = spans.peek().filter(|span| span.range.start <= at) {
-            match word_at(bytes, at).filter(|_| span.kind == DataKind::Table) {
+            let entry = if span.kind == DataKind::Table { word_at(bytes, at) } else { None };
+            match entry {
                 Some(entry) => {
                     (4, Fragment::Entry(i64::from(span.range.start) + i64::from(entry as i32)))
                 }

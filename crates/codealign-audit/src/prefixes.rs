@@ -4,7 +4,7 @@
 
 use crate::extents::{Extent, skip_fill};
 use codealign_core::Arch;
-use codealign_core::target::Decoder;
+use codealign_core::arch::Decoder;
 use std::ops::Range;
 
 /// The first word of `-fsanitize=function`'s two.

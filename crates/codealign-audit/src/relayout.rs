@@ -4,15 +4,16 @@
 use crate::lift::Lifter;
 use crate::section::Section;
 use crate::units::Unit;
-use codealign_core::target::Decoder;
+use codealign_core::arch::Decoder;
 use codealign_core::{
-    Aligner, Boundary, Detail, Fill, FunctionReport, OffsetMap, Request, Rules, Setting, Start,
-    Totals,
+    Aligner, Boundary, Detail, Fill, FunctionReport, OffsetMap, Request, Rules, Setting, Side,
+    Start, Totals,
 };
 use std::ops::Range;
 
 /// Where a unit went.
-pub(crate) struct Moved {
+#[doc(hidden)]
+pub struct Moved {
     pub old: Range<u32>,
     pub new: Range<u32>,
     pub offsets: OffsetMap,
@@ -22,7 +23,8 @@ pub(crate) struct Moved {
 
 /// A section, laid out again.
 #[derive(Default)]
-pub(crate) struct Relayout {
+#[doc(hidden)]
+pub struct Relayout {
     /// Distances between units are still the old ones. Empty unless they were asked for.
     pub bytes: Vec<u8>,
     pub size: u64,
@@ -33,7 +35,8 @@ pub(crate) struct Relayout {
 
 /// The working memory of a relayout.
 #[derive(Default)]
-pub(crate) struct WorkingMemory {
+#[doc(hidden)]
+pub struct WorkingMemory {
     aligner: Aligner,
     surveyor: codealign_core::front_end::Surveyor,
     lifter: Lifter,
@@ -160,7 +163,31 @@ impl WorkingMemory {
     }
 }
 
+#[doc(hidden)]
 impl Relayout {
+    /// The image of a section offset. One in a gap goes with the unit on its `side`, though
+    /// the very end of a unit stays its end.
+    pub fn map(&self, offset: u32, side: Side) -> u32 {
+        let begun = self.moved.partition_point(|unit| {
+            unit.old.start < offset || (unit.old.start == offset && side != Side::End)
+        });
+        let Some(unit) = self.moved[..begun].last() else {
+            return if side == Side::End {
+                0
+            } else {
+                self.moved.first().map_or(0, |first| first.new.start)
+            };
+        };
+        match self.moved.get(begun) {
+            _ if offset <= unit.old.end => {
+                unit.new.start + unit.offsets.map(offset - unit.old.start, side)
+            }
+            _ if side == Side::End => unit.new.end,
+            Some(next) => next.new.start,
+            None => self.size as u32,
+        }
+    }
+
     fn count(&mut self, function: &FunctionReport) {
         self.totals.count(function);
         self.size = self.totals.text_bytes;

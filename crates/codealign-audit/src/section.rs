@@ -39,16 +39,19 @@ pub struct Section<'a> {
     prefixes: Vec<Range<u32>>,
     /// The filler that is no padding, in order.
     fillers: Vec<Range<u32>>,
-    pub(crate) index: SectionIndex,
+    #[doc(hidden)]
+    pub index: SectionIndex,
     pub(crate) address: u64,
     pub(crate) bytes: &'a [u8],
     pub(crate) alignment: Boundary,
     /// The offsets of relocated fields, and the symbol of each.
     pub(crate) relocations: Vec<(u32, &'a str)>,
     /// Disjoint and ascending. Between them is only padding.
-    pub(crate) stretches: Vec<Stretch<'a>>,
+    #[doc(hidden)]
+    pub stretches: Vec<Stretch<'a>>,
     /// For an Alpha object, what stands in the way of moving its code.
-    pub(crate) hazards: Option<Hazards>,
+    #[doc(hidden)]
+    pub hazards: Option<Hazards>,
     /// Under `--perf`, the samples at each address of its file.
     pub(crate) samples: Option<std::collections::BTreeMap<u64, crate::perf::Weight>>,
     /// The compiler that made its file.
@@ -58,7 +61,8 @@ pub struct Section<'a> {
 }
 
 impl<'a> Section<'a> {
-    pub(crate) fn all_of(
+    #[doc(hidden)]
+    pub fn all_of(
         name: &str,
         file: &object::File<'a>,
         debug_file: Option<&object::File<'a>>,
@@ -110,7 +114,7 @@ impl<'a> Section<'a> {
                 section.address() as usize,
                 bytes.len(),
             );
-            if let Some(last) = extents.last().filter(|_| is_cwasm) {
+            if is_cwasm && let Some(last) = extents.last() {
                 bytes = &bytes[..last.range.end];
             }
             let is_stubs = habits.is_linked && holds_stubs(&own_name);

@@ -49,7 +49,8 @@ impl Section<'_> {
     }
 
     /// The boundary that a function of an object which can be rewritten stays on under `rules`.
-    pub(crate) fn kept_alignment(&self, stretch: usize, rules: &Rules) -> Boundary {
+    #[doc(hidden)]
+    pub fn kept_alignment(&self, stretch: usize, rules: &Rules) -> Boundary {
         match &self.hazards {
             None => Boundary::NONE,
             Some(_) if rules.keeps_found(Setting::Functions) => {

@@ -172,12 +172,10 @@ impl Analysis {
                 log_seconds(unit, policies.len())
                     - unit.repeats.map_or(0.0, |it| f64::from(it.get()).ln())
             };
-            let times: Vec<_> = kernel
-                .units
-                .iter()
-                .filter(|_| arm < policies.len() && kernel.unit.is_none())
-                .map(speed)
-                .collect();
+            let mut times = Vec::new();
+            if arm < policies.len() && kernel.unit.is_none() {
+                times.extend(kernel.units.iter().map(speed));
+            }
             let ratios: Vec<_> =
                 kernel.units.iter().flat_map(|unit| log_ratios(unit, arm)).map(f64::exp).collect();
             let seconds = estimate.and_then(|_| seconds_for_one_run(kernel, arm));

@@ -54,11 +54,11 @@ impl Experiment {
         let mut schedules = kernels
             .clone()
             .map(|kernel| {
-                let links = lab
-                    .builds(kernel, &self.policies)
-                    .filter(|_| !self.is_as_built)
-                    .map(Build::link_time)
-                    .max();
+                let links = if self.is_as_built {
+                    None
+                } else {
+                    lab.builds(kernel, &self.policies).map(Build::link_time).max()
+                };
                 Ok(Schedule::rehearse(lab, kernel, &self.policies)?
                     .with_links(links.unwrap_or_default()))
             })

@@ -78,7 +78,7 @@ impl Kernel {
     pub fn load(paths: &[PathBuf]) -> Result<Vec<Self>> {
         let load = |path: &PathBuf| {
             let mut kernel = Self::new(Input::load(path)?);
-            let parent = path.parent().filter(|_| path != "-");
+            let parent = if path == "-" { None } else { path.parent() };
             kernel.sandbox.folder = parent.map(|parent| Path::new(".").join(parent).into());
             if paths.iter().filter(|other| other.file_stem() == path.file_stem()).count() > 1 {
                 kernel.name = path.display().to_string();

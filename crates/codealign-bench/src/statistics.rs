@@ -82,10 +82,10 @@ impl Estimate {
     /// The interval that misses the true mean with probability `risk`.
     pub fn interval(&self, risk: f64) -> [f64; 2] {
         // With no variance there are no degrees of freedom, and no doubt either.
-        let quantile = StudentsT::new(0.0, 1.0, self.freedom)
-            .ok()
-            .filter(|_| self.variance > 0.0)
-            .map_or(0.0, |t| t.inverse_cdf(1.0 - risk / 2.0));
+        let quantile = match StudentsT::new(0.0, 1.0, self.freedom) {
+            Ok(t) if self.variance > 0.0 => t.inverse_cdf(1.0 - risk / 2.0),
+            _ => 0.0,
+        };
         let reach = quantile * self.variance.sqrt();
         [self.mean - reach, self.mean + reach]
     }

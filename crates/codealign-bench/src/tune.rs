@@ -73,10 +73,8 @@ impl Tuning {
         );
         let mut search =
             Search { lab, stock, is_native, end, seed, max_text_ratio, progress, stage: 0 };
-        let guided = starts[..2]
-            .iter()
-            .filter(|_| !profile_flags.is_empty())
-            .map(|start| format!("{start} {profile_flags}"));
+        let to_guide = if profile_flags.is_empty() { &[] } else { &starts[..2] };
+        let guided = to_guide.iter().map(|start| format!("{start} {profile_flags}"));
         let starts: Vec<_> = guided.chain(starts.iter().map(|&it| it.into())).collect();
         search.judge_budget(
             budget,

@@ -4,6 +4,7 @@ use codealign::Totals;
 use codealign_bench::*;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
+use statrs::distribution::{Binomial, DiscreteCDF};
 
 /// Samples of a baseline, one policy and the control. `effect` gives the policy's true ratio in
 /// one placement. Each process has a bias of its own for each arm, and some rounds are hit by
@@ -59,6 +60,11 @@ fn samples(
     }
 }
 
+/// The most failures in so many `trials` that the promised 1% allows: an honest method has more once in a hundred seeds.
+fn most_failures(trials: u64) -> usize {
+    Binomial::new(0.01, trials).unwrap().inverse_cdf(0.99) as usize
+}
+
 #[test]
 fn equal_arms_seldom_get_a_verdict() {
     let has_alarm = |seed: &u64| {
@@ -67,8 +73,8 @@ fn equal_arms_seldom_get_a_verdict() {
         analysis.results.iter().any(|row| is_alarm(row.verdict))
             || analysis.summary.iter().any(|it| is_alarm(it.verdict))
     };
-    // 1% is promised. Counting placements or rounds as independent would give far more.
-    assert!((0..300).filter(has_alarm).count() <= 7);
+    // Counting placements or rounds as independent would give far more.
+    assert!((0..300).filter(has_alarm).count() <= most_failures(300));
 }
 
 #[test]
@@ -108,7 +114,7 @@ fn intervals_hold_while_the_speed_drifts() {
     };
     // Units taken as independent miss in more than half of these runs.
     let missed = (0..100).filter(misses).count();
-    assert!(missed <= 4, "{missed}");
+    assert!(missed <= most_failures(100), "{missed}");
 }
 
 #[test]

@@ -1,12 +1,14 @@
 //! The `codealign` command: arguments and rendering.
 
-mod arguments;
+mod command_line;
 mod commands;
+mod options;
 mod output;
 mod pages;
 mod tables;
 
-use arguments::Cli;
+use clap::CommandFactory;
+use command_line::Cli;
 use std::process::ExitCode;
 
 const BAD_INPUT: u8 = 2;
@@ -28,7 +30,7 @@ fn main() -> ExitCode {
     std::panic::set_hook(Box::new(|_| {}));
     let outcome = codealign_driver::without_panics(|| {
         let (cli, policy) = Cli::parse_with_policy()?;
-        commands::run(cli.command, &policy)
+        commands::run(cli.command, &policy, Cli::command)
     });
     match outcome {
         Ok(status) => status,

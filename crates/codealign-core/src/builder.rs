@@ -1,11 +1,11 @@
 //! Assembles a function from instructions and labels, for compilers that have both.
 
+use crate::arch::{Arch, Decoder};
 use crate::boundary::Boundary;
 use crate::cfg::Cfg;
 use crate::code::{Code, Data, DataKind, Mobility};
 use crate::error::Error;
 use crate::request::{Extent, Request};
-use crate::target::{Arch, Decoder};
 use std::ops::Range;
 
 /// A place in a function that a [`Builder`] is assembling.

@@ -1,12 +1,12 @@
 //! A function as its host states it: the bytes, and the facts that decoding cannot recover. The
 //! checker believes these and nothing else. All offsets are source offsets.
 
+use crate::arch::Arch;
 use crate::boundary::Boundary;
 use crate::error::Error;
 use crate::frame::Moves;
 use crate::limits::MAX_FUNCTION_BYTES;
 use crate::request::Request;
-use crate::target::Arch;
 use std::ops::Range;
 
 /// Whether a function's blocks may change places.
@@ -180,7 +180,7 @@ impl Code {
 
     /// The target of the word at `at`, if it can be an entry of the table at `table`.
     pub fn table_entry(&self, table: u32, at: u32) -> Option<u32> {
-        let target = table.checked_add_signed(crate::target::word_at(&self.bytes, at)? as i32)?;
+        let target = table.checked_add_signed(crate::arch::word_at(&self.bytes, at)? as i32)?;
         let outside_table = target < table || target >= at + 4;
         let aligned = self.arch.instruction_boundary().holds(target.into());
         (outside_table && aligned && target < self.size()).then_some(target)

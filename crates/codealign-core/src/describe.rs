@@ -1,5 +1,6 @@
 //! Makes a function's report from what the phases left.
 
+use crate::arch::Test;
 use crate::cfg::{EdgeKind, Joint};
 use crate::code::Data;
 use crate::ids::SourceOffset;
@@ -12,7 +13,6 @@ use crate::report::{
 };
 use crate::request::Extent;
 use crate::sequence::Piece;
-use crate::target::Test;
 use crate::weigh::Trust;
 
 impl Aligner {
@@ -138,8 +138,10 @@ impl Phases {
     /// The requests that a max skip left unmet.
     fn given_up(&self) -> Vec<GivenUp> {
         let unmet = |&PlacedRequest { position, request, .. }: &PlacedRequest| {
-            let max_skip =
-                request.max_skip.filter(|_| !matches!(request.extent, Extent::Clear(_)))?;
+            if matches!(request.extent, Extent::Clear(_)) {
+                return None;
+            }
+            let max_skip = request.max_skip?;
             let start = self.layout.slots[position as usize].start;
             let missing = request.boundary.padding_at(start.wrapping_sub(request.residue));
             let (offset, boundary) =

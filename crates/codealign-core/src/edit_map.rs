@@ -2,7 +2,7 @@
 
 use crate::check::Tagged;
 use crate::code::Code;
-use crate::marks::Marks;
+use crate::offset_set::OffsetSet;
 use crate::offsets::Side;
 
 /// A function whose moves were elided, before it is laid out. All of it is a claim for the checker.
@@ -37,13 +37,13 @@ pub struct EditMap {
     /// In order, and last an empty one for the function's end.
     images: Vec<Image>,
     /// Their source offsets.
-    starts: Marks,
+    starts: OffsetSet,
 }
 
 impl EditMap {
     /// The map with these `images`, which are in order and end with one for the function's end.
     pub fn new(images: Vec<Image>) -> Self {
-        let mut starts = Marks::default();
+        let mut starts = OffsetSet::default();
         starts.reset(images.iter().map(|image| image.source).max().unwrap_or(0));
         images.iter().for_each(|image| starts.insert(image.source));
         starts.index();

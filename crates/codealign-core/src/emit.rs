@@ -1,5 +1,6 @@
 //! Writes the settled layout as bytes, and points every distance at its new place.
 
+use crate::arch::{CounterAt, CounterField};
 use crate::boundary::Boundary;
 use crate::code::{Data, DataKind};
 use crate::error::Error;
@@ -10,7 +11,6 @@ use crate::relax::Layout;
 use crate::report::Pad;
 use crate::request::{Fill, Setting};
 use crate::sequence::Piece;
-use crate::target::{CounterAt, CounterField};
 
 /// An aligned function.
 #[derive(Clone, Debug, Default)]
@@ -203,11 +203,11 @@ impl Aligned {
             });
         }
         self.offsets.make(&self.segments, sizes, !sequence.is_in_hosts_order);
-        for (id, block) in
-            BlockId::all(cfg.blocks.len()).zip(&cfg.blocks).filter(|_| self.is_counting)
-        {
-            if sequence.pieces[sequence.entry_of(id)].probe.is_some() {
-                self.offsets.add_landing(block.start, entry(id));
+        if self.is_counting {
+            for (id, block) in BlockId::all(cfg.blocks.len()).zip(&cfg.blocks) {
+                if sequence.pieces[sequence.entry_of(id)].probe.is_some() {
+                    self.offsets.add_landing(block.start, entry(id));
+                }
             }
         }
     }

@@ -25,6 +25,8 @@
 //!
 //! `docs/architecture.md` follows one function through the phases, and defines the words used here.
 
+#[doc(hidden)]
+pub mod arch;
 mod boundary;
 mod builder;
 mod cfg;
@@ -43,11 +45,11 @@ mod frame;
 mod ids;
 mod limits;
 mod loops;
-mod marks;
 #[doc(hidden)]
 pub mod names;
 #[doc(hidden)]
 pub mod odds;
+mod offset_set;
 mod offsets;
 mod order;
 mod origins;
@@ -64,10 +66,9 @@ mod request;
 mod sequence;
 mod survey;
 mod tally;
-#[doc(hidden)]
-pub mod target;
 mod weigh;
 
+pub use arch::Arch;
 pub use boundary::Boundary;
 pub use builder::{Builder, Label};
 pub use cfg::Cfg;
@@ -85,7 +86,6 @@ pub use report::{
     LoopReport, Pad, Reason, Report, Totals,
 };
 pub use request::{Extent, Fill, Request, Setting};
-pub use target::Arch;
 
 // What is hidden is for this project's own front ends and tools, and may change in any release.
 #[doc(hidden)]
@@ -111,7 +111,7 @@ pub mod front_end {
     pub use crate::edit_map::{EditMap, Elision, Image};
     pub use crate::frame::{CallEffect, Convention, Conventions, Frame, Moves, Registers};
     pub use crate::ids::BlockId;
-    pub use crate::marks::Marks;
+    pub use crate::offset_set::OffsetSet;
     pub use crate::offsets::{Fate, Segment};
     pub use crate::survey::Surveyor;
 }

@@ -2,7 +2,7 @@
 
 use crate::edit_map::Elision;
 use crate::ids::{OutputOffset, SourceOffset};
-use crate::marks::Marks;
+use crate::offset_set::OffsetSet;
 use std::ops::Range;
 
 /// Which instruction an offset belongs to, where something has come between two.
@@ -50,7 +50,7 @@ pub struct OffsetMap {
     segments: Vec<Segment>,
     /// Where each of them starts. Metadata has an offset for most instructions, and finding each
     /// one's segment by rank takes no branch, where a search would mispredict.
-    starts: Marks,
+    starts: OffsetSet,
     /// The blocks that a probe stands before, and where that starts.
     landings: Vec<(SourceOffset, OutputOffset)>,
     is_reordered: bool,

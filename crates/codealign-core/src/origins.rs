@@ -68,7 +68,7 @@ fn is_landmark(cfg: &Cfg, block: BlockId, origin: &Origin) -> bool {
         OriginKind::Effect => {
             let own = origin.code.start.max(start.0)..origin.code.end.min(body_end.0);
             let mut has_effect = false;
-            cfg.for_each_glance(own, |_, glance| has_effect |= glance.may_have_effect());
+            cfg.classify_each(own, |_, class| has_effect |= class.may_have_effect());
             has_effect
         }
     }

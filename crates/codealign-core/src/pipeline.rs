@@ -4,6 +4,7 @@ mod eliding;
 mod sampling;
 mod weighing;
 
+use crate::arch::CounterAt;
 use crate::cfg::Cfg;
 use crate::check::Checker;
 use crate::elide::Elider;
@@ -18,7 +19,6 @@ use crate::profile::{FunctionKey, Identity};
 use crate::relax::Start;
 use crate::sequence::Counting;
 use crate::tally::Tally;
-use crate::target::CounterAt;
 use crate::weigh::Weigher;
 pub use sampling::SampledInstruction;
 use tracing::debug_span;
@@ -129,7 +129,10 @@ impl Aligner {
             (false, Some(_)) => &elider.cfg,
             (false, None) => hosts_cfg,
         };
-        let start = extras.cold_start.filter(|_| tally.never_ran()).unwrap_or(job.start);
+        let start = match extras.cold_start {
+            Some(cold_start) if tally.never_ran() => cold_start,
+            _ => job.start,
+        };
         debug_span!("order").in_scope(|| phases.order.choose(cfg, &phases.weights, ordering));
         let counting = first_counter
             .map(|first_counter| Counting { shape: weigher.matcher.shape(), first_counter });

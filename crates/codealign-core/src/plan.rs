@@ -152,25 +152,27 @@ impl Plan {
                     position,
                 );
             }
-            for &request in for_blocks().filter(|_| piece.joint == Joint::Leader) {
-                let only_jumped_to =
-                    position > 0 && piece.is_target && !sequence.is_fallen_into(position);
-                let applies = match request.setting {
-                    Setting::Loops => spans.is_top(position),
-                    Setting::Jumps => only_jumped_to,
-                    Setting::Labels => piece.is_target,
-                    Setting::NoFallthroughBlocks => {
-                        only_jumped_to && !self.succeeds_previous[position]
+            if piece.joint == Joint::Leader {
+                for &request in for_blocks() {
+                    let only_jumped_to =
+                        position > 0 && piece.is_target && !sequence.is_fallen_into(position);
+                    let applies = match request.setting {
+                        Setting::Loops => spans.is_top(position),
+                        Setting::Jumps => only_jumped_to,
+                        Setting::Labels => piece.is_target,
+                        Setting::NoFallthroughBlocks => {
+                            only_jumped_to && !self.succeeds_previous[position]
+                        }
+                        // A block that nothing reaches is not worth a pad.
+                        _ => position == 0 || piece.is_target || sequence.is_fallen_into(position),
+                    };
+                    let judge = || hottest.zip(rules.peer_of(request.setting));
+                    if applies
+                        && judge()
+                            .is_none_or(|(hottest, peer)| is_hot(subject, peer, position, hottest))
+                    {
+                        self.push(position, request, 0);
                     }
-                    // A block that nothing reaches is not worth a pad.
-                    _ => position == 0 || piece.is_target || sequence.is_fallen_into(position),
-                };
-                let judge = || hottest.zip(rules.peer_of(request.setting));
-                if applies
-                    && judge()
-                        .is_none_or(|(hottest, peer)| is_hot(subject, peer, position, hottest))
-                {
-                    self.push(position, request, 0);
                 }
             }
         }

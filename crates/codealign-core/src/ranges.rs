@@ -24,8 +24,10 @@ impl Aligned {
                 let had_no_gap =
                     from < start || (from == start && next > 0 && old[next - 1].1 == from);
                 // A pad goes with the code before it. Wasmtime's DWARF would give a gap to the scopes on both sides.
-                if let Some(last) =
-                    new.last_mut().filter(|_| had_no_gap && start == reached && !part.is_empty())
+                if had_no_gap
+                    && start == reached
+                    && !part.is_empty()
+                    && let Some(last) = new.last_mut()
                 {
                     last.1 = part.start;
                 }

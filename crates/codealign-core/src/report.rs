@@ -1,5 +1,6 @@
 //! What the pass did: each pad and why, each loop and where it lies, and the totals.
 
+use crate::arch::Arch;
 use crate::boundary::{Boundary, CACHE_LINE, LARGEST_COUNTED_LOOP};
 use crate::code::Data;
 use crate::coverage::Coverage;
@@ -8,7 +9,6 @@ use crate::odds::Facts;
 use crate::policy::{Note, PolicyError, Rules};
 use crate::profile::Match;
 use crate::request::Setting;
-use crate::target::Arch;
 use serde::Serialize;
 use std::fmt;
 use std::time::Duration;

@@ -1,5 +1,6 @@
 //! What the profile says of a function as it is laid out, for its report.
 
+use crate::arch::{Decoder, Test};
 use crate::cfg::{Cfg, Terminator};
 use crate::ids::BlockId;
 use crate::loops::Loops;
@@ -9,7 +10,6 @@ use crate::phases::Phases;
 use crate::policy::Rules;
 use crate::profile::{Identity, Match};
 use crate::report::Counts;
-use crate::target::{Decoder, Test};
 use crate::weigh::{Trust, Weigher, Weights};
 use std::ops::Range;
 
@@ -37,7 +37,7 @@ impl Tally {
         identity: Option<Identity>,
         weights: &mut Weights,
     ) {
-        let identity = identity.filter(|_| !cfg.blocks.is_empty());
+        let identity = if cfg.blocks.is_empty() { None } else { identity };
         let mut look_up =
             |profile: Option<_>, identity: Option<Identity>, weights: &mut Weights| {
                 let found = profile.zip(identity).map(|(profile, identity)| {

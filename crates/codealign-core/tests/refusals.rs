@@ -2,9 +2,9 @@
 
 use CheckError::*;
 use codealign_core::Arch::{Aarch64, Alpha, X86_64};
+use codealign_core::arch::CounterAt;
 use codealign_core::front_end::Fate::{Copied, Dropped, Rewritten};
 use codealign_core::front_end::*;
-use codealign_core::target::CounterAt;
 use codealign_core::*;
 use std::ops::Range;
 

@@ -4,9 +4,9 @@ use crate::links::{self, Link, Target};
 use crate::tables::Metadata;
 use crate::wasm::WasmCode;
 use crate::{Cwasm, Options};
+use codealign_core::arch::CounterAt;
 use codealign_core::front_end::{Anchor, DataKind, Lifter, Linkage, Mobility, Tagged};
 use codealign_core::profile::{FunctionKey, Identity};
-use codealign_core::target::CounterAt;
 use codealign_core::{
     Aligner, Boundary, Cfg, CheckError, Extras, FunctionReport, OffsetMap, Opening, Request, Rules,
     SampledInstruction, Setting, Side, Start,
@@ -212,7 +212,7 @@ impl Worker {
         let definition = own.definition?;
         let mut description = Description { name: own.name(), format_1_name: None, program: None };
         if job.rules.needs_identities() {
-            description.format_1_name = own.short_name().map(Into::into);
+            description.format_1_name = own.short_name();
         }
         if file.tables.has_address_map
             && let Some(body) = file.bodies.as_ref().and_then(|it| it.of(definition))

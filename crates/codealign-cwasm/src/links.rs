@@ -3,8 +3,8 @@
 
 use crate::Cwasm;
 use crate::file::CONSTANTS;
+use codealign_core::arch::{Decoder, Field, Flow, signed_bits, word_at};
 use codealign_core::front_end::Exit;
-use codealign_core::target::{Decoder, Field, Flow, signed_bits, word_at};
 use codealign_core::{Arch, Cfg};
 use std::ops::RangeInclusive;
 

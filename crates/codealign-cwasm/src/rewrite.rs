@@ -166,7 +166,8 @@ impl Cwasm<'_> {
         if self.bodies.is_none() {
             report.coverage.advise("give the Wasm too, with --wasm");
         }
-        if keeps_all && options.detail == Detail::Sizes && !rules.is_aimed() && !has_omissions {
+        if keeps_all && options.detail == Detail::Sizes && !rules.has_overrides() && !has_omissions
+        {
             return Ok(Rewritten { bytes: self.bytes.to_vec(), report, rules: rules.into() });
         }
 

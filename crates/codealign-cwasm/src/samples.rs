@@ -6,9 +6,9 @@
 use crate::function::{Job, Worker};
 use crate::tables::NO_POSITION;
 use crate::{Cwasm, Error, Options, Policy, Profile};
+use codealign_core::arch::{Decoder, Flow, Role};
 use codealign_core::front_end::Terminator;
 use codealign_core::profile::FunctionKey;
-use codealign_core::target::{Decoder, Flow, Role};
 use codealign_core::{Cfg, OptLevel, SampledInstruction};
 use rayon::prelude::*;
 use std::borrow::Cow;

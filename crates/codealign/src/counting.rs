@@ -1,8 +1,8 @@
 //! Where the counters of counting code are kept.
 
 use crate::{Error, arch_of};
+use codealign_core::arch::{CounterAt, CounterField};
 use codealign_core::profile::FunctionKey;
-use codealign_core::target::{CounterAt, CounterField};
 #[cfg(feature = "counters")]
 use codealign_counters::{Counters, Slots};
 use std::path::Path;

@@ -97,12 +97,10 @@ impl Lowering<'_> {
         let (symbol, pointer, signature, arguments) = match dfg.insts[inst] {
             InstructionData::Call { opcode: Opcode::Call, func_ref, .. } => {
                 let callee = &dfg.ext_funcs[func_ref];
-                (
-                    Some(self.symbol(&callee.name).filter(|_| !callee.patchable)?),
-                    None,
-                    callee.signature,
-                    values,
-                )
+                if callee.patchable {
+                    return None;
+                }
+                (Some(self.symbol(&callee.name)?), None, callee.signature, values)
             }
             InstructionData::CallIndirect { opcode: Opcode::CallIndirect, sig_ref, .. } => {
                 (None, Some(self.value(values[0])), sig_ref, &values[1..])

@@ -201,10 +201,12 @@ impl Lowering<'_> {
         }
         let mut high = self.op(op!("umulh"), x, y);
         // Read as unsigned, a negative factor is 2^64 too large.
-        for (factor, other) in [(x, y), (y, x)].into_iter().filter(|_| is_signed) {
-            let sign = self.op(op!("sra"), factor, 63);
-            let excess = self.op(op!("and"), sign, other);
-            high = self.op(op!("subq"), high, excess);
+        if is_signed {
+            for (factor, other) in [(x, y), (y, x)].into_iter() {
+                let sign = self.op(op!("sra"), factor, 63);
+                let excess = self.op(op!("and"), sign, other);
+                high = self.op(op!("subq"), high, excess);
+            }
         }
         high
     }

@@ -43,7 +43,7 @@ pub(super) struct Demands {
 }
 
 impl Demand {
-    /// Whether it is met, or excused by its max skip, in a file loaded at `bias`.
+    /// Whether it is met, or exempt by its max skip, in a file loaded at `bias`.
     pub fn holds(&self, bias: u64) -> bool {
         let gap = |address: u64| address.wrapping_add(bias).wrapping_neg() % self.boundary;
         match self.condition {
@@ -80,7 +80,8 @@ pub(super) fn of_policy(file: &object::File, policy: &Policy) -> Result<Demands>
     policy.default_to_no_preset();
     let rules = policy.resolve_for_binary(arch_of(file).unwrap_or(Arch::X86_64))?.unchecked();
     let mut coverage = Coverage::new(&rules);
-    for symbol in placed_symbols(file).filter(|symbol| rules.is_aimed() && symbol.is_function) {
+    for symbol in placed_symbols(file).filter(|symbol| rules.has_overrides() && symbol.is_function)
+    {
         coverage.count(&FunctionReport::bare(&symbol.name, 0));
     }
     if arch_of(file).is_none() {
@@ -94,7 +95,8 @@ pub(super) fn of_policy(file: &object::File, policy: &Policy) -> Result<Demands>
     }
     let (mut surveyor, mut lifter, mut all) =
         (Surveyor::default(), Lifter::default(), Demands { coverage, ..Demands::default() });
-    let asks = rules.is_aimed() || rules.looks_inside_functions() || !rules.requests().is_empty();
+    let asks =
+        rules.has_overrides() || rules.looks_inside_functions() || !rules.requests().is_empty();
     let is_the_linkers =
         |section: &Section| section.is_stubs || [".init", ".fini"].contains(&&*section.name);
     for section in Section::all_of("", file, None, None, None)?
@@ -115,7 +117,7 @@ pub(super) fn of_policy(file: &object::File, policy: &Policy) -> Result<Demands>
             if found.is_none() && (rules.looks_inside_functions() || !stretch.is_function) {
                 all.unread.push(symbol.clone());
             }
-            let entry = entry_request(rules).filter(|_| stretch.is_function);
+            let entry = if stretch.is_function { entry_request(rules) } else { None };
             let entry = || {
                 Vec::from_iter(
                     entry.map(|it| ("the function".into(), 0, it.boundary, Condition::On)),

@@ -20,9 +20,10 @@ pub(super) fn load_bias(pid: u32, path: &Path, file: &object::File) -> Result<Op
             return None;
         };
         let number = |text| u64::from_str_radix(text, 16).ok();
-        number(range.split('-').next()?)
-            .zip(number(offset))
-            .filter(|_| name.trim_start() == path.to_string_lossy())
+        if name.trim_start() != path.to_string_lossy() {
+            return None;
+        }
+        number(range.split('-').next()?).zip(number(offset))
     });
     let first_segment = file.segments().min_by_key(ObjectSegment::address);
     Ok(first_mapping.zip(first_segment).map(|((start, offset), segment)| {

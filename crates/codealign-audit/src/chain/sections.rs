@@ -71,11 +71,11 @@ pub(super) fn describe(name: &str, file: &object::File) -> Vec<SectionLine> {
         let holds_it = |segment: &object::Segment| {
             section.address().wrapping_sub(segment.address()) < segment.size()
         };
-        let segment = file
-            .segments()
-            .find(holds_it)
-            .map(|segment| segment.align())
-            .filter(|_| file.kind() != ObjectKind::Relocatable);
+        let segment = if file.kind() != ObjectKind::Relocatable {
+            file.segments().find(holds_it).map(|segment| segment.align())
+        } else {
+            None
+        };
         let on_declared =
             addresses.iter().filter(|&&address| alignment_of(address) >= declared).count();
         let least = addresses.iter().map(|&address| alignment_of(address)).min()?;

@@ -7,7 +7,7 @@
 use super::{Extent, skip_fill};
 use crate::conventions::msvc_table_entries;
 use codealign_core::Arch;
-use codealign_core::target::{Decoder, Flow, Role};
+use codealign_core::arch::{Decoder, Flow, Role};
 use rayon::prelude::*;
 use std::ops::Range;
 
@@ -80,10 +80,8 @@ impl Search<'_> {
             }
             let Some(inst) = decoder.decode(at) else { break };
             // Through memory, x86-64's operand is the address of a pointer.
-            let target = inst
-                .operand
-                .filter(|_| inst.len <= 5)
-                .and_then(|it| u32::try_from(i64::from(at) + it.distance).ok());
+            let operand = if inst.len <= 5 { inst.operand } else { None };
+            let target = operand.and_then(|it| u32::try_from(i64::from(at) + it.distance).ok());
             at += inst.len;
             callees.extend(target.filter(|target| match inst.flow {
                 Flow::Call => *target != at,
@@ -210,15 +208,17 @@ impl Search<'_> {
     /// Lengthens each function whose jump tables lie just past its stated end.
     fn join_tables(&self, extents: &mut [Extent]) {
         let mut decoder = Decoder::new(self.arch, self.bytes);
-        for index in (0..extents.len()).filter(|_| self.image_offset.is_some()) {
-            let limit =
-                extents.get(index + 1).map_or(self.bytes.len(), |next| next.range.start) as u32;
-            let Extent { range, is_sized, .. } = &mut extents[index];
-            let next = skip_fill(&mut decoder, range.end as u32..limit);
-            if next < limit
-                && let Some(end) = self.end_of_tables(range.start as u32, next..limit)
-            {
-                (range.end, *is_sized) = (end as usize, false);
+        if self.image_offset.is_some() {
+            for index in 0..extents.len() {
+                let limit =
+                    extents.get(index + 1).map_or(self.bytes.len(), |next| next.range.start) as u32;
+                let Extent { range, is_sized, .. } = &mut extents[index];
+                let next = skip_fill(&mut decoder, range.end as u32..limit);
+                if next < limit
+                    && let Some(end) = self.end_of_tables(range.start as u32, next..limit)
+                {
+                    (range.end, *is_sized) = (end as usize, false);
+                }
             }
         }
     }

@@ -1,7 +1,7 @@
 //! Go's table of functions, the `pclntab`, in the layout that it has had since Go 1.18.
 
 use super::{Extent, is_executable};
-use codealign_core::target::word_at;
+use codealign_core::arch::word_at;
 use object::{BinaryFormat, Object, ObjectSection};
 use std::ffi::CStr;
 

@@ -5,7 +5,7 @@ mod go;
 mod tables;
 
 use codealign_core::Arch;
-use codealign_core::target::Decoder;
+use codealign_core::arch::Decoder;
 pub(crate) use discover::Search;
 use object::{
     BinaryFormat, Object, ObjectKind, ObjectSection, ObjectSymbol, SectionIndex, SymbolKind,
@@ -17,7 +17,8 @@ use std::ops::Range;
 
 /// A function's place in its section.
 #[derive(Clone, Debug)]
-pub(crate) struct Extent<'a> {
+#[doc(hidden)]
+pub struct Extent<'a> {
     /// Empty if nothing names it.
     pub name: Cow<'a, str>,
     pub range: Range<usize>,
@@ -33,13 +34,15 @@ impl Extent<'_> {
 }
 
 /// A function, or bytes that no function covers.
-pub(crate) struct Stretch<'a> {
+#[doc(hidden)]
+pub struct Stretch<'a> {
     pub extent: Extent<'a>,
     pub is_function: bool,
     /// The padding before it.
     pub gap: u32,
 }
 
+#[doc(hidden)]
 impl Stretch<'_> {
     pub fn range(&self) -> Range<u32> {
         self.extent.range.start as u32..self.extent.range.end as u32
@@ -47,7 +50,8 @@ impl Stretch<'_> {
 }
 
 /// The items of a sorted list whose offsets are in `range`.
-pub(crate) fn within<T>(items: &[T], range: Range<u32>, offset: impl Fn(&T) -> u32) -> &[T] {
+#[doc(hidden)]
+pub fn within<T>(items: &[T], range: Range<u32>, offset: impl Fn(&T) -> u32) -> &[T] {
     let rest = &items[items.partition_point(|item| offset(item) < range.start)..];
     &rest[..rest.partition_point(|item| offset(item) < range.end)]
 }
@@ -102,7 +106,7 @@ pub(crate) fn candidates<'a>(
                     || (symbol.is_global() && file.format() == BinaryFormat::Coff)
             }
         };
-        if let Some(section) = symbol.section_index().filter(|_| is_function) {
+        if is_function && let Some(section) = symbol.section_index() {
             let range =
                 symbol.address() as usize..symbol.address().saturating_add(symbol.size()) as usize;
             // The other file numbers its sections in its own way.

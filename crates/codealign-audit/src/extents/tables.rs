@@ -1,7 +1,7 @@
 //! The tables of functions that stripping leaves in a linked file.
 
 use super::Extent;
-use codealign_core::target::word_at;
+use codealign_core::arch::word_at;
 use gimli::{BaseAddresses, CieOrFde, EhFrame, LittleEndian, UnwindSection};
 use object::read::macho::{LoadCommandVariant, MachOFile64};
 use object::read::pe::PeFile64;

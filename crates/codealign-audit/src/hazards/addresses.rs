@@ -1,8 +1,8 @@
 //! Follows addresses of code through a function's registers, to see whether it adds to one.
 
 use super::names::{Names, Naming};
-use codealign_core::target::alpha::{self, Operation, ZERO_REGISTER};
-use codealign_core::target::{Flow, word_at};
+use codealign_core::arch::alpha::{self, Operation, ZERO_REGISTER};
+use codealign_core::arch::{Flow, word_at};
 use object::elf;
 use std::ops::Range;
 
@@ -90,12 +90,16 @@ impl Body<'_> {
         while let Some(own) = pending.pop() {
             let at = self.range.start + 4 * own as u32;
             let mut after = holders[own];
-            if let Some(word) = word_at(self.bytes, at).filter(|_| own < count) {
+            if own < count
+                && let Some(word) = word_at(self.bytes, at)
+            {
                 let inst = alpha::decode(word);
                 after = self.step(at, word, after);
-                let target = inst.operand.filter(|_| !self.names.is_relocated(at));
+                let target = if self.names.is_relocated(at) { None } else { inst.operand };
                 successors.extend(target.and_then(|it| index(i64::from(at) + it.distance)));
-                successors.extend(index(i64::from(at) + 4).filter(|_| inst.flow.may_resume()));
+                if inst.flow.may_resume() {
+                    successors.extend(index(i64::from(at) + 4));
+                }
                 successors.extend((inst.flow == Flow::IndirectJump).then_some(count));
             } else {
                 let cases = self.names.within(self.range.clone()).iter();

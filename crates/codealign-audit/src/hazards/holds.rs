@@ -4,8 +4,8 @@ use super::addresses::{Arithmetic, Body, PROCEDURE_VALUE, Source};
 use super::names::{Names, Naming};
 use super::{Hold, Text};
 use crate::extents::within;
-use codealign_core::target::alpha::{self, Operation, ZERO_REGISTER};
-use codealign_core::target::{Flow, Role, word_at};
+use codealign_core::arch::alpha::{self, Operation, ZERO_REGISTER};
+use codealign_core::arch::{Flow, Role, word_at};
 use object::elf;
 use std::ops::Range;
 
@@ -49,7 +49,7 @@ impl Search {
                 continue;
             }
             let is_exact = body.arithmetic().any(|it| matches!(it, Arithmetic::Between(..)));
-            if let Some(reason) = self.doubt(&body, Some(own).filter(|_| !is_exact), &mut targets) {
+            if let Some(reason) = self.doubt(&body, (!is_exact).then_some(own), &mut targets) {
                 hold(stretch.range(), reason);
             }
             let mut is_unbounded = false;
@@ -113,10 +113,8 @@ impl Search {
         let (mut doubt, mut dispatches) = (None, false);
         for (at, word) in body.words() {
             let inst = alpha::decode(word);
-            let target = inst
-                .operand
-                .filter(|_| !names.is_relocated(at))
-                .map(|it| i64::from(at) + it.distance);
+            let operand = if names.is_relocated(at) { None } else { inst.operand };
+            let target = operand.map(|it| i64::from(at) + it.distance);
             let place = target
                 .and_then(|it| u32::try_from(it).ok())
                 .filter(|&it| it as usize <= bytes.len());

@@ -12,7 +12,7 @@ mod holds;
 mod names;
 
 use crate::extents::{Stretch, within};
-use codealign_core::target::{Decoder, Flow};
+use codealign_core::arch::{Decoder, Flow};
 use codealign_core::{Arch, Boundary, Code};
 use names::{Names, Naming};
 use object::SectionIndex;
@@ -30,14 +30,16 @@ pub(crate) struct Text<'a> {
 
 /// Bytes between which no distance may change.
 #[derive(Clone, Debug)]
-pub(crate) struct Hold {
+#[doc(hidden)]
+pub struct Hold {
     pub range: Range<u32>,
     pub reason: &'static str,
 }
 
 /// What stands in the way of moving one section's code.
 #[derive(Debug, Default)]
-pub(crate) struct Hazards {
+#[doc(hidden)]
+pub struct Hazards {
     pub refusal: Option<String>,
     pub holds: Vec<Hold>,
     /// For each stretch, the alignment that someone asked of it in particular, if any.
@@ -47,7 +49,7 @@ pub(crate) struct Hazards {
 
 impl Hazards {
     /// The hazards of each of `texts`, which are all the code of `file`.
-    pub fn find(file: &object::File, texts: &[Text]) -> Vec<Self> {
+    pub(crate) fn find(file: &object::File, texts: &[Text]) -> Vec<Self> {
         let (names, refusal) = names::read(file, texts);
         let ragged = texts.iter().find(|text| {
             let bounds = text.stretches.iter().flat_map(|it| [it.range().start, it.range().end]);
@@ -82,10 +84,11 @@ impl Hazards {
             .collect();
         for &(at, naming) in named {
             let label = at - range.start;
-            let jump = jumps[..jumps.partition_point(|&jump| jump < label)]
-                .last()
-                .or(jumps.first())
-                .filter(|_| matches!(naming, Naming::Table | Naming::Pointer));
+            let jump = if matches!(naming, Naming::Table | Naming::Pointer) {
+                jumps[..jumps.partition_point(|&jump| jump < label)].last().or(jumps.first())
+            } else {
+                None
+            };
             code.edges.push((jump.map_or(4, |jump| jump + 4), label));
         }
         code.edges.sort_unstable();

@@ -128,8 +128,10 @@ fn read_relocations(
 ) -> Result<()> {
     let is_frames = section.name() == Ok(".eh_frame");
     let frames = if is_frames { eh_frame::read(section.data()?)? } else { Vec::new() };
-    let relocated: HashSet<_> =
-        section.relocations().filter(|_| is_frames).map(|(at, _)| at as usize).collect();
+    let mut relocated = HashSet::new();
+    if is_frames {
+        relocated.extend(section.relocations().map(|(at, _)| at as usize));
+    }
     for (at, relocation) in section.relocations() {
         let RelocationFlags::Elf { r_type: kind } = relocation.flags() else { continue };
         ensure!(at < section.size(), "a relocation lies outside it");

@@ -4,8 +4,8 @@
 use super::Place;
 use crate::conventions::{conventions, msvc_table_entries};
 use crate::extents::skip_fill;
+use codealign_core::arch::{Decoder, Flow, Role, word_at};
 use codealign_core::front_end::{Data, DataKind, Outline, Site};
-use codealign_core::target::{Decoder, Flow, Role, word_at};
 use codealign_core::{Arch, Code};
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -73,7 +73,10 @@ const MOST_TRIES: usize = 32;
 
 impl ImageTables {
     pub fn find(code: &Code, place: Place) -> Option<Self> {
-        let base = place.habits.image_base.filter(|_| code.arch == Arch::X86_64)?;
+        if code.arch != Arch::X86_64 {
+            return None;
+        }
+        let base = place.habits.image_base?;
         let origin = place.address.wrapping_sub(base) as u32;
         let has_two_entries = |at: u32| {
             msvc_table_entries(

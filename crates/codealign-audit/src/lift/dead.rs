@@ -1,8 +1,8 @@
 //! The bytes that control does not fall into: fill, constants and tables.
 
 use super::{Surroundings, data};
+use codealign_core::arch::{Decoder, Flow, Role, word_at};
 use codealign_core::front_end::{Data, DataKind, Outline};
-use codealign_core::target::{Decoder, Flow, Role, word_at};
 use codealign_core::{Arch, Code, Error};
 use std::ops::Range;
 
@@ -137,7 +137,10 @@ fn guess_table_end(outline: &Outline, code: &Code, decoder: &mut Decoder, rest: 
         {
             at += inst.len;
         }
-        let Some(target) = code.table_entry(rest.start, end).filter(|_| at != next_code) else {
+        if at == next_code {
+            break;
+        }
+        let Some(target) = code.table_entry(rest.start, end) else {
             break;
         };
         if target > end {

@@ -7,8 +7,8 @@ mod padding;
 mod switches;
 
 use crate::habits::Habits;
+use codealign_core::arch::{Decoder, Flow};
 use codealign_core::front_end::{self, Data, DataKind, Irregularities, Linkage, Mobility, Outline};
-use codealign_core::target::{Decoder, Flow};
 use codealign_core::{Arch, Boundary, Cfg, Code, Error, Request, Rules, Setting};
 use data::{Ahead, ImageTables};
 use std::ops::Range;

@@ -3,8 +3,8 @@
 use super::{Place, Surroundings, Switches};
 use crate::conventions::conventions;
 use codealign_core::Code;
+use codealign_core::arch::{Decoder, Flow, Role};
 use codealign_core::front_end::{Data, DataKind, Outline};
-use codealign_core::target::{Decoder, Flow, Role};
 use std::ops::Range;
 
 /// Adds to the data the runs of NOPs that are padding, of those that control falls into.
@@ -38,7 +38,9 @@ pub(super) fn find_padding(
                 && previous != Flow::Branch
                 && !outline.targets.contains(end)
                 && code.labels.binary_search(&end).is_err();
-            outline.edges.extend(jump.filter(|_| is_case).map(|jump| (jump, end)));
+            if is_case {
+                outline.edges.extend(jump.map(|jump| (jump, end)));
+            }
             data_ranges.extend(padding.map(|range| Data { range, kind: DataKind::Padding }));
             start = end;
         }

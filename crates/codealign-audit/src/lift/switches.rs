@@ -3,8 +3,8 @@
 //! A binary does not say which jump a table serves, and most tables lie outside the text.
 
 use crate::conventions::{conventions, x86_instruction};
+use codealign_core::arch::Flow;
 use codealign_core::front_end::{DataKind, Outline, Site};
-use codealign_core::target::Flow;
 use codealign_core::{Arch, Code};
 use iced_x86::{Instruction, Mnemonic};
 
@@ -48,9 +48,11 @@ impl Switches {
             }
         }
         users.sort_unstable();
-        for (from, _) in outline.edges.iter_mut().filter(|_| !users.is_empty()) {
-            if let Ok(found) = users.binary_search_by_key(from, |&(table, _)| table) {
-                *from = users[found].1;
+        if !users.is_empty() {
+            for (from, _) in outline.edges.iter_mut() {
+                if let Ok(found) = users.binary_search_by_key(from, |&(table, _)| table) {
+                    *from = users[found].1;
+                }
             }
         }
     }
@@ -67,8 +69,11 @@ impl Switches {
                     && [inst.op0_register(), inst.op1_register()].contains(&base)
             })
         };
-        let paired =
-            later.iter().take(MOST_TRIES).filter(|_| code.arch == Arch::X86_64).find(adds_it);
+        let paired = if code.arch == Arch::X86_64 {
+            later.iter().take(MOST_TRIES).find(adds_it)
+        } else {
+            None
+        };
         paired.or(later.first()).or(self.0.last()).map(|jump| jump.end)
     }
 

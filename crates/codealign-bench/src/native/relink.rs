@@ -1,7 +1,7 @@
 //! Makes a link again, with its code and data in other places.
 //!
 //! First comes the proof: with room after every section and none of it used, the link must give what the build's
-//! gave. The next link has a mark after each section of code. The marks show which sections the linker keeps, and
+//! gave. The next link has a tag after each section of code. The tags show which sections the linker keeps, and
 //! where, whichever linker it is. From then on each section's address can be chosen by the dead bytes after the
 //! one before it.
 
@@ -19,9 +19,9 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-/// A mark is this, and then the checksum of its section.
-const MARK: &[u8; 8] = b"\xf1cod\xe4l\xefn";
-const MARK_BYTES: u64 = 16;
+/// A tag is this, and then the checksum of its section.
+const TAG: &[u8; 8] = b"\xf1cod\xe4l\xefn";
+const TAG_BYTES: u64 = 16;
 
 /// The sections that have the same bytes. All get the same dead bytes, so that a linker folds them in every
 /// placement if it did in the build.
@@ -197,23 +197,23 @@ impl Relinker {
         twins.map(|(&checksum, _)| checksum).collect()
     }
 
-    fn write_marks(&mut self, are_on: bool) {
+    fn write_tags(&mut self, are_on: bool) {
         for checksum in self.checksums(Contents::Code) {
-            let mut mark = [&MARK[..], &checksum.to_le_bytes()].concat();
+            let mut tag = [&TAG[..], &checksum.to_le_bytes()].concat();
             if !are_on {
-                mark.fill(FILL);
+                tag.fill(FILL);
             }
             for (file, section) in &self.twins[&checksum].sections {
-                self.files[*file][section.room_start..][..mark.len()].copy_from_slice(&mark);
+                self.files[*file][section.room_start..][..tag.len()].copy_from_slice(&tag);
             }
-            self.set_dead_bytes(checksum, if are_on { MARK_BYTES } else { 0 });
+            self.set_dead_bytes(checksum, if are_on { TAG_BYTES } else { 0 });
         }
     }
 
     fn find_live_sections(&mut self, trial: &Path) -> Result<()> {
-        self.write_marks(true);
+        self.write_tags(true);
         self.run_linker(trial).context("its link fails with dead bytes in it")?;
-        self.write_marks(false);
+        self.write_tags(false);
         let bytes = std::fs::read(trial)?;
         let file = object::File::parse(&*bytes)?;
         let mut texts: Vec<_> =
@@ -226,15 +226,15 @@ impl Relinker {
             if !text.name().is_ok_and(|name| name.starts_with(".plt")) {
                 self.mobility.text_bytes += text.size();
             }
-            for at in memchr::memmem::find_iter(code, MARK) {
+            for at in memchr::memmem::find_iter(code, TAG) {
                 let checksum =
-                    code[at + MARK.len()..].first_chunk().copied().map(u64::from_le_bytes);
+                    code[at + TAG.len()..].first_chunk().copied().map(u64::from_le_bytes);
                 let Some(twins) = checksum.and_then(|it| self.twins.get(&it)) else { continue };
                 let section = twins.first();
                 let start = (text.address() + at as u64).saturating_sub(section.size);
                 let gap = start.saturating_sub(end.next_multiple_of(section.alignment));
                 self.live.push(Live { checksum: section.checksum, gap });
-                self.mobility.text_bytes = self.mobility.text_bytes.saturating_sub(MARK_BYTES);
+                self.mobility.text_bytes = self.mobility.text_bytes.saturating_sub(TAG_BYTES);
                 self.mobility.movable_bytes +=
                     section.size.next_multiple_of(section.alignment.min(CACHE_LINE.into()));
                 // The system's code moves too, but is not the user's to compile otherwise.
@@ -242,7 +242,7 @@ impl Relinker {
                     self.mobility.sections += 1;
                     self.mobility.functions += section.functions;
                 }
-                end = start + section.size + MARK_BYTES;
+                end = start + section.size + TAG_BYTES;
             }
         }
         Ok(())

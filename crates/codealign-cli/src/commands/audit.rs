@@ -1,8 +1,6 @@
 //! `codealign audit`.
 
-use crate::arguments::{
-    FilterOption, InputOptions, PerfOption, TableFormat, TopOption, percentage,
-};
+use crate::options::{FilterOption, InputOptions, PerfOption, TableFormat, TopOption, percentage};
 use crate::tables::{self, audit::Findings};
 use crate::{output, pages, status};
 use anyhow::{Result, ensure};

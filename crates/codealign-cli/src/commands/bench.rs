@@ -2,7 +2,7 @@
 
 use super::kernels::{KernelOptions, seconds};
 use super::samples::{NOT_WITH_LOAD, RegressionGate, load_and_merge};
-use crate::arguments::{TableFormat, TargetOption};
+use crate::options::{TableFormat, TargetOption};
 use crate::{output, pages, tables};
 use anyhow::{Result, ensure};
 use codealign::Policy;
@@ -56,12 +56,10 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         !is_native || !options.policies.is_empty(),
         "with --build, give the compiler's flags to try with -p"
     );
-    let policies = options
-        .policies
-        .iter()
-        .filter(|_| !is_native)
-        .map(|flags| flags.parse())
-        .collect::<Result<Vec<Policy>, _>>()?;
+    let mut policies: Vec<Policy> = Vec::new();
+    if !is_native {
+        policies = options.policies.iter().map(|flags| flags.parse()).collect::<Result<_, _>>()?;
+    }
     let began = std::time::Instant::now();
     let profiles = policies.iter().flat_map(Policy::profile_inputs).map(PathBuf::from);
     let inputs = options.kernels.files().chain(profiles);

@@ -1,6 +1,6 @@
 //! `codealign cfg`.
 
-use crate::arguments::{InputOptions, PerfOption};
+use crate::options::{InputOptions, PerfOption};
 use crate::{output, pages};
 use anyhow::{Context, Result, bail, ensure};
 use codealign::{Detail, FunctionReport, Policy};

@@ -1,6 +1,6 @@
 //! `codealign chain`.
 
-use crate::arguments::{FilterOption, Format, TopOption};
+use crate::options::{FilterOption, Format, TopOption};
 use crate::{output, status};
 use anyhow::Result;
 use codealign::Policy;
@@ -29,9 +29,9 @@ pub struct Options {
 }
 
 pub fn run(options: &Options) -> Result<ExitCode> {
-    let paths = match options.pid.filter(|_| options.files.is_empty()) {
-        Some(pid) => vec![chain::executable_of(pid)?],
-        None => options.files.clone(),
+    let paths = match options.pid {
+        Some(pid) if options.files.is_empty() => vec![chain::executable_of(pid)?],
+        _ => options.files.clone(),
     };
     output::check_outputs(&paths, [output::STANDARD])?;
     let subjects =
@@ -55,7 +55,9 @@ pub fn run(options: &Options) -> Result<ExitCode> {
             })?
         }
     })?;
-    if let Some(gap) = chain.unexamined.first().filter(|_| chain.losses.is_empty()) {
+    if chain.losses.is_empty()
+        && let Some(gap) = chain.unexamined.first()
+    {
         anyhow::bail!("{gap}");
     }
     Ok(status(chain.losses.is_empty()))

@@ -2,7 +2,7 @@
 
 use super::kernels::{RunOptions, seconds};
 use super::samples::{NOT_WITH_LOAD, RegressionGate, load_and_merge};
-use crate::arguments::{HostOptions, TableFormat};
+use crate::options::{HostOptions, TableFormat};
 use crate::tables::compare::Answer;
 use crate::{output, pages, status};
 use anyhow::{Context, Result, ensure};

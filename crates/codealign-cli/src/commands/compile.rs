@@ -1,6 +1,6 @@
 //! `codealign compile`.
 
-use crate::arguments::{CoverageGate, InputOptions};
+use crate::options::{CoverageGate, InputOptions};
 use crate::output::{self, count, printable};
 use crate::status;
 use anyhow::{Result, ensure};
@@ -42,7 +42,8 @@ pub fn run(options: &Options, policy: &Policy) -> Result<ExitCode> {
     policy.read_profiles()?;
     let code_path =
         options.output.as_deref().or(options.listing.then_some(output::STANDARD.as_ref()));
-    let counts_to = policy.profile_output().filter(|_| code_path.is_some_and(output::is_replaced));
+    let counts_to =
+        if code_path.is_some_and(output::is_replaced) { policy.profile_output() } else { None };
     output::check_outputs(counts_to, code_path)?;
     output::check_outputs(
         policy.profile_inputs().chain([&*options.input]).chain(options.target.wasm()),

@@ -1,7 +1,7 @@
 //! `codealign diff`.
 
 use super::subjects;
-use crate::arguments::{FilterOption, InputOptions, PerfOption};
+use crate::options::{FilterOption, InputOptions, PerfOption};
 use crate::output::{self, count, printable};
 use crate::tables::{self, diff::Comparison};
 use crate::{pages, status};

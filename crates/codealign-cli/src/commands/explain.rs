@@ -1,6 +1,6 @@
 //! `codealign explain`.
 
-use crate::arguments::{CoverageGate, Format, InputOptions, TopOption};
+use crate::options::{CoverageGate, Format, InputOptions, TopOption};
 use crate::{output, status, tables};
 use anyhow::Result;
 use codealign::{Detail, OptLevel, Policy, ProfileTotals};

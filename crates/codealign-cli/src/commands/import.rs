@@ -1,6 +1,6 @@
 //! `codealign profile import`.
 
-use crate::arguments::CwasmOptions;
+use crate::options::CwasmOptions;
 use anyhow::{Context, Result, ensure};
 use codealign::{Detail, Policy, Profile};
 use codealign_audit::perf::{Recording, Weight};

@@ -1,6 +1,6 @@
 //! The options that `bench`, `tune` and `compare` share: what to run, and the lab that runs it.
 
-use crate::arguments::{CwasmOptions, SandboxOptions};
+use crate::options::{CwasmOptions, SandboxOptions};
 use crate::output;
 use anyhow::{Result, ensure};
 use codealign::Arch;

@@ -17,10 +17,8 @@ mod samples;
 mod subjects;
 mod tune;
 
-use crate::arguments::Cli;
 use crate::output;
 use anyhow::Result;
-use clap::CommandFactory;
 use codealign::Policy;
 use std::process::ExitCode;
 
@@ -90,7 +88,8 @@ pub enum Command {
     Completions { shell: clap_complete::Shell },
 }
 
-pub fn run(command: Command, policy: &Policy) -> Result<ExitCode> {
+/// `grammar` gives the whole command line, for completions.
+pub fn run(command: Command, policy: &Policy, grammar: fn() -> clap::Command) -> Result<ExitCode> {
     let succeed = |()| ExitCode::SUCCESS;
     match command {
         Command::Compile(options) => compile::run(&options, policy),
@@ -109,7 +108,7 @@ pub fn run(command: Command, policy: &Policy) -> Result<ExitCode> {
         Command::Realign(options) => realign::run(&options, policy).map(succeed),
         Command::Completions { shell } => {
             let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Cli::command(), "codealign", &mut script);
+            clap_complete::generate(shell, &mut grammar(), "codealign", &mut script);
             output::print(&String::from_utf8(script)?).map(succeed)
         }
     }

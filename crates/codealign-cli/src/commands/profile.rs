@@ -1,6 +1,6 @@
 //! `codealign profile`.
 
-use crate::arguments::{Format, TopOption};
+use crate::options::{Format, TopOption};
 use crate::output::{self, printable};
 use anyhow::{Context, Result};
 use codealign::{FunctionSummary, Profile};

@@ -1,11 +1,11 @@
 //! `codealign realign`.
 
-use crate::arguments::{Format, TopOption};
+use crate::options::{Format, TopOption};
 use crate::output;
 use anyhow::{Context, Result};
 use codealign::{Arch, Detail, Policy, Report};
 use codealign_audit::Audit;
-use codealign_audit::realign::{Exception, Realigned, realign};
+use codealign_realign::{Exception, Realigned, realign};
 use std::path::PathBuf;
 
 #[derive(clap::Args)]
@@ -25,15 +25,15 @@ pub struct Options {
 pub fn run(options: &Options, policy: &Policy) -> Result<()> {
     let rules = policy.resolve_for_binary(Arch::Alpha)?;
     // The report has no place on a stream that carries the object.
-    let report = Some(output::STANDARD).filter(|_| !output::is_standard_output(&options.output));
+    let report = (!output::is_standard_output(&options.output)).then_some(output::STANDARD);
     output::check_outputs([&options.input], report)?;
-    let spoilt = Some(&options.input).filter(|_| !output::is_replaced(&options.output));
+    let spoilt = (!output::is_replaced(&options.output)).then_some(&options.input);
     output::check_outputs(spoilt, [&options.output])?;
     let subject = super::subjects::open_binary(&options.input)?;
     let realigned =
         realign(subject.bytes(), policy).with_context(|| options.input.display().to_string())?;
     let mut reached = Report::new(&rules);
-    if rules.is_aimed() {
+    if rules.has_overrides() {
         let audit = Audit::new(std::slice::from_ref(&subject), Detail::Sizes, None, |_, _| {})?;
         audit.functions().for_each(|(_, function)| reached.coverage.count(function));
     }

@@ -1,6 +1,6 @@
 //! `codealign run`.
 
-use crate::arguments::{SandboxOptions, TargetOption};
+use crate::options::{SandboxOptions, TargetOption};
 use crate::{output, status};
 use anyhow::{Result, ensure};
 use codealign::{OptLevel, Policy};

@@ -1,6 +1,6 @@
 //! What `bench` and `compare` do with samples: load them, and gate on them.
 
-use crate::arguments::percentage;
+use crate::options::percentage;
 use crate::{output, status};
 use anyhow::{Context, Result, bail, ensure};
 use codealign_bench::{Analysis, Gate};

@@ -1,7 +1,7 @@
 //! `codealign tune`.
 
 use super::kernels::{KernelOptions, seconds};
-use crate::arguments::{Format, HostOptions};
+use crate::options::{Format, HostOptions};
 use crate::{output, tables};
 use anyhow::Result;
 use codealign_bench::Tuning;

@@ -15,7 +15,7 @@ use std::fmt::Write;
 
 const LINE_HEIGHT: f64 = 15.0;
 const LETTER_WIDTH: f64 = 7.3;
-const SPACING: f64 = 18.0;
+const NODE_GAP: f64 = 18.0;
 const LANE: f64 = 9.0;
 /// Further edges share lanes, so that a huge function stays a readable width.
 const MOST_LANES: usize = 60;
@@ -52,12 +52,14 @@ impl Node<'_> {
 
     /// How often control runs off its end, by the profile.
     fn falls(&self) -> Option<u64> {
+        if !self.falls_through() {
+            return None;
+        }
         match self.kind {
             Kind::Block(block) => block.falls,
             Kind::Pad(pad) => pad.runs,
             Kind::Data => None,
         }
-        .filter(|_| self.falls_through())
     }
 
     fn height(&self) -> f64 {
@@ -227,7 +229,7 @@ impl<'a> Graph<'a> {
             .iter()
             .map(|node| {
                 let top = bottom;
-                bottom += node.height() + SPACING;
+                bottom += node.height() + NODE_GAP;
                 top
             })
             .collect();
@@ -272,7 +274,7 @@ impl<'a> Graph<'a> {
                         @if starts_line(line) { path.boundary d={ "M0 " (y - 4.0) "h12" } {} }
                     }
                     @if let Some(count) = node.falls() { text.count x=(width / 2.0 + 8.0) y=(node.height() + 13.0) { (output::count(count)) } }
-        @if node.falls_through() { path.fall d={ "M" (width / 2.0) " " (node.height()) "v" (SPACING - 1.0) } marker-end="url(#arrow)" {} }
+        @if node.falls_through() { path.fall d={ "M" (width / 2.0) " " (node.height()) "v" (NODE_GAP - 1.0) } marker-end="url(#arrow)" {} }
                 }
     }
 }

@@ -151,8 +151,8 @@ impl Findings {
                 totals.needless_crossings
             ]
         };
-        let policies =
-            [&today].into_iter().chain(&self.what_if).filter(|_| !self.what_if.is_empty());
+        let baseline = (!self.what_if.is_empty()).then_some(&today);
+        let policies = baseline.into_iter().chain(&self.what_if);
         Table {
             headings: &["policy", ">text", ">change", ">padding", ">executed", ">crossings"],
             rows: policies.map(row).collect(),

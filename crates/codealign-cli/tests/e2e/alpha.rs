@@ -3,7 +3,7 @@
 use crate::random;
 use crate::support::{Folder, Suite, text_of};
 use codealign::Arch::{self, Aarch64, Alpha, X86_64};
-use codealign_core::target::Flow;
+use codealign_core::arch::Flow;
 use rand::Rng;
 
 const OBJDUMP: &str = "alpha-linux-gnu-objdump";

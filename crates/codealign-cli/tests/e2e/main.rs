@@ -20,6 +20,7 @@ mod growth;
 mod harnesses;
 mod hosts;
 mod hot_cases;
+mod import;
 mod lasting;
 mod moves;
 mod mutations;
@@ -57,6 +58,7 @@ fn main() -> std::process::ExitCode {
         coverage::add,
         cwasm::add,
         hot_cases::add,
+        import::add,
         lasting::add,
         execution::add,
         filetests::add,

@@ -5,8 +5,8 @@ use crate::random;
 use crate::support::{Suite, program};
 use codealign::Arch::{self, Aarch64, Alpha, X86_64};
 use codealign::{Detail, OptLevel, Pass, Policy, Rules, with_block_info};
+use codealign_core::arch::{Decoder, Flow, Inst, Role};
 use codealign_core::front_end::{DataKind, Fate};
-use codealign_core::target::{Decoder, Flow, Inst, Role};
 use codealign_core::{Aligned, Aligner, Checker, Code, Fill, Start};
 use codealign_driver::clif::{Linking, Program};
 use cranelift_codegen::Context;
@@ -171,10 +171,14 @@ fn mutants(code: &Code, good: &Aligned) -> Vec<(&'static str, Aligned)> {
     }
     for table in good.data.iter().filter(|data| data.kind == DataKind::Table) {
         let is_kept = good.offsets.ranges(table.range.clone()).next().is_some();
-        for entry in table.range.clone().step_by(4).filter(|_| is_kept) {
-            let (old, at) = (code.slice(entry..entry + 4), good.offsets.start(entry) as usize);
-            if good.bytes[at..at + 4] != *old {
-                add("a stale table entry", &|wrong| wrong.bytes[at..at + 4].copy_from_slice(old));
+        if is_kept {
+            for entry in table.range.clone().step_by(4) {
+                let (old, at) = (code.slice(entry..entry + 4), good.offsets.start(entry) as usize);
+                if good.bytes[at..at + 4] != *old {
+                    add("a stale table entry", &|wrong| {
+                        wrong.bytes[at..at + 4].copy_from_slice(old)
+                    });
+                }
             }
         }
     }

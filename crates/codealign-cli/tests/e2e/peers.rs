@@ -4,7 +4,7 @@ use crate::random::seeded;
 use crate::support::{Folder, Suite, text_of, tool};
 use codealign::Arch::{self, Aarch64, Alpha, X86_64};
 use codealign::{OptLevel, Policy};
-use codealign_core::target::{Decoder, Flow, Inst, Role};
+use codealign_core::arch::{Decoder, Flow, Inst, Role};
 use codealign_core::{Aligned, Aligner, Boundary, Builder, Cfg, Code, Request, Start};
 use object::{Object, ObjectSection};
 use rand::Rng;
@@ -65,12 +65,11 @@ fn gas(arch: Arch) {
             folder.run(&format!("{} graph.s -o graph.o", tool(arch, "as")));
             // On Alpha, gas also pads the end of the section.
             let mut text = text_of(&folder.read("graph.o"));
-            text.truncate(
-                real_offsets(arch, &text)
-                    .last()
-                    .filter(|_| arch == Alpha)
-                    .map_or(text.len(), |last| *last as usize + 4),
-            );
+            if arch == Alpha
+                && let Some(&last) = real_offsets(arch, &text).last()
+            {
+                text.truncate(last as usize + 4);
+            }
             text
         };
         let code = function.finish().unwrap();

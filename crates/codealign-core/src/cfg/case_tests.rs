@@ -4,8 +4,8 @@
 //! check, and its guard against speculation, still come first.
 
 use super::{Block, Cfg, Edge, EdgeKind, Joint, Terminator};
+use crate::arch::{CaseTest, Test};
 use crate::ids::{BlockId, SourceOffset};
-use crate::target::{CaseTest, Test};
 
 /// A comparison of `len` bytes, and the branch to its case.
 #[derive(Clone, Copy, Debug)]
@@ -67,7 +67,9 @@ impl Cfg {
                     let terminator = Terminator::Jumps(first_test);
                     let (body_end, joint) = (block.start, Joint::Leader);
                     self.push(Block { body_end, data: None, terminator, joint, ..block }, []);
-                    stand_in = stand_in.filter(|_| table.is_some());
+                    if table.is_none() {
+                        stand_in = None;
+                    }
                 }
                 None => {
                     let edges = &old.edges[old.edges_of(id)];
@@ -92,7 +94,7 @@ impl Cfg {
         let mut rest = Block { start: at, is_target: false, joint: Joint::Inner, ..block };
         for (done, &CaseBranch { case, test, len, target }) in (1..).zip(&table.branches) {
             let (own, taken) = (BlockId(self.blocks.len() as u32), ids[target.index()]);
-            let default = table.default.filter(|_| done == table.branches.len());
+            let default = if done == table.branches.len() { table.default } else { None };
             let otherwise = default.map_or(own.next(), |default| ids[default.index()]);
             let terminator = Terminator::Branches { test, taken, otherwise };
             self.case_tests.push((at, own, case, len));

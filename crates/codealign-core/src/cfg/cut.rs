@@ -1,10 +1,10 @@
 //! Splits an outline into blocks and joins them by edges.
 
 use super::{Block, Cfg, Edge, EdgeKind, Fixup, Joint, Outline, Site, Terminator};
+use crate::arch::{Flow, Role, Test};
 use crate::code::DataKind;
 use crate::error::Error;
 use crate::ids::{BlockId, SourceOffset};
-use crate::target::{Flow, Role, Test};
 use std::iter::Peekable;
 use std::ops::Range;
 use std::slice::Iter;
@@ -112,7 +112,10 @@ impl Outline {
             }
             let mut direct = None;
             while let Some(site) = sites.next_if(|site| site.start < next) {
-                direct = absorb(cfg, id, &mut block, site).filter(|_| !sequences.is_retry(site));
+                direct = absorb(cfg, id, &mut block, site);
+                if sequences.is_retry(site) {
+                    direct = None;
+                }
             }
             let follows_branch = || {
                 cfg.blocks

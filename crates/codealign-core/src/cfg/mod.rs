@@ -7,12 +7,12 @@ mod case_tests;
 mod cut;
 mod outline;
 
+use crate::arch::classify::{Class, Comparand};
+use crate::arch::{CaseTest, Decoder, Field, Flow, Test};
 use crate::code::{Code, Data, DataKind};
 use crate::error::Error;
 use crate::ids::{BlockId, SourceOffset};
-use crate::marks::Marks;
-use crate::target::glance::{Comparand, Glance};
-use crate::target::{CaseTest, Decoder, Field, Flow, Test};
+use crate::offset_set::OffsetSet;
 pub(crate) use case_tests::{CaseBranch, TestedTable};
 pub use outline::{Exit, Outline, Site};
 use std::ops::Range;
@@ -159,14 +159,14 @@ pub struct Cfg {
     /// Everything that is not code.
     pub(crate) data: Vec<Data>,
     /// Where blocks start, so that a block's id is its start's rank.
-    pub(crate) starts: Marks,
+    pub(crate) starts: OffsetSet,
     /// Where instructions start.
-    pub(crate) instructions: Marks,
+    pub(crate) instructions: OffsetSet,
     /// The blocks that were added to test a table's cases: their offset, id, test and size. They
     /// have no source bytes.
     pub(crate) case_tests: Vec<(SourceOffset, BlockId, CaseTest, u32)>,
     /// The places strictly inside a sequence that must stay whole.
-    pub(crate) glued: Marks,
+    pub(crate) glued: OffsetSet,
 }
 
 impl Cfg {
@@ -206,16 +206,16 @@ impl Cfg {
         Some((self.case_tests[found].2, self.case_tests[found].3))
     }
 
-    /// Calls `visit` with the offset of each instruction that starts in `run`, and a glance at it.
+    /// Calls `visit` with the offset of each instruction that starts in `run`, and the class of it.
     #[inline]
-    pub(crate) fn for_each_glance(&self, run: Range<u32>, visit: impl FnMut(u32, Glance)) {
-        self.source.arch.for_each_glance(&self.source.bytes, self.instructions.within(run), visit)
+    pub(crate) fn classify_each(&self, run: Range<u32>, visit: impl FnMut(u32, Class)) {
+        self.source.arch.classify_each(&self.source.bytes, self.instructions.within(run), visit)
     }
 
     /// What the comparison at `at` compares with.
     pub(crate) fn comparand(&self, at: u32) -> Option<Comparand> {
         let end = self.instructions.next_from(at + 1).unwrap_or(self.source.size());
-        Some((self.source.arch.target().glancing.as_ref()?.comparand)(self.source.slice(at..end)))
+        Some((self.source.arch.target().classifier.as_ref()?.comparand)(self.source.slice(at..end)))
     }
 
     /// Where control goes from `block`, past a few that only jump.

@@ -1,10 +1,10 @@
 //! What a front end has found in a function so far. All offsets are source offsets.
 
+use crate::arch::{Decoder, EXCLUSIVE_REACH, Field, Flow, Inst, Operand, Role};
 use crate::boundary::Boundary;
 use crate::code::{Code, Data, DataKind};
 use crate::error::Error;
-use crate::marks::Marks;
-use crate::target::{Decoder, EXCLUSIVE_REACH, Field, Flow, Inst, Operand, Role};
+use crate::offset_set::OffsetSet;
 use std::ops::Range;
 
 /// An instruction that ends a block or names a place in the function.
@@ -55,17 +55,17 @@ pub struct Outline {
     /// In code that holds padding: each run of NOPs, and the flow of the instruction before it.
     pub nop_runs: Vec<(Range<u32>, Flow)>,
     /// Places where an instruction starts.
-    pub instructions: Marks,
+    pub instructions: OffsetSet,
     /// Places that control is sent to.
-    pub targets: Marks,
+    pub targets: OffsetSet,
     /// Places that an instruction reads or takes the address of.
-    pub referenced: Marks,
+    pub referenced: OffsetSet,
     /// Those of them that are read.
-    pub loaded: Marks,
+    pub loaded: OffsetSet,
     /// Whether the function has been linked, so that its exits are collected and not refused.
     pub(crate) is_linked: bool,
     pub(crate) exits: Vec<Exit>,
-    relocated: Marks,
+    relocated: OffsetSet,
     /// An exclusive load whose store has not come yet, and the end of the last such store.
     exclusive_load: Option<u32>,
     exclusive_end: Option<u32>,
@@ -83,8 +83,8 @@ impl Outline {
         self.edges.clone_from(&code.edges);
         (self.exclusive_load, self.exclusive_end) = (None, None);
         let Self { instructions, targets, referenced, loaded, relocated, .. } = self;
-        for marks in [instructions, targets, referenced, loaded, relocated] {
-            marks.reset(code.size());
+        for set in [instructions, targets, referenced, loaded, relocated] {
+            set.reset(code.size());
         }
         code.relocations
             .iter()
@@ -231,8 +231,10 @@ impl Outline {
         match data.kind {
             DataKind::Table => {
                 for at in (start..end).step_by(4) {
-                    let target = code.table_entry(start, at).filter(|_| at + 4 <= end && start > 0);
-                    let target = target.ok_or(Error::Misplaced(at))?;
+                    if at + 4 > end || start == 0 {
+                        return Err(Error::Misplaced(at));
+                    }
+                    let target = code.table_entry(start, at).ok_or(Error::Misplaced(at))?;
                     self.targets.insert(target);
                     self.edges.push((start, target));
                 }

@@ -1,13 +1,13 @@
 //! Shows that tests of a jump table's cases lead where the table would, whether they stand ahead of it or
 //! replace it.
 
+use super::inventory::Inventory;
 use super::proof::{MOST_HOPS, Prover};
-use super::survey::Survey;
 use super::{Case, CheckError, Images};
+use crate::arch::Flow;
 use crate::code::{Code, Mobility};
 use crate::ids::{OutputOffset, SourceOffset};
 use crate::offsets::Fate;
-use crate::target::Flow;
 use std::ops::{Range, RangeInclusive};
 
 /// More tests than this in place of one table are refused, which keeps the time linear.
@@ -27,7 +27,7 @@ impl Images {
     pub(super) fn judge_dropped_table(
         &mut self,
         code: &Code,
-        survey: &Survey,
+        inventory: &Inventory,
         at: SourceOffset,
         table: &Range<u32>,
     ) -> Result<usize, CheckError> {
@@ -41,10 +41,10 @@ impl Images {
                 (segment.source.start.0..segment.source.end.0, segment.fate)
                     == (part, Fate::Dropped)
             });
-        let is_entered = survey.edge_ends.contains_any(inside.clone())
-            || survey.bounds.contains_any(inside.clone())
-            || survey.called.contains_any(inside.clone());
-        let is_named = survey.relocated.contains_any(at.0..table.end)
+        let is_entered = inventory.edge_ends.contains_any(inside.clone())
+            || inventory.bounds.contains_any(inside.clone())
+            || inventory.called.contains_any(inside.clone());
+        let is_named = inventory.relocated.contains_any(at.0..table.end)
             || code.exits.binary_search(&table.start).is_ok()
             || code
                 .edges
@@ -82,24 +82,23 @@ impl Prover<'_> {
         at: OutputOffset,
         goal: SourceOffset,
     ) -> Result<Option<ProvedTest>, CheckError> {
-        let Case { code, aligned, survey, .. } = self.case;
+        let Case { code, aligned, inventory, .. } = self.case;
         let is_allowed =
             code.allows_case_tests && code.mobility != Mobility::Fixed && !self.is_after_hit;
         let mut recognise = || {
-            let found = survey
-                .dispatches
-                .binary_search_by_key(&goal, |&(at, ..)| at)
-                .ok()
-                .filter(|_| is_allowed)?;
-            let (_, dispatch, table) = survey.dispatches[found];
-            if survey.relocated.contains_any(goal.0..survey.tables[table].end) {
+            if !is_allowed {
+                return None;
+            }
+            let found = inventory.dispatches.binary_search_by_key(&goal, |&(at, ..)| at).ok()?;
+            let (_, dispatch, table) = inventory.dispatches[found];
+            if inventory.relocated.contains_any(goal.0..inventory.tables[table].end) {
                 return None;
             }
             let recognise = code.arch.target().dispatching.as_ref()?.recognise_test;
             let (len, entries, is_taken_on_hit) =
                 recognise(aligned.bytes.get(at.0 as usize..)?, dispatch)?;
             let branch = self.decoder.decode(at.0 + len).filter(|it| it.flow == Flow::Branch)?;
-            Some((&survey.tables[table], at + len, branch, entries, is_taken_on_hit))
+            Some((&inventory.tables[table], at + len, branch, entries, is_taken_on_hit))
         };
         let Some((table, branch_at, branch, entries, is_taken_on_hit)) = recognise() else {
             return Ok(None);
@@ -145,7 +144,7 @@ impl Prover<'_> {
         start: SourceOffset,
         table: &Range<u32>,
     ) -> Result<(), CheckError> {
-        let Case { code, images, survey, .. } = self.case;
+        let Case { code, images, inventory, .. } = self.case;
         let (jump, wrong) = (SourceOffset(table.start - 1), CheckError::WrongTarget(table.start));
         let entries = (0..).zip(table.clone().step_by(4));
         let left = entries
@@ -157,8 +156,8 @@ impl Prover<'_> {
         let (mut at, mut tests, mut hops, mut has_jumped) = (images.of(start), 0, 0, false);
         let own_start = start.0..start.0 + 1;
         let needs_test = start.0 == 0
-            || survey.called.contains_any(own_start.clone())
-            || survey.edge_ends.contains_any(own_start);
+            || inventory.called.contains_any(own_start.clone())
+            || inventory.edge_ends.contains_any(own_start);
         while (needs_test && tests == 0) || at != images.of(left.first().ok_or(wrong.clone())?.1) {
             let idle = if tests > 0 { self.nop_or_jump(jump, at)? } else { None };
             let (len, next) = match idle {

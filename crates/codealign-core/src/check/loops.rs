@@ -27,7 +27,7 @@ pub(super) fn lowest_places(mut places: Vec<u32>, edges: &[(u32, u32)]) -> Vec<u
         seen_for[header] = header;
         for &latch in predecessors[header].iter().filter(|&&latch| is_under(header, latch)) {
             let (kept, mut pending, mut is_natural) = (body.len(), vec![latch], true);
-            while let Some(node) = pending.pop().filter(|_| is_natural) {
+            while is_natural && let Some(node) = pending.pop() {
                 let node = leader_of(&mut leaders, node);
                 steps += 1;
                 if std::mem::replace(&mut seen_for[node], header) != header {

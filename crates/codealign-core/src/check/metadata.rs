@@ -24,12 +24,10 @@ pub type Tagged<T> = (u32, u32, T);
 
 /// The size of the probe at `at`, if one may be there and is.
 pub(super) fn probe_len(code: &Code, aligned: &Aligned, at: OutputOffset) -> Option<u32> {
-    let probing = code
-        .arch
-        .target()
-        .probing
-        .as_ref()
-        .filter(|_| aligned.is_counting && code.probes_from.is_some())?;
+    if !aligned.is_counting || code.probes_from.is_none() {
+        return None;
+    }
+    let probing = code.arch.target().probing.as_ref()?;
     (probing.recognise)(aligned.bytes.get(at.0 as usize..)?)
 }
 
@@ -53,8 +51,9 @@ impl Checker {
             }
             None => (code, old),
         };
-        let (at, new, survey) = (SourceOffset(old), OutputOffset(new), &self.survey);
-        let is_between_instructions = survey.starts.contains(old) || !survey.reached.contains(old);
+        let (at, new, inventory) = (SourceOffset(old), OutputOffset(new), &self.inventory);
+        let is_between_instructions =
+            inventory.starts.contains(old) || !inventory.reached.contains(old);
         let holds = match side {
             _ if old > code.size() => side == Side::Within,
             Side::Within => new == self.images.of(at),
@@ -79,7 +78,7 @@ impl Checker {
             }
             Side::Start => new == self.images.of(at),
             // Nothing was proved of code that the host did not say control can reach.
-            Side::Landing if !survey.starts.contains(old) => false,
+            Side::Landing if !inventory.starts.contains(old) => false,
             Side::Landing => {
                 let image = self.images.of(at);
                 new == image || probe_len(code, aligned, new).is_some_and(|len| new + len == image)

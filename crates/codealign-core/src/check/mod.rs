@@ -4,7 +4,7 @@
 //! takes one witness, the [`Segment`]s, and tests that. It sees no block, edge or request of the
 //! pass, and decodes by other means.
 //!
-//! [`survey`] follows control through the source, and so finds what is reached, and [`tables`] proves
+//! [`inventory`] follows control through the source, and so finds what is reached, and [`tables`] proves
 //! where each table ends. An instruction that has a place in the output is a *node*. [`proof`] then shows:
 //!
 //! 1. the segments cover the source once, do not overlap in the output, and split no instruction;
@@ -25,32 +25,32 @@
 //! and is relocated, and [`metadata`] judges moved offsets.
 
 mod cases;
+mod inventory;
 mod loops;
 mod metadata;
 mod moves;
 mod probes;
 mod proof;
 mod requests;
-mod survey;
 mod tables;
 
 use crate::code::{Code, Mobility};
 use crate::emit::Aligned;
 use crate::error::CheckError;
 use crate::ids::{OutputOffset, SourceOffset};
-use crate::marks::Marks;
+use crate::offset_set::OffsetSet;
 use crate::offsets::{Fate, Segment};
 use crate::policy::Rules;
 use crate::relax::Start;
+use inventory::Inventory;
 pub use metadata::{Anchor, Tagged};
 use std::time::{Duration, Instant};
-use survey::Survey;
 
 /// Judges the pass's output. Reuse one to reuse its memory.
 #[derive(Debug, Default)]
 pub struct Checker {
     moves: moves::MoveChecker,
-    survey: Survey,
+    inventory: Inventory,
     images: Images,
     proof: proof::Proof,
     requests: requests::Requests,
@@ -108,15 +108,15 @@ impl Checker {
             self.moves.check(code, elision)?;
         }
         let code = aligned.offsets.elision().map_or(code, |elision| &elision.code);
-        self.survey.make(code)?;
+        self.inventory.make(code)?;
         self.images.make(code, aligned)?;
-        let drops_a_table = self.survey.dispatches.iter().any(|it| self.images.is_dropped(it.0));
+        let drops_a_table = self.inventory.dispatches.iter().any(|it| self.images.is_dropped(it.0));
         if aligned.is_counting || drops_a_table {
-            self.survey.find_edge_ends(code);
+            self.inventory.find_edge_ends(code);
         }
         self.images.judge_claims(code, aligned)?;
-        self.images.follow_dropped(code, &self.survey)?;
-        let case = Case { code, aligned, entry, survey: &self.survey, images: &self.images };
+        self.images.follow_dropped(code, &self.inventory)?;
+        let case = Case { code, aligned, entry, inventory: &self.inventory, images: &self.images };
         probes::check(case, rules)?;
         let has_max_skip = code.requests.iter().any(|(at, request)| {
             *at > 0 && (request.max_skip.is_some() || request.extent.end().is_some())
@@ -138,7 +138,7 @@ struct Case<'a> {
     aligned: &'a Aligned,
     /// The address of the output's first byte, as far as it is known.
     entry: u64,
-    survey: &'a Survey,
+    inventory: &'a Inventory,
     images: &'a Images,
 }
 
@@ -149,7 +149,7 @@ struct Images {
     /// not the pass's claim, but the image of the node that it leads to. Only for a dropped table does the
     /// claim stand, as the place where the proof of its tests begins.
     segments: Vec<Segment>,
-    starts: Marks,
+    starts: OffsetSet,
     /// The indices of those that were kept, in output order.
     kept: Vec<u32>,
     /// For the dropped ones, whether they have been followed: not, in progress, or to a node.
@@ -214,7 +214,8 @@ impl Images {
         let has_moved = |it: &&Segment| {
             (it.source.start.0, it.source.end.0) != (it.output.start.0, it.output.end.0)
         };
-        if let Some(moved) = self.segments.iter().filter(|_| offsets.is_identity()).find(has_moved)
+        if offsets.is_identity()
+            && let Some(moved) = self.segments.iter().find(has_moved)
         {
             return Err(CheckError::MovedMetadata(moved.source.start.0));
         }
@@ -236,15 +237,16 @@ impl Images {
     }
 
     /// Reads each dropped segment, and finds the node that control goes on to from it.
-    fn follow_dropped(&mut self, code: &Code, survey: &Survey) -> Result<(), CheckError> {
+    fn follow_dropped(&mut self, code: &Code, inventory: &Inventory) -> Result<(), CheckError> {
         const FOLLOWING: u8 = 1;
         const FOLLOWED: u8 = 2;
         crate::ids::refill(&mut self.states, self.segments.len(), 0);
         self.path.clear();
         self.replaced.clear();
-        for &(at, _, table) in &survey.dispatches {
+        for &(at, _, table) in &inventory.dispatches {
             if self.is_dropped(at) {
-                let index = self.judge_dropped_table(code, survey, at, &survey.tables[table])?;
+                let index =
+                    self.judge_dropped_table(code, inventory, at, &inventory.tables[table])?;
                 self.states[index..index + 2].fill(FOLLOWED);
             }
         }
@@ -256,7 +258,7 @@ impl Images {
                     return Err(CheckError::Changed(at.0));
                 }
                 self.path.push(index);
-                at = survey.beyond_dropped(code, self.segments[index].source.clone())?;
+                at = inventory.beyond_dropped(code, self.segments[index].source.clone())?;
                 index = self.starts.rank(at.0);
             }
             while let Some(index) = self.path.pop() {

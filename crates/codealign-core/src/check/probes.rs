@@ -2,15 +2,15 @@
 //! other bytes.
 
 use super::{Case, CheckError};
+use crate::arch::CounterAt;
 use crate::offsets::Fate;
 use crate::policy::Rules;
-use crate::target::CounterAt;
 
 pub(super) fn check(
-    Case { code, aligned, images, survey, .. }: Case,
+    Case { code, aligned, images, inventory, .. }: Case,
     rules: &Rules,
 ) -> Result<(), CheckError> {
-    let Some(probing) = code.arch.target().probing.as_ref().filter(|_| aligned.is_counting) else {
+    let (Some(probing), true) = (&code.arch.target().probing, aligned.is_counting) else {
         return if aligned.counter_fields.is_empty() { Ok(()) } else { Err(CheckError::Probes) };
     };
     let (mut relocated, mut fields, mut at) = (Vec::new(), Vec::new(), 0);
@@ -36,6 +36,7 @@ pub(super) fn check(
         .chunks(probing.fields.len())
         .all(|own| own.iter().all(|it| it.2 == own[0].2));
     // A probe's store between an exclusive load and its store could make that fail for ever.
-    let is_sound = rules.counts() && are_listed && name_one_counter && !survey.has_lone_exclusive;
+    let is_sound =
+        rules.counts() && are_listed && name_one_counter && !inventory.has_lone_exclusive;
     if is_sound { Ok(()) } else { Err(CheckError::Probes) }
 }

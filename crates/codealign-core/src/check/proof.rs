@@ -1,11 +1,11 @@
 //! Shows that control and every distance lead to the images of where they led.
 
-use super::survey::Naming;
+use super::inventory::Naming;
 use super::{Case, CheckError};
+use crate::arch::{Decoder, Flow, Inst, MOST_HOT_CASES, Role, word_at};
 use crate::ids::{OutputOffset, SourceOffset};
-use crate::marks::Marks;
+use crate::offset_set::OffsetSet;
 use crate::offsets::{Fate, Segment};
-use crate::target::{Decoder, Flow, Inst, MOST_HOT_CASES, Role, word_at};
 use std::ops::Range;
 
 /// The longest way between two nodes is a long branch's jump, a probe, and another jump.
@@ -23,20 +23,20 @@ pub(super) struct Transfer {
 #[derive(Debug, Default)]
 pub(super) struct Proof {
     /// The bytes of the output's nodes and data.
-    pub covered: Marks,
+    pub covered: OffsetSet,
     /// The output with each distance that is proved put back as it was.
     restored: Vec<u8>,
     /// Only if asked for: the output's jumps, the nodes that it falls into, and the control flow
     /// between nodes, by source offset.
     pub transfers: Vec<Transfer>,
-    pub fallen_into: Marks,
+    pub fallen_into: OffsetSet,
     /// Also only if asked for: where each added jump or branch ends, and where each test of a case
     /// starts, with the source instruction before it.
-    pub added_ends: Marks,
+    pub added_ends: OffsetSet,
     pub case_tests: Vec<(OutputOffset, SourceOffset)>,
     pub edges: Vec<(SourceOffset, SourceOffset)>,
     /// The source offsets strictly inside a sequence that must stay whole.
-    pub glued: Marks,
+    pub glued: OffsetSet,
     pub records: bool,
 }
 
@@ -51,7 +51,7 @@ pub(super) struct Prover<'a> {
 
 impl Proof {
     pub fn make(&mut self, case: Case, records: bool) -> Result<(), CheckError> {
-        let Case { code, aligned, survey, .. } = case;
+        let Case { code, aligned, inventory, .. } = case;
         self.covered.reset(aligned.bytes.len() as u32);
         self.fallen_into.reset(if records { aligned.bytes.len() as u32 } else { 0 });
         self.added_ends.reset(if records { aligned.bytes.len() as u32 } else { 0 });
@@ -69,23 +69,29 @@ impl Proof {
         };
         prover.cover()?;
         prover.enters()?;
-        survey.namings.iter().try_for_each(|naming| prover.naming(naming))?;
-        for &(at, _, table) in survey.dispatches.iter().filter(|it| case.images.is_dropped(it.0)) {
-            prover.replaced_table(at, &survey.tables[table])?;
+        inventory.namings.iter().try_for_each(|naming| prover.naming(naming))?;
+        for &(at, _, table) in inventory.dispatches.iter().filter(|it| case.images.is_dropped(it.0))
+        {
+            prover.replaced_table(at, &inventory.tables[table])?;
         }
-        for table in survey.tables.iter().filter(|table| !case.images.is_replaced(table.start)) {
+        for table in inventory.tables.iter().filter(|table| !case.images.is_replaced(table.start)) {
             prover.table(table.clone())?;
         }
         prover.copies()?;
-        for &(from, to) in code.edges.iter().filter(|_| records) {
-            prover.record_indirect(SourceOffset(from - 1), SourceOffset(to));
+        if records {
+            for &(from, to) in code.edges.iter() {
+                prover.record_indirect(SourceOffset(from - 1), SourceOffset(to));
+            }
         }
         Ok(())
     }
 
-    fn check_whole(&mut self, Case { code, survey, images, .. }: Case) -> Result<(), CheckError> {
+    fn check_whole(
+        &mut self,
+        Case { code, inventory, images, .. }: Case,
+    ) -> Result<(), CheckError> {
         self.glued.reset(code.size());
-        for range in &survey.whole {
+        for range in &inventory.whole {
             self.glued.insert_all(range.start.saturating_add(1)..range.end.min(code.size()));
         }
         for [before, after] in images.segments.array_windows() {
@@ -112,12 +118,12 @@ impl Proof {
 
 impl Prover<'_> {
     fn cover(&mut self) -> Result<(), CheckError> {
-        let Case { code, survey, images, .. } = self.case;
+        let Case { code, inventory, images, .. } = self.case;
         let mut decoder = Decoder::without_short_cuts(code.arch, &code.bytes);
         for Segment { source, output, fate } in &images.segments {
             let changed = CheckError::Changed(source.start.0);
-            let is_reached = survey.reached.contains(source.start.0);
-            if is_reached && !survey.starts.contains(source.start.0) {
+            let is_reached = inventory.reached.contains(source.start.0);
+            if is_reached && !inventory.starts.contains(source.start.0) {
                 return Err(changed);
             }
             match fate {
@@ -130,9 +136,10 @@ impl Prover<'_> {
                             && source.start + it.len == source.end
                     });
                     let bytes = source.start.0..source.end.0;
-                    let hides_something = survey.starts.contains_any(bytes.start + 1..bytes.end)
-                        || survey.data.contains_any(bytes.clone());
-                    if !is_one_branch || hides_something || survey.relocated.contains_any(bytes) {
+                    let hides_something = inventory.starts.contains_any(bytes.start + 1..bytes.end)
+                        || inventory.data.contains_any(bytes.clone());
+                    if !is_one_branch || hides_something || inventory.relocated.contains_any(bytes)
+                    {
                         return Err(changed);
                     }
                     self.proof.covered.insert(output.start.0);
@@ -168,7 +175,7 @@ impl Prover<'_> {
 
     /// Compares what was copied, and follows control off its end.
     fn copies(&mut self) -> Result<(), CheckError> {
-        let Case { code, survey, images, .. } = self.case;
+        let Case { code, inventory, images, .. } = self.case;
         let copies =
             images.segments.iter().filter(|it| it.fate == Fate::Copied && !it.source.is_empty());
         for Segment { source, output, .. } in copies {
@@ -177,7 +184,8 @@ impl Prover<'_> {
             {
                 return Err(CheckError::Changed(source.start.0));
             }
-            if survey.reached.contains(source.end.0 - 1) && !survey.barriers.contains(source.end.0)
+            if inventory.reached.contains(source.end.0 - 1)
+                && !inventory.barriers.contains(source.end.0)
             {
                 self.falls(SourceOffset(source.end.0 - 1), output.end, source.end)?;
             }
@@ -300,8 +308,8 @@ impl Prover<'_> {
     /// Whether a probe may stand on the way from `origin` to `goal`: at the end of the prologue, or after
     /// that on a way out of a branch or into a label. Elsewhere its registers may be in use.
     fn allows_probe(&self, origin: SourceOffset, goal: SourceOffset) -> bool {
-        let Case { code, survey, .. } = self.case;
-        let is_edge = survey.edge_ends.contains(goal.0);
+        let Case { code, inventory, .. } = self.case;
+        let is_edge = inventory.edge_ends.contains(goal.0);
         code.probes_from
             .is_some_and(|from| goal.0 == from || (origin.0.min(goal.0) >= from && is_edge))
     }
@@ -384,10 +392,10 @@ impl Prover<'_> {
         let bytes = self.proof.restored.get_mut(image.0 as usize..(image.0 + old.len) as usize);
         let is_alike =
             new.len == old.len && new.operand.is_some_and(|it| it.field == operand.field);
-        bytes
-            .filter(|_| is_alike)
-            .and_then(|bytes| operand.field.patch(bytes, operand.distance))
-            .ok_or(changed)?;
+        if !is_alike {
+            return Err(changed);
+        }
+        bytes.and_then(|bytes| operand.field.patch(bytes, operand.distance)).ok_or(changed)?;
         if runs && old.flow != Flow::Call {
             self.record_indirect(at, target);
         }
@@ -437,7 +445,7 @@ impl Prover<'_> {
         new: OutputOffset,
         old: SourceOffset,
     ) -> Result<(), CheckError> {
-        let Case { code, survey, images, entry, .. } = self.case;
+        let Case { code, inventory, images, entry, .. } = self.case;
         let segment = images.segment(old);
         // How much is read is not known, so all that follows must come along: the rest of the
         // host's data, or with none, up to the next code.
@@ -445,14 +453,14 @@ impl Prover<'_> {
         let end = segment.source.end.0;
         let is_whole = match data.filter(|data| data.range.start <= old.0) {
             Some(data) => data.range.end <= end,
-            None => end == code.size() || survey.reached.contains(end) || self.is_table(old),
+            None => end == code.size() || inventory.reached.contains(end) || self.is_table(old),
         };
         if segment.fate != Fate::Copied || !is_whole || new != images.of(old) {
             return Err(CheckError::WrongTarget(origin.0));
         }
         // A far symbol's literal is relocated, and was never aligned.
         let moved = (entry + u64::from(new.0)).wrapping_sub(old.0.into());
-        let needs_alignment = || !survey.relocated.contains(old.0) && !self.is_table(old);
+        let needs_alignment = || !inventory.relocated.contains(old.0) && !self.is_table(old);
         if !code.constant_boundary().holds(moved) && needs_alignment() {
             return Err(CheckError::MissedBoundary(old.0));
         }
@@ -460,7 +468,7 @@ impl Prover<'_> {
     }
 
     fn is_table(&self, start: SourceOffset) -> bool {
-        self.case.survey.table_starts.contains(start.0)
+        self.case.inventory.table_starts.contains(start.0)
     }
 
     fn table(&mut self, table: Range<u32>) -> Result<(), CheckError> {

@@ -5,21 +5,21 @@
 
 use super::proof::{Proof, Transfer};
 use super::{Case, CheckError, loops};
+use crate::arch::{Decoder, Flow, Guarded, Role};
 use crate::boundary::Boundary;
 use crate::ids::{OutputOffset, SourceOffset};
-use crate::marks::Marks;
+use crate::offset_set::OffsetSet;
 use crate::offsets::{Fate, Segment};
 use crate::policy::Rules;
 use crate::request::{Extent, Request, Setting};
-use crate::target::{Decoder, Flow, Guarded, Role};
 
 #[derive(Debug, Default)]
 pub(super) struct Requests {
     /// The places in the output that something jumps to, and the tops of its loops.
-    targets: Marks,
-    tops: Marks,
+    targets: OffsetSet,
+    tops: OffsetSet,
     /// The targets that the block before them may jump to.
-    near_targets: Marks,
+    near_targets: OffsetSet,
 }
 
 impl Requests {
@@ -82,31 +82,33 @@ impl Requests {
         {
             let at = output.start.0;
             let is_open = at > 0
-                && case.survey.starts.contains(source.start.0)
+                && case.inventory.starts.contains(source.start.0)
                 && !proof.glued.contains(source.start.0);
             let (is_target, is_fallen_into) =
                 (self.targets.contains(at), proof.fallen_into.contains(at));
-            for &request in asked().filter(|_| is_open) {
-                let applies = match request.setting {
-                    Setting::Loops => self.tops.contains(at),
-                    Setting::Jumps => is_target && !is_fallen_into,
-                    Setting::Labels => is_target,
-                    Setting::NoFallthroughBlocks => {
-                        let is_near = follows_dead_jump || self.near_targets.contains(at);
-                        is_target && !is_fallen_into && !is_near
+            if is_open {
+                for &request in asked() {
+                    let applies = match request.setting {
+                        Setting::Loops => self.tops.contains(at),
+                        Setting::Jumps => is_target && !is_fallen_into,
+                        Setting::Labels => is_target,
+                        Setting::NoFallthroughBlocks => {
+                            let is_near = follows_dead_jump || self.near_targets.contains(at);
+                            is_target && !is_fallen_into && !is_near
+                        }
+                        Setting::AllBlocks => {
+                            is_target || (follows_branch && is_fallen_into && *fate == Fate::Copied)
+                        }
+                        _ => false,
+                    };
+                    if applies {
+                        meets(case, request, output.start, None)
+                            .ok_or(CheckError::MissedBoundary(source.start.0))?;
                     }
-                    Setting::AllBlocks => {
-                        is_target || (follows_branch && is_fallen_into && *fate == Fate::Copied)
-                    }
-                    _ => false,
-                };
-                if applies {
-                    meets(case, request, output.start, None)
-                        .ok_or(CheckError::MissedBoundary(source.start.0))?;
                 }
             }
             follows_branch = *fate == Fate::Rewritten;
-            follows_dead_jump = follows_branch && !case.survey.starts.contains(source.start.0);
+            follows_dead_jump = follows_branch && !case.inventory.starts.contains(source.start.0);
         }
         Ok(())
     }
@@ -165,7 +167,7 @@ fn end_image(Case { images, .. }: Case, end: u32) -> OutputOffset {
     if *fate == Fate::Copied { output.start + (end - source.start.0) } else { output.end }
 }
 
-/// `Some` if the code from `start` to `end`, or to the function's end, meets `request` or is excused.
+/// `Some` if the code from `start` to `end`, or to the function's end, meets `request` or is exempt.
 fn meets(
     case @ Case { aligned, entry, .. }: Case,
     proof: &Proof,
@@ -187,7 +189,7 @@ fn meets(
     };
     let gap = |address: u64| boundary.padding_at((address as u32).wrapping_sub(request.residue));
     let address = entry + u64::from(start.0);
-    let is_excused = |most| {
+    let is_exempt = |most| {
         let is_too_far = |padding: u32| {
             let needed = gap(address.wrapping_sub(padding.into()));
             needed > most || needed < lead.min(padding)
@@ -197,7 +199,7 @@ fn meets(
             _ => ends_of_code_before(case, proof, start).any(|end| is_too_far(start.0 - end)),
         }
     };
-    (aligned.alignment >= boundary && (gap(address) == 0 || max_skip.is_some_and(is_excused)))
+    (aligned.alignment >= boundary && (gap(address) == 0 || max_skip.is_some_and(is_exempt)))
         .then_some(())
 }
 
@@ -224,23 +226,24 @@ fn ends_of_code_before(
 
 /// No guarded branch crosses or ends on 32 bytes.
 fn check_guards(
-    Case { code, aligned, entry, images, survey }: Case,
+    Case { code, aligned, entry, images, inventory }: Case,
     rules: &Rules,
     proof: &Proof,
 ) -> Result<(), CheckError> {
     let guards = rules.guards();
-    let Some(erratum) = code.arch.target().jcc_erratum.as_ref().filter(|_| !guards.is_empty())
-    else {
+    if guards.is_empty() {
         return Ok(());
-    };
+    }
+    let Some(erratum) = &code.arch.target().jcc_erratum else { return Ok(()) };
     let crosses = |at: OutputOffset, len: u32| {
         aligned.alignment.bytes() < 32 || (entry + u64::from(at.0)) % 32 + u64::from(len) >= 32
     };
     let mut decoder = Decoder::without_short_cuts(code.arch, &aligned.bytes);
     // A fused partner that is inside a whole sequence takes the branch in with it.
     let is_open = |at: u32| !proof.glued.contains_any(at.saturating_sub(1)..at + 1);
-    let sources =
-        std::iter::successors(survey.starts.next_from(0), |&at| survey.starts.next_from(at + 1));
+    let sources = std::iter::successors(inventory.starts.next_from(0), |&at| {
+        inventory.starts.next_from(at + 1)
+    });
     for at in sources.filter(|&at| is_open(at)).map(SourceOffset) {
         let (fate, image) = (images.segment(at).fate, images.of(at));
         let is_astray = decoder.decode(image.0).is_some_and(|inst| {

@@ -3,9 +3,9 @@
 //! The front end looks backwards for the constant that the index is clamped to. This goes forwards, and
 //! also requires the comparison to be with that same constant.
 
+use crate::arch::Dispatch;
+use crate::arch::clamp::{Holder, Limit, MOST_STEPS, Step};
 use crate::code::Code;
-use crate::target::Dispatch;
-use crate::target::clamp::{Holder, Limit, MOST_STEPS, Step};
 
 #[derive(Clone, Copy, Debug)]
 enum Value {

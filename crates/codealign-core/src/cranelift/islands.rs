@@ -5,11 +5,11 @@
 //! a constant is only that control never reaches it.
 
 use super::tables;
+use crate::arch::{Decoder, Dispatch, Flow, Role, word_at};
 use crate::cfg::Outline;
 use crate::code::{Code, Data, DataKind};
 use crate::error::Error;
-use crate::marks::Marks;
-use crate::target::{Decoder, Dispatch, Flow, Role, word_at};
+use crate::offset_set::OffsetSet;
 use std::ops::Range;
 
 /// `adr`, `ldrsw`, `add` and `br`.
@@ -20,10 +20,10 @@ const BRANCH_OVER_LITERAL: u32 = 0x1400_0003;
 #[derive(Debug, Default)]
 pub(super) struct Islands {
     /// The words that control reaches, and the entries of tables.
-    explained: Marks,
-    loaded: Marks,
+    explained: OffsetSet,
+    loaded: OffsetSet,
     /// Where any branch leads but one over a literal.
-    block_starts: Marks,
+    block_starts: OffsetSet,
     pending: Vec<u32>,
     /// The last jump that was followed, and where it led.
     last_jump: Option<(u32, u32)>,

@@ -7,10 +7,10 @@ mod islands;
 mod prologue;
 mod tables;
 
+use crate::arch::{Arch, Decoder, Flow, Role};
 use crate::cfg::{Cfg, Exit, Outline, Site};
 use crate::code::{Code, Data, DataKind};
 use crate::error::Error;
-use crate::target::{Arch, Decoder, Flow, Role};
 use islands::Islands;
 use std::ops::Range;
 

@@ -1,8 +1,8 @@
 //! Recognises the code that sets a frame up, and the code that takes it down.
 
+use crate::arch::{Arch, word_at};
 use crate::code::Code;
-use crate::marks::Marks;
-use crate::target::{Arch, word_at};
+use crate::offset_set::OffsetSet;
 use iced_x86::{DecoderOptions, Instruction, Mnemonic, OpKind, Register};
 
 /// More than any prologue has between two instructions that we recognise.
@@ -94,7 +94,7 @@ fn end_on_aarch64(bytes: &[u8]) -> u32 {
 
 /// Whether the frame is taken down just before `jump`, which is then a tail call. After that may come the
 /// dropping of stack arguments, and on aarch64 the check of the return address.
-pub(super) fn follows_epilogue(code: &Code, instructions: &Marks, jump: u32) -> bool {
+pub(super) fn follows_epilogue(code: &Code, instructions: &OffsetSet, jump: u32) -> bool {
     let earlier = std::iter::successors(Some(jump), |&at| instructions.previous(at));
     for at in earlier.skip(1).take(LONGEST_STRETCH) {
         let (pops_frame, may_follow) = match code.arch {

@@ -4,9 +4,9 @@
 //! clamps each index to a constant, which gives the length. Register allocation may copy or spill both the
 //! constant and the clamped index, so this follows them backwards from the dispatch.
 
+use crate::arch::Dispatch;
+use crate::arch::clamp::{Holder, Limit, MOST_STEPS, Step};
 use crate::code::Code;
-use crate::target::Dispatch;
-use crate::target::clamp::{Holder, Limit, MOST_STEPS, Step};
 use std::ops::Range;
 
 /// What the code ahead of a dispatch shows.

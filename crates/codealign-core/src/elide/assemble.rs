@@ -2,13 +2,13 @@
 
 use super::program::{History, Kind};
 use super::{Elider, Machine, Refusal};
+use crate::arch::Decoder;
 use crate::cfg::{Cfg, EdgeKind, Terminator};
 use crate::code::{Code, Data, DataKind};
 use crate::edit_map::{EditMap, Elision, Image};
 use crate::ids::{BlockId, SourceOffset};
 use crate::offsets::Side;
 use crate::report::{Change, Edit};
-use crate::target::Decoder;
 
 const OUT_OF_REACH: Refusal = "a short branch would not reach";
 
@@ -168,8 +168,8 @@ fn move_facts(source: &Code, map: &EditMap, edited: &mut Code) {
 
 fn move_blocks(cfg: &Cfg, map: &EditMap, edited: &mut Cfg) {
     let size = edited.source.size();
-    for marks in [&mut edited.starts, &mut edited.instructions, &mut edited.glued] {
-        marks.reset(size);
+    for set in [&mut edited.starts, &mut edited.instructions, &mut edited.glued] {
+        set.reset(size);
     }
     edited.blocks.clone_from(&cfg.blocks);
     edited.data.clear();

@@ -77,7 +77,7 @@ fn only_successor_for(
         .iter()
         .map(|&it| it as usize)
         .filter(|&it| liveness.entries[it].needs(instruction));
-    let only = needing.next().filter(|_| needing.next().is_none())?;
+    let (Some(only), None) = (needing.next(), needing.next()) else { return None };
     let is_own = runs[only].is_open && runs[only].predecessors == 1;
     let successor = &runs[way_past_idle_runs(program, only).last()?];
     let is_worth_it =

@@ -7,7 +7,7 @@
 use super::liveness::Liveness;
 use super::program::{Access, Kind, Location, Program, Width, each};
 use crate::ids::refill;
-use crate::marks::Marks;
+use crate::offset_set::OffsetSet;
 use std::ops::Range;
 
 /// A web with more stretches than this keeps its register, so that the time stays linear.
@@ -102,7 +102,7 @@ pub(super) struct Webs {
     /// For each run and register, the web that is live at its start.
     at_entries: Vec<u32>,
     /// For each register, the points at which it is in use.
-    occupied: Vec<Marks>,
+    occupied: Vec<OffsetSet>,
 }
 
 impl Webs {
@@ -187,7 +187,7 @@ impl Webs {
             .iter()
             .map(|&run| 2 * program.runs()[run as usize].instructions.len() as u32 + 2)
             .sum();
-        self.occupied.resize_with(program.registers, Marks::default);
+        self.occupied.resize_with(program.registers, OffsetSet::default);
         self.occupied.iter_mut().for_each(|points| points.reset(end));
         for &run in program.order.iter().rev() {
             let start = end - 2 * program.runs()[run as usize].instructions.len() as u32 - 2;
@@ -241,7 +241,7 @@ impl Webs {
                 let (web, end) =
                     slot.unwrap_or_else(|| (self.new_web(it.location, false), read_at + 2));
                 webs[operand] = web;
-                *slot = Some((web, end)).filter(|_| it.access != Access::Write);
+                *slot = (it.access != Access::Write).then_some((web, end));
                 if it.access == Access::Write {
                     self.add_stretch(web, read_at + 1..end);
                 }

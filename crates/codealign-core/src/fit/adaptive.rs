@@ -2,19 +2,19 @@
 //! needs, the less padding it may have.
 
 use super::stage::Stage;
+use crate::arch::{Arch, Decoder, Flow};
 use crate::boundary::Boundary;
 use crate::code::Code;
 use crate::policy::Fitting;
 use crate::relax::Layout;
 use crate::sequence::Piece;
-use crate::target::{Arch, Decoder, Flow};
 
 const BOUNDARY: Boundary = Fitting::Adaptive.line();
 const MAX_SIZE: u32 = Fitting::Adaptive.max_size();
 
 /// The pad for the loop that ends `stage`, when the stage would otherwise end at `address`.
 pub(super) fn choose(arch: Arch, layout: &Layout, stage: &Stage, address: u32) -> u32 {
-    let Some(body) = stage.candidate.clone().filter(|_| stage.site.is_some()) else { return 0 };
+    let (Some(body), Some(_)) = (stage.candidate.clone(), stage.site) else { return 0 };
     let size = layout.size(body);
     let chunks = size.div_ceil(BOUNDARY.bytes());
     let limit = BOUNDARY.bytes().unbounded_shr(chunks);
@@ -29,8 +29,9 @@ pub(super) fn has_call(code: &Code, pieces: &[Piece]) -> bool {
     let mut decoder = Decoder::new(code.arch, &code.bytes);
     pieces.iter().filter(|piece| piece.is_code()).any(|piece| {
         let mut at = piece.start.0;
-        let mut next =
-            || decoder.decode(at).filter(|_| at < piece.end.0).inspect(|inst| at += inst.len);
+        let mut next = || {
+            if at < piece.end.0 { decoder.decode(at).inspect(|inst| at += inst.len) } else { None }
+        };
         std::iter::from_fn(&mut next).any(|inst| inst.flow == Flow::Call)
     })
 }

@@ -3,11 +3,8 @@
 //!
 //! `rfcs/0002-fit.md` has the experiments behind these values.
 
-use super::stage::Stage;
 use crate::boundary::Boundary;
-use crate::target::Arch;
 use crate::weigh::Weights;
-use foldhash::HashMap;
 
 /// A byte that never runs.
 pub(super) const BYTE: f32 = 4.0;
@@ -16,7 +13,7 @@ pub(super) const BRANCH_BYTE: f32 = 5.0;
 pub(super) const NOP_BYTE: f32 = 6.0;
 /// One NOP that runs once a call. It errs on the side of not running any.
 pub(super) const NOP: f32 = 16.0;
-/// A crossing that no saving can excuse: above the dearest pad, on any target.
+/// A crossing that no saving can outweigh: above the dearest pad, on any target.
 pub(super) const FORBIDDEN: f32 = 4_500_000.0;
 
 /// The cost of a crossing in each iteration of a function's only loop is this over the bytes that
@@ -41,44 +38,6 @@ pub(super) fn weight_at_depth(depth: u32) -> f32 {
 /// A count in the unit that costs are in.
 pub(super) fn weight_of_count(count: f64, weights: &Weights) -> f32 {
     ((count / weights.unit) as f32).min(MAX_WEIGHT)
-}
-
-/// The costs of adding bytes to a stage. Stages differ little, so it keeps what it has worked out from round to
-/// round and from function to function.
-#[derive(Debug, Default)]
-pub(super) struct Adding {
-    /// For some spare branches, the pad that each amount under a line still needs.
-    pads: HashMap<([u32; 2], Boundary), Vec<u8>>,
-}
-
-impl Adding {
-    /// Appends the cost of adding each amount under a line in `stage`; infinite if it has no means to.
-    pub fn tabulate(&mut self, arch: Arch, stage: &Stage, line: Boundary, costs: &mut Vec<f32>) {
-        let unit = arch.instruction_boundary().log2();
-        let amounts = (0..line.bytes() as i32 >> unit).map(|units| (units << unit) as f32);
-        let (of_byte, of_nop) = match stage.site.map(|site| site.weight) {
-            None => (0.0, f32::INFINITY),
-            Some(None) => return costs.extend(amounts.map(|bytes| bytes * BYTE)),
-            Some(Some(weight)) => (NOP_BYTE, weight * NOP),
-        };
-        // A branch grows by at least three bytes, so more of them than this change nothing.
-        let spare = stage.spare.map(|count| count.min(line.bytes() / 3));
-        let pads = self
-            .pads
-            .entry((spare, line))
-            .or_insert_with(|| (0..line.bytes()).map(|bytes| stage.split(bytes).1 as u8).collect());
-        let per_byte = (arch.target().longest_nop as f32).recip();
-        let cost = |bytes: f32, pad: f32| {
-            let nops = ((pad - 0.5) * per_byte + 1.0) as i32 as f32;
-            (bytes - pad) * BRANCH_BYTE
-                + if pad == 0.0 { 0.0 } else { pad * of_byte + nops * of_nop }
-        };
-        match unit {
-            0 => costs.extend(amounts.zip(&*pads).map(|(bytes, &pad)| cost(bytes, pad.into()))),
-            // Only x86-64 has spare branches.
-            _ => costs.extend(amounts.map(|bytes| cost(bytes, bytes))),
-        }
-    }
 }
 
 /// How many more lines than `size` needs lie under `span` bytes at `start`.

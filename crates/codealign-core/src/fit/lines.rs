@@ -5,6 +5,7 @@
 //! residue; a walk forward then reads off the best choice at each true address. Time and
 //! memory are linear in the number of stages.
 
+use super::adding::Adding;
 use super::cost;
 use super::crossings::Crossings;
 use super::stage::Stage;
@@ -32,7 +33,7 @@ pub(super) struct Planner {
     placing: Vec<f32>,
     /// The cost of adding each amount.
     adding: Vec<f32>,
-    adding_costs: cost::Adding,
+    adding_costs: Adding,
     best: Solution,
     trial: Solution,
     /// By residue: the least cost from the first block of the stage in hand on.

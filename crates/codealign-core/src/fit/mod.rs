@@ -8,6 +8,7 @@
 //! all stages together, and [`adaptive`] for RyuJIT's rule, one loop at a time.
 
 mod adaptive;
+mod adding;
 mod cost;
 mod crossings;
 mod lines;
@@ -34,7 +35,7 @@ use std::ops::Range;
 pub(crate) struct Fitter {
     fitting: Option<Fitting>,
     /// For each loop, why it is not fitted as a whole, if it is not.
-    excuses: Vec<Option<Reason>>,
+    exemptions: Vec<Option<Reason>>,
     /// The pieces of each loop that is fitted as a whole, by their tops.
     candidates: Vec<Range<usize>>,
     crossings: Crossings,
@@ -81,13 +82,13 @@ impl Fitter {
         layout: &mut Layout,
     ) -> Result<(), Error> {
         self.fitting = subject.rules.fitting();
-        self.excuses.clear();
+        self.exemptions.clear();
         let has_hot_paths =
             self.fitting == Some(Fitting::Flow) && subject.weights.trust == Trust::WithinProgram;
-        let Some(fitting) = self.fitting.filter(|_| has_hot_paths || !subject.spans.is_empty())
-        else {
+        let Some(fitting) = self.fitting else { return Ok(()) };
+        if !has_hot_paths && subject.spans.is_empty() {
             return Ok(());
-        };
+        }
         self.choose_candidates(subject, loops, fitting, layout);
         self.crossings.costs.clear();
         if fitting == Fitting::Flow {
@@ -110,9 +111,9 @@ impl Fitter {
     ) {
         self.candidates.clear();
         for (region, span) in subject.spans.all() {
-            let excuse = excuse(subject, fitting, loops.all[region].header, span, layout);
-            self.candidates.extend(excuse.is_none().then(|| span.pieces()));
-            self.excuses.push(excuse);
+            let exemption = exemption(subject, fitting, loops.all[region].header, span, layout);
+            self.candidates.extend(exemption.is_none().then(|| span.pieces()));
+            self.exemptions.push(exemption);
         }
         self.candidates.sort_unstable_by_key(|body| body.start);
         self.misfits.clear();
@@ -171,12 +172,12 @@ impl Fitter {
             () if fitting == Fitting::Adaptive => Reason::NotWorthIt,
             () => Reason::NoRoom,
         };
-        let decide = |((_, span), excuse): ((usize, &LoopSpan), &Option<Reason>)| LoopDecision {
+        let decide = |((_, span), exemption): ((usize, &LoopSpan), &Option<Reason>)| LoopDecision {
             offset: layout.offset(span.top).0,
             span: layout.span(span.pieces()),
-            reason: excuse.unwrap_or_else(|| outcome(span.pieces())),
+            reason: exemption.unwrap_or_else(|| outcome(span.pieces())),
         };
-        let mut decisions: Vec<_> = spans.all().zip(&self.excuses).map(decide).collect();
+        let mut decisions: Vec<_> = spans.all().zip(&self.exemptions).map(decide).collect();
         decisions.sort_unstable_by_key(|it| (it.offset, std::cmp::Reverse(it.span)));
         decisions
     }
@@ -191,7 +192,7 @@ fn may_cross(line: Boundary, layout: &Layout, body: Range<usize>) -> bool {
 }
 
 /// Why a loop is not fitted as a whole, if it is not.
-fn excuse(
+fn exemption(
     subject: Subject,
     fitting: Fitting,
     header: BlockId,

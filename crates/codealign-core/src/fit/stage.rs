@@ -2,11 +2,11 @@
 
 use super::cost;
 use super::crossings::Crossings;
+use crate::arch::{LONG_BRANCH_GROWTH as GROWTH, Test};
 use crate::cfg::Joint;
 use crate::plan::Subject;
 use crate::policy::Fitting;
 use crate::relax::Layout;
-use crate::target::{LONG_BRANCH_GROWTH as GROWTH, Test};
 use std::ops::Range;
 
 /// The pieces from `first` up to `end`, and then the requests on `end`.
@@ -164,7 +164,9 @@ impl Stage {
     /// Adds `bytes`, which its means must allow.
     pub fn add(&self, bytes: u32, subject: Subject, layout: &mut Layout) {
         let (mut wanted, pad) = self.split(bytes);
-        if let Some(site) = self.site.filter(|_| pad > 0) {
+        if pad > 0
+            && let Some(site) = self.site
+        {
             layout.lead(site.position, pad);
         }
         let mut end = self.end;

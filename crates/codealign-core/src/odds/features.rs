@@ -3,11 +3,11 @@
 //! A *way* is the code from one of the branch's successors up to the next decision or join.
 
 use super::work::{Comparison, Lane, Summary, Work};
+use crate::arch::Test;
+use crate::arch::classify::{Action, Comparand, NO_REGISTER};
 use crate::cfg::{Cfg, Terminator};
 use crate::ids::{BlockId, refill};
 use crate::loops::Loops;
-use crate::target::Test;
-use crate::target::glance::{Action, Comparand, NO_REGISTER};
 
 /// A fact, and the names of its values.
 #[derive(Clone, Copy, Debug)]
@@ -180,7 +180,9 @@ impl Features {
                 }
             }
         }
-        if let Some(next) = only.filter(|_| ways == 1) {
+        if ways == 1
+            && let Some(next) = only
+        {
             (facts.way, facts.last) = (own.work.and(next.way), next.last);
             facts.way_reads |= next.way_reads;
         }
@@ -245,11 +247,11 @@ impl Features {
             Some(register) if self.compared(predecessor) == Some(register) => 4,
             _ => 3,
         };
-        let glancing = cfg.source.arch.target().glancing.as_ref();
+        let classifier = cfg.source.arch.target().classifier.as_ref();
         let [with, value] = own.comparison.map_or([0; 2], describe_comparison);
         let RegionFacts { blocks, calls, exits } = self.regions[region];
         [
-            glancing.map_or(0, |it| (it.branch)(test).0 as u8),
+            classifier.map_or(0, |it| (it.branch)(test).0 as u8),
             with,
             value,
             kind,

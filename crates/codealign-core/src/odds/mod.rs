@@ -7,11 +7,11 @@ mod features;
 mod model;
 mod work;
 
+use crate::arch::Test;
 use crate::cfg::{Cfg, EdgeKind, Terminator};
 use crate::ids::{BlockId, refill};
 use crate::loops::Loops;
 use crate::origins;
-use crate::target::Test;
 use features::Features;
 pub use features::{FEATURES, Facts, Feature};
 pub use model::{BUILT_IN, MOST_RULES, Model, Rule, all_values};

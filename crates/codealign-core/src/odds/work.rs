@@ -1,8 +1,8 @@
 //! What one block's instructions do, as far as the model asks.
 
+use crate::arch::classify::{Action, Comparand, NO_REGISTER};
 use crate::cfg::{Cfg, Terminator};
 use crate::ids::BlockId;
-use crate::target::glance::{Action, Comparand, NO_REGISTER};
 
 /// Counts of instructions, each in a lane of one word so that they add up in one step. In a huge block a lane
 /// may spill into the next, which only blurs a guess.
@@ -78,17 +78,17 @@ impl Summary {
         // An `Option` would be chosen through memory, which takes a tenth of the time.
         let (mut compare_at, mut compared) = (u32::MAX, NO_REGISTER);
         let mut values = [None; 64];
-        cfg.for_each_glance(cfg.blocks[block].body(), |at, glance| {
+        cfg.classify_each(cfg.blocks[block].body(), |at, class| {
             use std::hint::select_unpredictable as select;
-            let is_compare = glance.action == Action::Compare;
-            work = work.and(Work::of(glance.action));
-            reads |= glance.reads & !(written as u32);
+            let is_compare = class.action == Action::Compare;
+            work = work.and(Work::of(class.action));
+            reads |= class.reads & !(written as u32);
             compare_at = select(is_compare, at, compare_at);
-            compared = select(is_compare, glance.register, compared);
-            let register = select(is_compare, NO_REGISTER, glance.register) % 64;
-            let copied = values[usize::from(glance.source % 64)];
+            compared = select(is_compare, class.register, compared);
+            let register = select(is_compare, NO_REGISTER, class.register) % 64;
+            let copied = values[usize::from(class.source % 64)];
             values[usize::from(register)] =
-                select(glance.action == Action::Copy, copied, Some(glance.action));
+                select(class.action == Action::Copy, copied, Some(class.action));
             written |= 1 << register;
         });
         values[usize::from(NO_REGISTER)] = Some(Action::Load);
@@ -100,7 +100,7 @@ impl Summary {
                 let with = if test.first == 0 { Comparand::FirstCase } else { Comparand::Case };
                 return Some(Comparison { register: test.dispatch.index, with, value: None });
             }
-            let own = (cfg.source.arch.target().glancing.as_ref()?.branch)(test).1;
+            let own = (cfg.source.arch.target().classifier.as_ref()?.branch)(test).1;
             let last =
                 || Some((compared, cfg.comparand(Some(compare_at).filter(|&at| at != u32::MAX)?)?));
             let (register, with) = own.or_else(last)?;

@@ -4,11 +4,11 @@
 //! a profile, a table's commonest cases are tested ahead of it. And with or without one, a table that a few tests
 //! can stand for is replaced by them, as a native compiler would never have made it.
 
+use crate::arch::{CaseTest, Dispatch, MOST_HOT_CASES, MOST_REPLACING_TESTS};
 use crate::cfg::{CaseBranch, Cfg, EdgeKind, TestedTable};
 use crate::edit_map::EditMap;
 use crate::ids::{BlockId, SourceOffset};
 use crate::offsets::Side;
-use crate::target::{CaseTest, Dispatch, MOST_HOT_CASES, MOST_REPLACING_TESTS};
 use crate::weigh::{Trust, Weights};
 
 /// A case is hot if it has this share of the dispatches that get as far as its test.
@@ -90,7 +90,10 @@ impl Cases {
         let may_run =
             !weights.is_dormant && (!is_counted || others.iter().any(|run| run.count > 0.0));
         let mut replace = || {
-            let default = choose_default(cfg, others).filter(|_| can_drop(cfg, dispatch, at))?;
+            let default = choose_default(cfg, others)?;
+            if !can_drop(cfg, dispatch, at) {
+                return None;
+            }
             let tested = others.iter().filter(|run| run.target != default);
             let more = tested.map(|run| branch(run, false)).collect::<Option<Vec<_>>>()?;
             let size: u32 = more.iter().map(|it| it.len + BRANCH_LEN).sum();
@@ -161,7 +164,7 @@ fn find_sequence(cfg: &Cfg, dispatch: BlockId) -> Option<(SourceOffset, Dispatch
     let at = fixups.last().map(|address| address.at).filter(|&at| at > block.start)?;
     let read = cfg.source.arch.target().dispatching.as_ref()?.read;
     let is_open = !cfg.glued.contains_any(at.0..block.end.0) && Some(at.0) > cfg.source.probes_from;
-    Some((at, read(cfg.source.slice(at.0..block.end.0)).filter(|_| is_open)?))
+    if is_open { Some((at, read(cfg.source.slice(at.0..block.end.0))?)) } else { None }
 }
 
 /// How many of `runs`, from the first, are hot. One is always left, for the table or for a default.

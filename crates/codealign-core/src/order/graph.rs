@@ -62,7 +62,9 @@ impl Graph {
             .filter(|&(id, _)| destinations[id.index()] == id)
         {
             let size = block.end - block.start;
-            if let Some(group) = self.groups.last_mut().filter(|_| cfg.is_glued(id)) {
+            if cfg.is_glued(id)
+                && let Some(group) = self.groups.last_mut()
+            {
                 (group.last, group.size) = (id, group.size + size);
             } else {
                 let rank = match block.data {

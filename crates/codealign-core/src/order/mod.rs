@@ -124,12 +124,11 @@ pub(crate) fn ordering_for(cfg: &Cfg, rules: &Rules) -> Option<Ordering> {
     let measures_a_part = |&(at, request): &(u32, Request)| {
         request.extent.end().is_some_and(|end| at > 0 || end < cfg.source.size())
     };
-    rules.ordering().filter(|_| {
-        is_allowed
-            && cfg.blocks.len() > 1
-            && !cfg.runs_off()
-            && !cfg.source.requests.iter().any(measures_a_part)
-    })
+    let can_reorder = is_allowed
+        && cfg.blocks.len() > 1
+        && !cfg.runs_off()
+        && !cfg.source.requests.iter().any(measures_a_part);
+    if can_reorder { rules.ordering() } else { None }
 }
 
 /// The part of the function that a group goes in.

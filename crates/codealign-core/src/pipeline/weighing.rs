@@ -1,9 +1,9 @@
 //! The steps that settle which blocks a function has, and how often each runs.
 
 use super::{Aligner, Job};
+use crate::arch::CounterAt;
 use crate::error::Error;
 use crate::policy::Ordering;
-use crate::target::CounterAt;
 use crate::weigh::Trust;
 
 impl Job<'_> {
@@ -19,9 +19,10 @@ impl Aligner {
     /// Asks the host where the function's first counter is, if it is to count.
     pub(super) fn place_counters(&mut self, job: Job) -> Result<Option<CounterAt>, Error> {
         let Job { cfg, rules, extras, .. } = job;
-        let wanted = extras.counters.zip(extras.identity);
-        let Some((place, identity)) = wanted.filter(|_| rules.counts() && !cfg.blocks.is_empty())
-        else {
+        if !rules.counts() || cfg.blocks.is_empty() {
+            return Ok(None);
+        }
+        let (Some(place), Some(identity)) = (extras.counters, extras.identity) else {
             return Ok(None);
         };
         if cfg.source.probes_from.is_none() || cfg.source.arch.target().probing.is_none() {

@@ -69,7 +69,7 @@ impl Policy {
     ) -> Result<Vec<A>, PolicyError> {
         let (mut args, mut rest) = (args.into_iter().peekable(), Vec::new());
         // An earlier call's last `--for` does not reach these flags.
-        let earlier_aims = self.aims.len();
+        let earlier_aims = self.overrides.len();
         while let Some(arg) = args.next() {
             let word = arg.as_ref().to_str().unwrap_or_default();
             let name = match word {

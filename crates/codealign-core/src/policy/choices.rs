@@ -1,7 +1,7 @@
 //! The choices that rules make besides alignments: order, fitting and the JCC rule.
 
+use crate::arch::Guarded;
 use crate::boundary::{Boundary, CACHE_LINE, LARGEST_COUNTED_LOOP};
-use crate::target::Guarded;
 use std::{fmt, str::FromStr};
 
 /// How blocks get a new order.

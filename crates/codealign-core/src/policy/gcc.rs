@@ -1,8 +1,8 @@
 //! GCC's `n:m:n2:m2` values, read as GCC 12 reads them.
 
+use crate::arch::Arch;
 use crate::boundary::Boundary;
 use crate::request::{Request, Setting};
-use crate::target::Arch;
 use std::str::FromStr;
 
 /// The fields `n:m:n2:m2`, in bytes. Zero is a field left out; an `n` of 1 is "off".
@@ -29,8 +29,8 @@ impl GccAlignment {
                 Setting::Jumps | Setting::Loops => true,
                 _ => first.boundary.bytes() > 8 && first.max_skip.is_some_and(|most| most >= 7),
             };
-        let second =
-            directive(arch, n2, m2).or_else(|| directive(arch, 8, 0).filter(|_| adds_eight));
+        let second = directive(arch, n2, m2)
+            .or_else(|| if adds_eight { directive(arch, 8, 0) } else { None });
         let adds_something =
             |second: &Request| first.max_skip.is_some() || second.boundary > first.boundary;
         [first].into_iter().chain(second.filter(adds_something)).collect()

@@ -10,10 +10,10 @@ macro_rules! with_flagged_fields {
     };
 }
 
-mod aim;
 mod arguments;
 mod choices;
 mod gcc;
+mod overrides;
 mod parse;
 mod preset;
 mod profile_cache;
@@ -23,10 +23,10 @@ mod rules;
 
 use crate::boundary::Boundary;
 use crate::request::Fill;
-pub(crate) use aim::Glob;
 pub use arguments::HostFlags;
 pub(crate) use choices::{BranchSizes, Fitting, Guards, Ordering, Peer};
 use gcc::GccAlignment;
+pub(crate) use overrides::Glob;
 use preset::Preset;
 pub use rules::{Explanation, Host, Note, Rules};
 use std::path::PathBuf;
@@ -129,7 +129,7 @@ pub struct Policy {
     // These belong to the whole policy, wherever their flags stand.
     judging_profiles: Vec<Flagged<profiles::Source>>,
     keeps_branches: bool,
-    aims: Vec<aim::Aim>,
+    overrides: Vec<overrides::Override>,
     profiles: Vec<Flagged<profiles::Source>>,
     profile_cache: profile_cache::ProfileCache,
     strict: bool,
@@ -159,9 +159,9 @@ impl Policy {
             flags.retain(|flag| *flag != guided.flag);
             flags.push("-fprofile-use".into());
         }
-        for aim in &self.aims {
-            flags.push(aim.glob.to_string());
-            flags.extend(aim.flags.flags());
+        for overriding in &self.overrides {
+            flags.push(overriding.glob.to_string());
+            flags.extend(overriding.flags.flags());
         }
         flags
     }

@@ -1,6 +1,6 @@
 //! Reads one flag into a [`Policy`].
 
-use super::aim::{Aim, Glob};
+use super::overrides::{Glob, Override};
 use super::profiles::Source;
 use super::{
     Flagged, GccAlignment, Guards, OptLevel, Ordering, Policy, PolicyError, Preset, Spelling,
@@ -68,7 +68,7 @@ const FLAGS: &[(&str, Setter)] = &[
         used.with(()).map(|flag| policy.profile_use = flag)
     }),
     ("--for", |policy, used| {
-        used.glob().map(|glob| policy.aims.push(Aim { glob, flags: Policy::default() }))
+        used.glob().map(|glob| policy.overrides.push(Override { glob, flags: Policy::default() }))
     }),
     ("-ffit-loops", set!(fit_loops = line())),
     ("-fno-fit-loops", set!(fit_loops = bare(None))),
@@ -190,22 +190,22 @@ pub(super) fn look_up(word: &str) -> Option<(Setter, Option<&str>)> {
 }
 
 impl Policy {
-    /// Applies `word` if it is one of our flags: to the last aim, unless that is among the first
+    /// Applies `word` if it is one of our flags: to the last override, unless that is among the first
     /// `closed_aims`.
     pub(super) fn set(&mut self, word: &OsStr, closed_aims: usize) -> Result<bool, PolicyError> {
         let flag = &*word.to_string_lossy();
         let Some((setter, value)) = look_up(flag) else { return Ok(false) };
         let used = Use { flag, value, raw_value: word.split_once("=").map(|(_, value)| value) };
         let invalid = |problem| PolicyError::Invalid { flag: flag.to_owned(), problem };
-        let Some(Aim { flags, .. }) = self.aims[closed_aims..].last_mut() else {
+        let Some(Override { flags, .. }) = self.overrides[closed_aims..].last_mut() else {
             return setter(self, &used).map(|()| true).map_err(invalid);
         };
         setter(flags, &used).map_err(invalid)?;
-        let (aims, profiles) =
-            (std::mem::take(&mut flags.aims), std::mem::take(&mut flags.profiles));
+        let (overrides, profiles) =
+            (std::mem::take(&mut flags.overrides), std::mem::take(&mut flags.profiles));
         self.strict |= std::mem::take(&mut flags.strict);
         self.unchecked |= std::mem::take(&mut flags.unchecked);
-        self.aims.extend(aims);
+        self.overrides.extend(overrides);
         self.profiles.extend(profiles);
         Ok(true)
     }

@@ -1,7 +1,7 @@
 //! Named sets of defaults.
 
 use super::{Fitting, GccAlignment, Ordering, Peer};
-use crate::target::Arch;
+use crate::arch::Arch;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Preset {

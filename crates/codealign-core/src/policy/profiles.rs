@@ -83,7 +83,8 @@ impl Policy {
     /// The files that it adds to, under any `--for`.
     #[doc(hidden)]
     pub fn profile_outputs(&self) -> impl DoubleEndedIterator<Item = &Path> {
-        let scopes = std::iter::once(self).chain(self.aims.iter().map(|aim| &aim.flags));
+        let scopes =
+            std::iter::once(self).chain(self.overrides.iter().map(|overriding| &overriding.flags));
         scopes.filter_map(|scope| scope.profile_generate.as_ref()?.value.as_deref())
     }
 

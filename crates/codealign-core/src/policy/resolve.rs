@@ -6,9 +6,9 @@ use super::{
     BranchSizes, Explanation, Fitting, Flagged, GccAlignment, Guards, OptLevel, Ordering, Policy,
     PolicyError, Preset, Rules, Spelling,
 };
+use crate::arch::Arch;
 use crate::boundary::{Boundary, CACHE_LINE};
 use crate::request::{Extent, Request, Setting};
-use crate::target::Arch;
 
 /// What a policy is resolved for.
 #[derive(Clone, Debug)]
@@ -53,7 +53,7 @@ impl Policy {
     }
 
     pub(super) fn resolve_in(&self, context: &Context) -> Result<Rules, PolicyError> {
-        Resolver::new(self, context)?.run()?.aim(self)
+        Resolver::new(self, context)?.run()?.with_overrides(self)
     }
 }
 
@@ -74,7 +74,7 @@ impl<'a> Resolver<'a> {
         defaults.short_branches |= is_binary;
         let rules = Rules {
             context: context.clone(),
-            aims: None,
+            overrides: None,
             opt_level: policy.opt_level().unwrap_or(host_level),
             requests: Vec::new(),
             branch_sizes: BranchSizes::Keep,
@@ -275,12 +275,14 @@ impl<'a> Resolver<'a> {
             None if self.rules.counts => Some("counting code keeps it"),
             reason => reason,
         };
-        if let Some(reason) = obstacle.filter(|_| ordering.is_some()) {
+        if ordering.is_some()
+            && let Some(reason) = obstacle
+        {
             let is_unmet = policy.ordering.is_some() && !self.rules.counts;
             self.rules
                 .note(is_unmet, format!("{source} leaves blocks in their order: {reason}"))?;
             (ordering, source) = (None, reason.into());
-        } else if let Some(cause) = self.exception().filter(|_| !explicit) {
+        } else if !explicit && let Some(cause) = self.exception() {
             self.rules.note(false, format!("{cause} drops the block order of {source}"))?;
             (ordering, source) = (None, format!("{cause}, which drops the preset's"));
         }
@@ -412,9 +414,9 @@ impl<'a> Resolver<'a> {
         }
         let (requests, preset) =
             (default.requests(self.rules.arch(), setting), self.preset.clone());
-        match dropped_by
-            .filter(|_| self.keeps_found || requests.iter().any(|request| self.has_effect(request)))
-        {
+        let has_effect =
+            self.keeps_found || requests.iter().any(|request| self.has_effect(request));
+        match if has_effect { dropped_by } else { None } {
             Some(cause) => {
                 self.add(
                     name,
@@ -516,7 +518,9 @@ impl<'a> Resolver<'a> {
         setting: Option<Setting>,
         explicit: bool,
     ) {
-        self.rules.explicit.extend(setting.filter(|_| explicit));
+        if explicit {
+            self.rules.explicit.extend(setting);
+        }
         self.rules.explanations.push(Explanation {
             name,
             value,
@@ -551,7 +555,8 @@ fn in_range(
     least: u32,
     most: u32,
 ) -> Result<Boundary, PolicyError> {
-    let checked = |log2: u32| Boundary::from_log2(log2).filter(|_| (least..=most).contains(&log2));
+    let checked =
+        |log2: u32| if (least..=most).contains(&log2) { Boundary::from_log2(log2) } else { None };
     let given = u32::try_from(log2).ok();
     given.and_then(checked).ok_or_else(|| {
         let name = flag.flag.split('=').next().unwrap_or_default();

@@ -1,13 +1,13 @@
 //! A policy made definite for one target.
 
-use super::aim::Aims;
+use super::overrides::Overrides;
 use super::resolve::Context;
 use super::{BranchSizes, Fitting, Guards, Ordering, Peer, PolicyError};
+use crate::arch::Arch;
 use crate::boundary::Boundary;
 use crate::policy::OptLevel;
 use crate::profile::Profile;
 use crate::request::{Extent, Fill, Request, Setting};
-use crate::target::Arch;
 use serde::Serialize;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -77,7 +77,7 @@ impl Host {
 #[derive(Clone, Debug)]
 pub struct Rules {
     pub(super) context: Context,
-    pub(super) aims: Option<Box<Aims>>,
+    pub(super) overrides: Option<Box<Overrides>>,
     pub(super) opt_level: OptLevel,
     pub(super) requests: Vec<Request>,
     pub(super) branch_sizes: BranchSizes,
@@ -168,9 +168,9 @@ impl Rules {
     /// The same rules with the checker off, for a layout that will only be measured.
     #[doc(hidden)]
     pub fn unchecked(mut self) -> Self {
-        self.aims
+        self.overrides
             .iter_mut()
-            .flat_map(|aims| &mut aims.rules)
+            .flat_map(|overrides| &mut overrides.rules)
             .for_each(|rules| rules.checks = false);
         Self { checks: false, ..self }
     }
@@ -198,7 +198,7 @@ impl Rules {
         })
     }
 
-    /// Whether needless moves are removed, aims aside.
+    /// Whether needless moves are removed, overrides aside.
     pub fn elides_moves(&self) -> bool {
         self.elides_moves
     }
@@ -209,7 +209,7 @@ impl Rules {
         self.all().any(|rules| rules.elides_moves)
     }
 
-    /// Whether functions get counters, aims aside.
+    /// Whether functions get counters, overrides aside.
     pub fn counts(&self) -> bool {
         self.counts
     }
@@ -225,7 +225,7 @@ impl Rules {
         self.all().any(Self::counts)
     }
 
-    /// The sum of the policy's profiles, whichever functions they are aimed at.
+    /// The sum of the policy's profiles, whichever functions they are for.
     #[doc(hidden)]
     pub fn any_profile(&self) -> Option<&Profile> {
         self.context.profiles[0].as_ref().map(|(profile, _)| &**profile)
@@ -294,7 +294,9 @@ impl Rules {
     pub fn hosted_by(mut self, host: Host) -> Result<Self, PolicyError> {
         let Host { name, hides_offsets, keeps_order, .. } = host;
         self.host = Some(host);
-        if let Some(reason) = keeps_order.filter(|_| self.ordering.take().is_some()) {
+        if let Some(reason) = keeps_order
+            && self.ordering.take().is_some()
+        {
             let source = self.source_of(Setting::Order);
             let text = format!("{source} leaves blocks in their order: {reason}");
             self.note(self.is_explicit(Setting::Order), text)?;
@@ -306,8 +308,8 @@ impl Rules {
         if let Some(reason) = host.keeps_moves {
             self.keep_moves(reason, self.is_explicit(Setting::Moves))?;
         }
-        if let Some(aims) = &mut self.aims {
-            aims.rules = aims
+        if let Some(overrides) = &mut self.overrides {
+            overrides.rules = overrides
                 .rules
                 .drain(..)
                 .map(|rules| rules.hosted_by(host))
@@ -412,7 +414,7 @@ impl Rules {
 
     /// The compiler whose preset gave `setting`.
     pub(crate) fn peer_of(&self, setting: Setting) -> Option<Peer> {
-        self.peer.filter(|_| !self.is_explicit(setting))
+        if self.is_explicit(setting) { None } else { self.peer }
     }
 
     pub(crate) fn ordering(&self) -> Option<Ordering> {
@@ -420,7 +422,7 @@ impl Rules {
     }
 
     pub(crate) fn profile(&self) -> Option<&Profile> {
-        self.any_profile().filter(|_| self.uses_profile)
+        if self.uses_profile { self.any_profile() } else { None }
     }
 
     pub(crate) fn fitting(&self) -> Option<Fitting> {

@@ -5,10 +5,10 @@
 
 use super::shape::{Counter, Shape};
 use super::stir;
+use crate::arch::classify::{Action, Class, Comparand};
 use crate::cfg::{Cfg, Terminator};
 use crate::ids::BlockId;
 use crate::origins;
-use crate::target::glance::{Action, Comparand, Glance};
 use serde::{Deserialize, Serialize};
 
 /// What a profile knows a function by.
@@ -165,8 +165,8 @@ impl Description {
             }
         };
         let describe_added = |index: usize| {
-            let (block, glancing) =
-                (shape.decisions[index], cfg.source.arch.target().glancing.as_ref()?);
+            let (block, classifier) =
+                (shape.decisions[index], cfg.source.arch.target().classifier.as_ref()?);
             let Terminator::Branches { test, taken, otherwise } = cfg.blocks[block].terminator
             else {
                 return None;
@@ -177,8 +177,9 @@ impl Description {
             }
             // An operation that the optimiser rewrote has no origin, and is known by what follows it.
             let own = origins::of_last_instruction(cfg, block).map(|origin| origin.position);
-            let position = own.or_else(|| origins::landmark(cfg, taken).filter(|_| has_program))?;
-            let place = (position, (glancing.branch)(test).0 as u8 / 2);
+            let position =
+                own.or_else(|| if has_program { origins::landmark(cfg, taken) } else { None })?;
+            let place = (position, (classifier.branch)(test).0 as u8 / 2);
             Some(AddedBranch { place, counter: shape.counters_of(index).start as u32 })
         };
         let others = (0..shape.decisions.len()).filter(|&index| new_index[index].is_none());
@@ -209,7 +210,7 @@ impl Description {
 fn first_with_work(cfg: &Cfg, start: BlockId) -> BlockId {
     let past_copies = |&block: &BlockId| match cfg.blocks[block].terminator {
         Terminator::Falls(next) | Terminator::Jumps(next) if next.index() < cfg.blocks.len() => {
-            Some(next).filter(|_| fingerprint_block(cfg, block) == Fingerprint::default())
+            (fingerprint_block(cfg, block) == Fingerprint::default()).then_some(next)
         }
         _ => None,
     };
@@ -223,12 +224,13 @@ fn machine_runs(cfg: &Cfg) -> Vec<(u32, Fingerprint)> {
 }
 
 fn fingerprint_block(cfg: &Cfg, block: BlockId) -> Fingerprint {
-    let (mut run, Some(glancing)) = (Fingerprint::default(), &cfg.source.arch.target().glancing)
+    let (mut run, Some(classifier)) =
+        (Fingerprint::default(), &cfg.source.arch.target().classifier)
     else {
         return Fingerprint::default();
     };
     let (condition, own) = match cfg.blocks[block].terminator {
-        Terminator::Branches { test, .. } => Some((glancing.branch)(test)).unzip(),
+        Terminator::Branches { test, .. } => Some((classifier.branch)(test)).unzip(),
         _ => (None, None),
     };
     let mut add = |action: Action, with: Option<Comparand>| {
@@ -253,7 +255,7 @@ fn fingerprint_block(cfg: &Cfg, block: BlockId) -> Fingerprint {
         };
         run.add(kind | u64::from(constant) << 8, Some(kind).filter(|&kind| kind != 5));
     };
-    cfg.for_each_glance(cfg.blocks[block].body(), |at, Glance { action, .. }| {
+    cfg.classify_each(cfg.blocks[block].body(), |at, Class { action, .. }| {
         add(action, (action == Action::Compare).then(|| cfg.comparand(at)).flatten())
     });
     own.flatten().into_iter().for_each(|(_, with)| add(Action::Compare, Some(with)));

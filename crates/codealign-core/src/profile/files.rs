@@ -49,9 +49,10 @@ fn read(path: &Path) -> Result<Vec<u8>, ProfileError> {
         return Err(ProfileError::Foreign);
     }
     let len = file.metadata()?.len();
-    bytes.try_reserve_exact(
-        usize::try_from(len).ok().filter(|_| len <= MAX_BYTES).ok_or(ProfileError::TooLarge)?,
-    )?;
+    if len > MAX_BYTES {
+        return Err(ProfileError::TooLarge);
+    }
+    bytes.try_reserve_exact(usize::try_from(len).map_err(|_| ProfileError::TooLarge)?)?;
     file.take(MAX_BYTES).read_to_end(&mut bytes)?;
     Ok(bytes)
 }

@@ -4,50 +4,13 @@
 //! one write, so it needs no lock and no temporary file. A write that was cut short leaves a *torn*
 //! batch, which readers step over.
 
-use super::{FunctionKey, Profile, format_1, stir};
-use std::collections::TryReserveError;
+use super::{FunctionKey, Profile, ProfileError, format_1, stir, words};
 
 pub(super) const MAGIC: [u8; 8] = *b"\x89caprof\n";
 const VERSION: u64 = 2;
 /// The magic number, the version, the words of keys, the words of counts, the checksum of those
 /// four, and the checksum of the keys and counts.
 const HEADER_WORDS: usize = 6;
-
-/// Why a profile cannot be read.
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum ProfileError {
-    /// It is some other kind of file.
-    #[error("not a codealign profile")]
-    Foreign,
-    /// A later release wrote it.
-    #[error("its format is {0}, and this release reads only 1 and {VERSION}")]
-    Version(u64),
-    /// It was changed.
-    #[error("a damaged profile: {0}")]
-    Damaged(&'static str),
-    /// It has nothing but torn batches.
-    #[error("a damaged profile: it is cut short")]
-    Torn,
-    /// It is over the limit of 4 GiB, or there is no memory for it.
-    #[error("too large: it is over the limit of 4 GiB, or there is not enough memory for it")]
-    TooLarge,
-    /// A folder holds no profile.
-    #[error("the folder holds no profile")]
-    EmptyFolder,
-    /// A profile in a folder cannot be read.
-    #[error("{}: {}", .0.display(), .1)]
-    InFolder(std::path::PathBuf, Box<ProfileError>),
-    /// The file cannot be read.
-    #[error(transparent)]
-    Io(#[from] std::io::Error),
-}
-
-impl From<TryReserveError> for ProfileError {
-    fn from(_: TryReserveError) -> Self {
-        Self::TooLarge
-    }
-}
 
 /// A batch whose counts are still zero, for a program that fills them in itself.
 #[derive(Debug)]
@@ -86,10 +49,6 @@ impl Batch {
         bytes.resize(bytes.len() + 8 * counts, 0);
         Self { bytes, checksum }
     }
-}
-
-pub(super) fn words(bytes: &[u8]) -> impl Iterator<Item = u64> + Clone {
-    bytes.as_chunks().0.iter().copied().map(u64::from_le_bytes)
 }
 
 impl Profile {
@@ -190,8 +149,10 @@ impl Profile {
             let (key, rest) =
                 postcard::take_from_bytes::<FunctionKey>(rest).map_err(|_| MALFORMED)?;
             let own = counts.split_off(..if *tag == 2 { 8 * key.counters as usize } else { 0 });
-            let is_sound = key.counters > 0 && key.name.as_deref() != Some("");
-            self.add(&key, words(own.filter(|_| is_sound).ok_or(MALFORMED)?))?;
+            if key.counters == 0 || key.name.as_deref() == Some("") {
+                return Err(MALFORMED);
+            }
+            self.add(&key, words(own.ok_or(MALFORMED)?))?;
             keys = rest;
         }
         (counts.is_empty() && keys.iter().all(|&byte| byte == 0)).then_some(()).ok_or(MALFORMED)

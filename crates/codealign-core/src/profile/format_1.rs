@@ -5,8 +5,7 @@
 //! number of its counters, its shape, the length of its name, the name filled out with zeros, and the
 //! counts.
 
-use super::format::words;
-use super::{FunctionKey, Profile, ProfileError, stir};
+use super::{FunctionKey, Profile, ProfileError, stir, words};
 
 const HEADER_BYTES: usize = 32;
 const KEY_HEAD: usize = 4;

@@ -153,8 +153,10 @@ impl<'a> Network<'a> {
         // If the ways meet again, what follows says how often they ran, even where what leads here is unknown.
         let do_meet = meeting.inward.unknown as usize == ways.len()
             && ways.iter().all(|&way| self.next(way) == self.next(first));
-        let mut rest =
-            meeting.lacks().filter(|_| do_meet).unwrap_or(own.inward.sum - own.outward.sum);
+        let mut rest = match meeting.lacks() {
+            Some(lacking) if do_meet => lacking,
+            _ => own.inward.sum - own.outward.sum,
+        };
         // The ways with a limit come first, so that the others can take what those cannot.
         ways.sort_by_key(|&way| self.junctions[self.next(way)].lacks().is_none());
         let mut odds_left: f64 = ways.iter().map(|&way| odds(way)).sum();

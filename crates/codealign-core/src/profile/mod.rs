@@ -5,6 +5,7 @@
 //! and a *description* by which the decisions can be recognised once the shape has changed.
 
 mod description;
+mod error;
 mod files;
 mod format;
 mod format_1;
@@ -16,11 +17,17 @@ mod shape;
 mod store;
 
 pub use description::{Fingerprint, Identity, Program};
-pub use format::{Batch, ProfileError, ensure_appendable};
+pub use error::ProfileError;
+pub use format::{Batch, ensure_appendable};
 pub use matcher::Match;
 pub(crate) use matcher::Matcher;
 pub(crate) use shape::{Counter, Shape};
 pub use store::{FunctionKey, FunctionSummary, Profile};
+
+/// The little-endian words that both formats are made of.
+fn words(bytes: &[u8]) -> impl Iterator<Item = u64> + Clone {
+    bytes.as_chunks().0.iter().copied().map(u64::from_le_bytes)
+}
 
 /// Stirs `word` into `hash`. Stored shapes, fingerprints and checksums depend on this.
 pub const fn stir(hash: u64, word: u64) -> u64 {

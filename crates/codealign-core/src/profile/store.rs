@@ -231,8 +231,8 @@ impl Profile {
     pub(crate) fn key(&self, record: usize) -> FunctionKey<'_> {
         let Record { ref name, ref description, counters, build, shape, checksum, content, .. } =
             self.records[record];
-        let name = Some(self.names[name.start as usize..name.end as usize].into())
-            .filter(|_| !name.is_empty());
+        let name =
+            (!name.is_empty()).then(|| self.names[name.start as usize..name.end as usize].into());
         let description =
             self.descriptions[description.start as usize..description.end as usize].into();
         FunctionKey { name, build, shape, counters, checksum, content, description }

@@ -1,10 +1,10 @@
 //! Cuts out the instructions that the JCC rule guards, so that each can have a pad of its own.
 
 use super::Piece;
+use crate::arch::{Decoder, Flow, Guarded, JccErratum, Test};
 use crate::cfg::{Cfg, Joint};
 use crate::ids::SourceOffset;
 use crate::policy::Guards;
-use crate::target::{Decoder, Flow, Guarded, JccErratum, Test};
 
 /// Appends `rest` to `pieces`, cut before and after each instruction or fused pair that is guarded.
 pub(super) fn cut(cfg: &Cfg, guards: Guards, mut rest: Piece, pieces: &mut Vec<Piece>) {
@@ -20,7 +20,9 @@ pub(super) fn cut(cfg: &Cfg, guards: Guards, mut rest: Piece, pieces: &mut Vec<P
     };
     let (mut decoder, mut at, mut previous) =
         (Decoder::new(code.arch, &code.bytes), rest.start.0, None);
-    while let Some(inst) = decoder.decode(at).filter(|_| at < rest.end.0) {
+    while at < rest.end.0
+        && let Some(inst) = decoder.decode(at)
+    {
         let end = at + inst.len;
         let start = match kind(inst, code.slice(at..end)) {
             Some(Guarded::Jcc)
@@ -31,7 +33,8 @@ pub(super) fn cut(cfg: &Cfg, guards: Guards, mut rest: Piece, pieces: &mut Vec<P
             Some(Guarded::Jcc) => conditional(previous, at, end),
             kind => kind.filter(|&kind| guards.has(kind)).map(|_| at),
         };
-        (previous, at) = (Some(at).filter(|_| inst.flow == Flow::Next), end);
+        previous = (inst.flow == Flow::Next).then_some(at);
+        at = end;
         let Some(start) = start else { continue };
         split(cfg, &mut rest, start, pieces);
         rest.is_guarded = true;

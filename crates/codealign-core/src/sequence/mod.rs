@@ -7,13 +7,13 @@ mod guards;
 mod probes;
 mod spans;
 
+use crate::arch::{Arch, CaseTest, CounterAt, Form, Guarded, Test};
 use crate::cfg::{Block, Cfg, Edge, EdgeKind, Joint, Terminator};
 use crate::code::DataKind;
 use crate::ids::{BlockId, SourceOffset, refill};
 use crate::order::Order;
 use crate::policy::Guards;
 use crate::profile::Shape;
-use crate::target::{Arch, CaseTest, CounterAt, Form, Guarded, Test};
 use crate::weigh::{Trust, Weights};
 pub(crate) use spans::{LoopSpan, LoopSpans};
 
@@ -164,12 +164,12 @@ impl Sequence {
                 self.count_calls_after(parts, id);
             }
         }
-        for (id, block) in
-            BlockId::all(cfg.blocks.len()).zip(&cfg.blocks).filter(|_| !order.is_hosts)
-        {
-            if order.destinations[id] != id {
-                self.entries[id] = self.entries[order.destinations[id]];
-                self.dropped.push((block.start, block.end, id));
+        if !order.is_hosts {
+            for (id, block) in BlockId::all(cfg.blocks.len()).zip(&cfg.blocks) {
+                if order.destinations[id] != id {
+                    self.entries[id] = self.entries[order.destinations[id]];
+                    self.dropped.push((block.start, block.end, id));
+                }
             }
         }
         self.resolve_targets(order);
@@ -341,8 +341,10 @@ impl Sequence {
         }
         let indirect =
             self.edges.iter().filter(|edge| matches!(edge.kind, EdgeKind::Case | EdgeKind::Hidden));
-        for edge in indirect.filter(|_| !order.is_hosts) {
-            self.pieces[self.entries[edge.to] as usize].is_target = true;
+        if !order.is_hosts {
+            for edge in indirect {
+                self.pieces[self.entries[edge.to] as usize].is_target = true;
+            }
         }
     }
 }

@@ -6,7 +6,7 @@ use crate::Error;
 use crate::engine::Engine;
 use crate::release::FramesLayout;
 use codealign_core::Side;
-use codealign_core::target::{Decoder, Field, Flow};
+use codealign_core::arch::{Decoder, Field, Flow};
 use std::ops::Range;
 
 /// NOPs that a debugger may replace by a call.
@@ -98,9 +98,10 @@ impl<'a> Frames<'a> {
         for (index, in_text) in self.words(&self.breakpoints).into_iter().enumerate() {
             let patch = start..self.patches.start + patch_ends[index] as usize;
             let call = Decoder::new(engine.arch, self.section.get(patch.clone())?).decode(0)?;
-            let operand = call
-                .operand
-                .filter(|_| call.flow == Flow::Call && call.len as usize == patch.len())?;
+            if call.flow != Flow::Call || call.len as usize != patch.len() {
+                return None;
+            }
+            let operand = call.operand?;
             let target = i64::from(in_text) + operand.distance;
             let callee =
                 owners.functions.binary_search_by_key(&target, |it| it.range.start.into()).ok()?;

@@ -4,7 +4,7 @@ use super::function_at;
 use crate::info::Function;
 use crate::tables::{Metadata, Placed};
 use codealign_core::Arch;
-use codealign_core::target::word_at;
+use codealign_core::arch::word_at;
 
 /// On aarch64 a function's rules start with its length, in words, in these bits.
 const LENGTH_MASK: u32 = (1 << 18) - 1;

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use codealign_core::Arch;
-use codealign_core::target::{Decoder, Flow, Role};
+use codealign_core::arch::{Decoder, Flow, Role};
 use object::{Object, ObjectSection, ObjectSymbol, SymbolKind};
 use std::collections::{BTreeMap, HashSet};
 

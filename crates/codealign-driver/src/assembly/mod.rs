@@ -103,7 +103,7 @@ pub fn assemble(source: &[u8], path: &Path, target: &Target, policy: &Policy) ->
             resolver.edits.push((statement.range.clone(), Edit::Remove));
         }
     }
-    if changes_functions(&rules) || rules.is_aimed() {
+    if changes_functions(&rules) || rules.has_overrides() {
         resolver.add_openings();
     }
     resolver.search()?;
@@ -135,7 +135,8 @@ fn refuse_block_flags(rules: &Rules) -> Result<()> {
     else {
         return Ok(());
     };
-    let instead = match line.setting.filter(|_| line.explicit) {
+    let setting = if line.explicit { line.setting } else { None };
+    let instead = match setting {
         Some(Setting::Loops) => ": give GCC or Clang -falign-loops=BYTES",
         Some(Setting::Jumps) => ": give GCC -falign-jumps=BYTES",
         Some(Setting::Labels) => ": give GCC -falign-labels=BYTES",

@@ -36,7 +36,8 @@ pub(super) fn split(text: &str, target: &Target) -> Result<(Vec<Settings>, Strin
     for (number, line) in (1..).zip(text.lines()) {
         let mut words = line.split(';').next().unwrap_or_default().split_whitespace();
         let option = |word: &str| (number, word.to_owned());
-        match words.next().filter(|_| in_header) {
+        let keyword = if in_header { words.next() } else { None };
+        match keyword {
             Some("set") => shared.extend(words.map(option)),
             Some("target") => {
                 let name = words.next().unwrap_or_default();

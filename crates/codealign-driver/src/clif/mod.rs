@@ -61,9 +61,8 @@ impl Program {
             .collect();
         let mut runs = Vec::new();
         for (index, details) in details.iter().enumerate() {
-            for comment in
-                file.preamble_comments.iter().filter(|_| index == 0).chain(&details.comments)
-            {
+            let preamble = if index == 0 { &file.preamble_comments[..] } else { &[] };
+            for comment in preamble.iter().chain(&details.comments) {
                 let named = comment.text.split_once('%').and_then(|(_, call)| call.split_once('('));
                 let named =
                     named.and_then(|(name, _)| by_name.get(name.trim()).copied()).unwrap_or(index);

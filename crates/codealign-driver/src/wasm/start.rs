@@ -208,8 +208,8 @@ impl Loaded {
             (call.arguments::<Val>(&signature)?, vec![Val::I32(0); signature.results().len()]);
         Ok(linked.instantiate(&mut *store).and_then(|instance| {
             // A reactor must be set up before any of its exports is called.
-            if let Some(set_up) =
-                instance.get_func(&mut *store, "_initialize").filter(|_| call.name != "_initialize")
+            if call.name != "_initialize"
+                && let Some(set_up) = instance.get_func(&mut *store, "_initialize")
             {
                 set_up.call(&mut *store, &[], &mut [])?;
             }
@@ -304,7 +304,9 @@ fn find_export(
             (ComponentItem::ComponentFunc(signature), index) => Some((signature, index)),
             _ => None,
         };
-    if let Some(found) = function(None).filter(|_| interface.is_none()) {
+    if interface.is_none()
+        && let Some(found) = function(None)
+    {
         return Ok(Some(found));
     }
     let mut found: Vec<_> = places.filter_map(function).collect();

@@ -6,8 +6,8 @@ use super::cranelift_object::ObjectModule;
 use super::release::PAGE_RELOCATIONS;
 use super::runtime::{self, PATH_MAX, Runtime};
 use crate::{Arch, Error, arch_of};
+use codealign_core::arch::CounterField;
 use codealign_core::profile::{Batch, FunctionKey};
-use codealign_core::target::CounterField;
 use std::path::Path;
 use target_lexicon::{BinaryFormat, OperatingSystem};
 

@@ -69,8 +69,8 @@ pub fn write_eh_frame<F: FnOnce(Address) -> FrameDescriptionEntry>(
         let flags = RelocationFlags::Generic { kind, encoding: RelocationEncoding::Generic, size };
         // A global symbol could be preempted in a shared library, so name its section.
         let (mut symbol, mut addend) = (symbols[index], addend);
-        if let Some(text) =
-            object.symbol(symbol).section.id().filter(|_| object.format() == BinaryFormat::Elf)
+        if object.format() == BinaryFormat::Elf
+            && let Some(text) = object.symbol(symbol).section.id()
         {
             addend += object.symbol(symbol).value as i64;
             symbol = object.section_symbol(text);

@@ -33,19 +33,19 @@ mod flow;
 mod instruction;
 mod pairing;
 
-use super::survey::Survey;
+use super::inventory::Inventory;
+use crate::arch::Arch;
 use crate::code::{Code, Data, DataKind};
 use crate::edit_map::Elision;
 use crate::error::CheckError;
 use crate::frame::{Frame, Moves};
 use crate::offsets::Side;
-use crate::target::Arch;
 use std::ops::Range;
 
 #[derive(Debug, Default)]
 pub(super) struct MoveChecker {
     /// Of the source.
-    survey: Survey,
+    inventory: Inventory,
     pairing: pairing::Pairing,
     flow: flow::Flow,
 }
@@ -55,7 +55,7 @@ pub(super) struct MoveChecker {
 struct Case<'a> {
     source: &'a Code,
     frame: &'a Frame,
-    survey: &'a Survey,
+    inventory: &'a Inventory,
     elision: &'a Elision,
 }
 
@@ -64,8 +64,8 @@ impl MoveChecker {
         let (Moves::Elidable(frame), Arch::X86_64) = (&source.moves, source.arch) else {
             return Err(CheckError::Changed(0));
         };
-        self.survey.make(source)?;
-        let case = Case { source, frame, survey: &self.survey, elision };
+        self.inventory.make(source)?;
+        let case = Case { source, frame, inventory: &self.inventory, elision };
         case.check_tiling()?;
         case.check_data()?;
         case.check_facts()?;
@@ -79,7 +79,7 @@ impl MoveChecker {
         // Nothing is proved of code that control cannot reach, so that must be just as it was.
         let is_followed = |at: u32| {
             self.pairing.paired.contains(at)
-                || (!self.survey.reached.contains(at) && is_intact(source, elision, at))
+                || (!self.inventory.reached.contains(at) && is_intact(source, elision, at))
         };
         let has_image = match side {
             Side::Within => true,
@@ -144,7 +144,7 @@ impl Case<'_> {
 
     /// Constants are the same and as aligned, each table leads to the same cases, and just those are stated.
     fn check_data(self) -> Result<(), CheckError> {
-        let Self { source, survey, elision, .. } = self;
+        let Self { source, inventory, elision, .. } = self;
         let edited = &elision.code;
         let mut expected = Vec::new();
         for Data { range, kind } in source.data.iter().filter(|it| it.kind != DataKind::Table) {
@@ -157,7 +157,7 @@ impl Case<'_> {
             }
             expected.push(Data { range: image, kind: *kind });
         }
-        for table in &survey.tables {
+        for table in &inventory.tables {
             let image = self.image_of_data(table)?;
             if image.start != elision.map.map(table.start, Side::End) {
                 return Err(CheckError::SplitSequence(table.start));

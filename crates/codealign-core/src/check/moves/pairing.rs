@@ -9,7 +9,7 @@ use crate::edit_map::Image;
 use crate::error::CheckError;
 use crate::frame::Registers;
 use crate::ids::refill;
-use crate::marks::Marks;
+use crate::offset_set::OffsetSet;
 use crate::offsets::Side;
 use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, OpKind, Register};
 use std::ops::Range;
@@ -21,14 +21,14 @@ const MOST_SLOTS: usize = 128 - REGISTERS;
 pub(super) struct Pairing {
     pub program: Program,
     /// The source offsets of the paired instructions.
-    pub paired: Marks,
+    pub paired: OffsetSet,
     /// Where stretches start, so that a stretch's index is its start's rank.
-    starts: Marks,
+    starts: OffsetSet,
     /// The frame at the start of each stretch that control reaches.
     stacks: Vec<Option<Stack>>,
     pending: Vec<u32>,
     /// The bytes of the instructions that must stay just as they are.
-    pinned: Marks,
+    pinned: OffsetSet,
     opcodes: Opcodes,
     constants: hashbrown::HashMap<u32, Value, foldhash::fast::FixedState>,
 }
@@ -97,15 +97,15 @@ impl Pairing {
         self.starts.contains(offset) && self.stacks[self.starts.rank(offset)].is_some()
     }
 
-    fn begin(&mut self, Case { source, survey, elision, .. }: Case) {
-        for marks in [&mut self.paired, &mut self.starts, &mut self.pinned] {
-            marks.reset(source.size());
+    fn begin(&mut self, Case { source, inventory, elision, .. }: Case) {
+        for set in [&mut self.paired, &mut self.starts, &mut self.pinned] {
+            set.reset(source.size());
         }
         self.starts.insert(0);
-        for naming in survey.namings.iter().filter(|it| it.runs) {
+        for naming in inventory.namings.iter().filter(|it| it.runs) {
             self.starts.insert(naming.target.0);
         }
-        for table in &survey.tables {
+        for table in &inventory.tables {
             let cases =
                 table.clone().step_by(4).filter_map(|at| source.table_entry(table.start, at));
             cases.for_each(|case| self.starts.insert(case));
@@ -123,8 +123,8 @@ impl Pairing {
 
         let prologue = 0..source.probes_from.unwrap_or(0);
         let dispatches =
-            survey.dispatches.iter().map(|&(at, _, table)| at.0..survey.tables[table].start);
-        for range in survey.whole.iter().cloned().chain(dispatches).chain([prologue]) {
+            inventory.dispatches.iter().map(|&(at, _, table)| at.0..inventory.tables[table].start);
+        for range in inventory.whole.iter().cloned().chain(dispatches).chain([prologue]) {
             self.pinned.insert_all(range.start..range.end.min(source.size()));
         }
     }
@@ -212,7 +212,7 @@ impl Walk<'_> {
                 break;
             }
             self.at = next.source;
-            if !self.case.survey.starts.contains(self.at) {
+            if !self.case.inventory.starts.contains(self.at) {
                 return Err(CheckError::RunsIntoData(self.at));
             }
             if self.pairing.starts.contains(self.at) {
@@ -231,9 +231,9 @@ impl Walk<'_> {
     /// Returns whether control can go on to the next instruction.
     #[inline]
     fn follow_instruction(&mut self, old: &Instruction, image: Image) -> Result<bool, CheckError> {
-        let Case { source, frame, survey, elision } = self.case;
+        let Case { source, frame, inventory, elision } = self.case;
         let bytes = self.at..old.next_ip() as u32;
-        let is_relocated = survey.relocated.contains_any(bytes.clone());
+        let is_relocated = inventory.relocated.contains_any(bytes.clone());
         let is_pinned =
             is_relocated || self.restores_arguments || self.pairing.pinned.contains(self.at);
         if image.landing < image.start {
@@ -433,14 +433,14 @@ impl Walk<'_> {
 
     /// `new` names the image of the code or the data that `old` names.
     fn check_target(&self, old: &Instruction, new: &Instruction) -> Result<(), CheckError> {
-        let Case { source, survey, elision, .. } = self.case;
+        let Case { source, inventory, elision, .. } = self.case;
         let wrong = CheckError::WrongTarget(self.at);
         let is_branch = old.op0_kind() == OpKind::NearBranch64;
         let [target, new_target] = [old, new]
             .map(|it| if is_branch { it.near_branch_target() } else { it.ip_rel_memory_address() });
         let target =
             u32::try_from(target).ok().filter(|&it| it < source.size()).ok_or(wrong.clone())?;
-        let is_dispatch = survey.dispatches.binary_search_by_key(&self.at, |it| it.0.0).is_ok();
+        let is_dispatch = inventory.dispatches.binary_search_by_key(&self.at, |it| it.0.0).is_ok();
         if !is_branch && !is_dispatch && !is_constant(source, target) {
             return Err(wrong);
         }
@@ -577,14 +577,14 @@ impl Walk<'_> {
     }
 
     fn follow_dispatch(&mut self, end: u32) -> Result<(), CheckError> {
-        let Case { source, survey, .. } = self.case;
-        let earlier = survey.dispatches.partition_point(|it| it.0.0 <= self.at);
+        let Case { source, inventory, .. } = self.case;
+        let earlier = inventory.dispatches.partition_point(|it| it.0.0 <= self.at);
         let found =
-            survey.dispatches[..earlier].last().filter(|it| survey.tables[it.2].start == end);
+            inventory.dispatches[..earlier].last().filter(|it| inventory.tables[it.2].start == end);
         let &(_, _, table) = found.ok_or(CheckError::UnknownJump(self.at))?;
         // Tests of the index may later stand in for the dispatch, and leave other flags.
         self.push(Step::ForgetFlags);
-        for at in survey.tables[table].clone().step_by(4) {
+        for at in inventory.tables[table].clone().step_by(4) {
             self.leave_for(source.table_entry(end, at).ok_or(CheckError::WrongTarget(at))?)?;
         }
         Ok(())

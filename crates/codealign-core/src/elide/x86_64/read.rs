@@ -266,8 +266,8 @@ impl X86_64 {
                         || (opcode.is_irregular && is_written);
                     instruction.add(Operand { location, width, access, is_fixed, field })?;
                 }
-                OpKind::Memory => match self.stack.location_of(&decoded).filter(|_| has_slots) {
-                    Some(location) => {
+                OpKind::Memory => match self.stack.location_of(&decoded) {
+                    Some(location) if has_slots => {
                         let width = if decoded.memory_size().size() > 4 {
                             Width::Whole
                         } else {
@@ -276,7 +276,7 @@ impl X86_64 {
                         let is_fixed = is_fixed || opcode.memory_operand != Some(field);
                         instruction.add(Operand { location, width, access, is_fixed, field })?;
                     }
-                    None => {
+                    _ => {
                         let width = if decoded.code() == Code::Lea_r32_m {
                             Width::Low
                         } else {

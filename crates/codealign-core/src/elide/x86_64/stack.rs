@@ -139,7 +139,8 @@ impl Stack {
             return;
         }
         let len = instruction.memory_size().size() as u32;
-        match self.offset_of(instruction).filter(|_| len > 0) {
+        let offset = if len > 0 { self.offset_of(instruction) } else { None };
+        match offset {
             Some(offset) => {
                 let is_spill =
                     matches!(instruction.code(), Code::Mov_rm64_r64 | Code::Mov_rm64_imm32)

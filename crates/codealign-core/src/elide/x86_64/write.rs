@@ -61,7 +61,7 @@ impl X86_64 {
                 .operands()
                 .iter()
                 .any(|it| it.is_fixed && instruction.kind != Kind::Other);
-        let in_stack = self.stack.offset_of(&old).filter(|_| may_change);
+        let in_stack = if may_change { self.stack.offset_of(&old) } else { None };
         let has_shorter_base =
             in_stack.is_some_and(|offset| self.base_for(offset) != old.memory_base());
         if instruction.history == History::AsCompiled && !has_shorter_base {

@@ -7,16 +7,16 @@ use std::borrow::Cow;
 
 /// The flags after one `--for`.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Aim {
+pub(super) struct Override {
     pub glob: Glob,
     pub flags: Policy,
 }
 
-/// A policy's aims, resolved.
+/// A policy's overrides, resolved.
 #[derive(Clone, Debug)]
-pub(super) struct Aims {
+pub(super) struct Overrides {
     pub policy: Policy,
-    /// For each aim, the rules for a function that it alone matches.
+    /// For each override, the rules for a function that it alone matches.
     pub rules: Vec<Rules>,
 }
 
@@ -38,14 +38,14 @@ impl std::fmt::Display for Glob {
 }
 
 impl Policy {
-    /// The flags before the first `--for`, with those of `aims` on top.
-    pub(super) fn with_aims<'a>(&self, aims: impl IntoIterator<Item = &'a Aim>) -> Self {
-        let mut policy = Self { aims: Vec::new(), ..self.clone() };
-        for Aim { flags, .. } in aims {
+    /// The flags before the first `--for`, with those of `overrides` on top.
+    pub(super) fn with_aims<'a>(&self, overrides: impl IntoIterator<Item = &'a Override>) -> Self {
+        let mut policy = Self { overrides: Vec::new(), ..self.clone() };
+        for Override { flags, .. } in overrides {
             macro_rules! overlay {
                 ($($field:ident)*) => {
                     // Naming every field makes a new one an error here, until it is listed.
-                    let Self { $($field,)* aims: _, profiles: _, profile_cache: _, judging_profiles: _, keeps_branches: _, strict: _, unchecked: _ } = flags;
+                    let Self { $($field,)* overrides: _, profiles: _, profile_cache: _, judging_profiles: _, keeps_branches: _, strict: _, unchecked: _ } = flags;
                     $(policy.$field = $field.clone().or(policy.$field);)*
                 };
             }
@@ -56,16 +56,16 @@ impl Policy {
 }
 
 impl Rules {
-    /// Resolves the aims of `policy`, whose other flags gave these rules.
-    pub(super) fn aim(mut self, policy: &Policy) -> Result<Self, PolicyError> {
-        if policy.aims.is_empty() {
+    /// Resolves the overrides of `policy`, whose other flags gave these rules.
+    pub(super) fn with_overrides(mut self, policy: &Policy) -> Result<Self, PolicyError> {
+        if policy.overrides.is_empty() {
             return Ok(self);
         }
-        let mut aims = Aims { policy: policy.clone(), rules: Vec::new() };
-        for aim in &policy.aims {
-            let rules = policy.with_aims([aim]).resolve_in(&self.context)?;
+        let mut overrides = Overrides { policy: policy.clone(), rules: Vec::new() };
+        for overriding in &policy.overrides {
+            let rules = policy.with_aims([overriding]).resolve_in(&self.context)?;
             let own = rules.explanations.iter().filter(|line| !self.explanations.contains(line));
-            let glob = &aim.glob;
+            let glob = &overriding.glob;
             let lines: Vec<_> = own
                 .map(|line| Explanation {
                     source: format!("{glob} {}", line.source),
@@ -74,44 +74,60 @@ impl Rules {
                 })
                 .collect();
             self.explanations.extend(lines);
-            aims.rules.push(rules);
+            overrides.rules.push(rules);
         }
-        self.aims = Some(Box::new(aims));
+        self.overrides = Some(Box::new(overrides));
         self.adopt_notes_of_aims();
         Ok(self)
     }
 
     pub(super) fn adopt_notes_of_aims(&mut self) {
-        for note in self.aims.iter().flat_map(|aims| &aims.rules).flat_map(|rules| &rules.notes) {
+        for note in self
+            .overrides
+            .iter()
+            .flat_map(|overrides| &overrides.rules)
+            .flat_map(|rules| &rules.notes)
+        {
             if !self.notes.contains(note) {
                 self.notes.push(note.clone());
             }
         }
     }
 
-    /// These rules, and those of each aim.
+    /// These rules, and those of each override.
     pub(super) fn all(&self) -> impl Iterator<Item = &Self> {
-        std::iter::once(self).chain(self.aims.iter().flat_map(|aims| &aims.rules))
+        std::iter::once(self).chain(self.overrides.iter().flat_map(|overrides| &overrides.rules))
     }
 
     /// Whether they depend on a function's name.
     #[doc(hidden)]
-    pub fn is_aimed(&self) -> bool {
-        self.aims.is_some()
+    pub fn has_overrides(&self) -> bool {
+        self.overrides.is_some()
     }
 
     /// The rules for the function called `name`.
     pub fn for_function(&self, name: &str) -> Cow<'_, Self> {
-        let Some(Aims { policy, rules }) = self.aims.as_deref() else { return Cow::Borrowed(self) };
-        let matching = || policy.aims.iter().zip(rules).filter(|(aim, _)| aim.glob.matches(name));
+        let Some(Overrides { policy, rules }) = self.overrides.as_deref() else {
+            return Cow::Borrowed(self);
+        };
+        let matching = || {
+            policy
+                .overrides
+                .iter()
+                .zip(rules)
+                .filter(|(overriding, _)| overriding.glob.matches(name))
+        };
         match (matching().next(), matching().count()) {
             (None, _) => Cow::Borrowed(self),
             (Some((_, rules)), 1) => Cow::Borrowed(rules),
-            // Each flag was accepted with its own aim, so only a note could fail, under `--strict`.
+            // Each flag was accepted with its own override, so only a note could fail, under `--strict`.
             _ => {
-                let lenient =
-                    Policy { strict: false, ..policy.with_aims(matching().map(|(aim, _)| aim)) };
-                let mut rules = lenient.resolve_in(&self.context).expect("each aim resolved alone");
+                let lenient = Policy {
+                    strict: false,
+                    ..policy.with_aims(matching().map(|(overriding, _)| overriding))
+                };
+                let mut rules =
+                    lenient.resolve_in(&self.context).expect("each override resolved alone");
                 if let Some(host) = self.host {
                     rules = rules.hosted_by(host).expect("only a strict policy fails for its host");
                 }
@@ -121,6 +137,9 @@ impl Rules {
     }
 
     pub(crate) fn globs(&self) -> impl Iterator<Item = &Glob> {
-        self.aims.iter().flat_map(|aims| &aims.policy.aims).map(|aim| &aim.glob)
+        self.overrides
+            .iter()
+            .flat_map(|overrides| &overrides.policy.overrides)
+            .map(|overriding| &overriding.glob)
     }
 }

@@ -4,9 +4,9 @@ use std::ops::Range;
 
 /// One bit for each offset of a function, its end included.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Marks {
+pub struct OffsetSet {
     words: Vec<u64>,
-    /// Marks before each word; valid after [`Self::index`].
+    /// The members before each word; valid after [`Self::index`].
     ranks: Vec<u32>,
 }
 
@@ -21,19 +21,19 @@ fn masks(range: Range<u32>) -> impl Iterator<Item = (usize, u64)> {
     })
 }
 
-impl Marks {
+impl OffsetSet {
     /// Empties it, for a function of `len` bytes.
     pub fn reset(&mut self, len: u32) {
         crate::ids::refill(&mut self.words, len as usize / 64 + 1, 0);
     }
 
-    /// Marks `offset`, which must lie in the function.
+    /// Adds `offset`, which must lie in the function.
     #[inline]
     pub fn insert(&mut self, offset: u32) {
         self.words[offset as usize / 64] |= 1 << (offset % 64);
     }
 
-    /// Marks all of `range`, which must lie in the function.
+    /// Adds all of `range`, which must lie in the function.
     #[inline]
     pub fn insert_all(&mut self, range: Range<u32>) {
         masks(range).for_each(|(word, bits)| self.words[word] |= bits);

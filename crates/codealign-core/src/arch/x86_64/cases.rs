@@ -1,7 +1,7 @@
 //! Jump table dispatches, and the tests of their hot cases.
 
-use crate::target::clamp::{Holder, Limit, Step};
-use crate::target::{CaseTest, Dispatch, RecognisedTest, Test};
+use crate::arch::clamp::{Holder, Limit, Step};
+use crate::arch::{CaseTest, Dispatch, RecognisedTest, Test};
 use iced_x86::{ConditionCode, DecoderOptions, Instruction, Mnemonic, OpKind, Register};
 
 /// `lea t, [rip + table]; movsxd u, [t + i * 4]; add t, u; jmp t`.

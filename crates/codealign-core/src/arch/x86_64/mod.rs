@@ -1,11 +1,11 @@
 //! x86-64: decoding through iced-x86, the two branch sizes, multi-byte NOPs and the probe.
 
 mod cases;
+pub(super) mod classify;
 pub(super) mod common;
-pub(super) mod glance;
 
 use super::{
-    Branching, CounterAt, CounterField, Decoding, Dispatching, Field, Flow, Form, Glancing,
+    Branching, Classifier, CounterAt, CounterField, Decoding, Dispatching, Field, Flow, Form,
     Guarded, Inst, JccErratum, Operand, PeerDefaults, Probing, Role, Target, Test,
 };
 use crate::boundary::Boundary;
@@ -23,7 +23,7 @@ pub(super) static TARGET: Target = Target {
         write_test: cases::write_test,
         recognise_test: cases::recognise_test,
     }),
-    glancing: Some(Glancing { comparand: glance::comparand, branch: glance::branch }),
+    classifier: Some(Classifier { comparand: classify::comparand, branch: classify::branch }),
     branching: Branching { read, forms, write, sense_bit: |_| 1, compare },
     trap_len: 2,
     breakpoint: &[0xcc],

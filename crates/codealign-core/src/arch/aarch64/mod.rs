@@ -1,11 +1,11 @@
 //! aarch64: the encodings that branch or name a place, the long conditional branch, and the probe.
 
 mod cases;
-pub(super) mod glance;
+pub(super) mod classify;
 
 use super::inst::word;
 use super::{
-    Branching, CounterAt, CounterField, Decoding, Dispatching, Field, Flow, Form, Glancing, Inst,
+    Branching, Classifier, CounterAt, CounterField, Decoding, Dispatching, Field, Flow, Form, Inst,
     PeerDefaults, Probing, Role, Target, Test, signed_bits, word_at,
 };
 use crate::boundary::Boundary;
@@ -26,7 +26,7 @@ pub(super) static TARGET: Target = Target {
         write_test: cases::write_test,
         recognise_test: cases::recognise_test,
     }),
-    glancing: Some(Glancing { comparand: glance::comparand, branch: glance::branch }),
+    classifier: Some(Classifier { comparand: classify::comparand, branch: classify::branch }),
     branching: Branching { read, forms, write, sense_bit, compare },
     trap_len: 4,
     breakpoint: &BRK.to_le_bytes(),

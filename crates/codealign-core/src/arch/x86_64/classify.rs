@@ -1,8 +1,8 @@
 //! The instructions that Cranelift uses most, told apart by their opcode and ModRM byte.
 
 use super::common::table;
-use crate::target::glance::{Action, Comparand, Condition, Glance, NO_REGISTER, OwnComparison};
-use crate::target::{Test, window};
+use crate::arch::classify::{Action, Class, Comparand, Condition, NO_REGISTER, OwnComparison};
+use crate::arch::{Test, window};
 use std::hint::select_unpredictable;
 
 pub(super) fn branch(Test(code): Test) -> (Condition, Option<OwnComparison>) {
@@ -117,7 +117,7 @@ fn split(mut bytes: u64) -> (u8, usize, u64) {
 
 /// The instruction that starts with these eight bytes, which are little-endian.
 #[inline(always)]
-pub(in crate::target) fn instruction(bytes: u64) -> Glance {
+pub(in crate::arch) fn instruction(bytes: u64) -> Class {
     let (rex, opcode, rest) = split(bytes);
     let [modrm, sib, ..] = rest.to_le_bytes();
     let (reg, base) = (modrm >> 3 & 7 | (rex & 4) << 1, modrm & 7 | (rex & 1) << 3);
@@ -135,7 +135,7 @@ pub(in crate::target) fn instruction(bytes: u64) -> Glance {
     let in_sib = 1 << (sib & 7 | (rex & 1) << 3) | 1 << (sib >> 3 & 7 | (rex & 2) << 2);
     let reads = select_unpredictable(has_sib & !is_register, in_sib, 1 << base)
         | u32::from(opcode & !1 == 0x88 || opcode < 0x40) << reg;
-    Glance {
+    Class {
         action,
         register: (registers >> (8 * named as u32)) as u8,
         source: select_unpredictable(matches!(named, Named::InReg), rm, reg),

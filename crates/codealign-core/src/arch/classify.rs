@@ -1,4 +1,4 @@
-//! What an instruction looks like at a glance, for guessing and for recognising code. A wrong
+//! The rough class of an instruction, for guessing and for recognising code. A wrong
 //! answer here can cost speed, and nothing else.
 
 /// What an instruction does.
@@ -44,7 +44,7 @@ pub(crate) enum Comparand {
 pub(crate) const NO_REGISTER: u8 = 32;
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Glance {
+pub(crate) struct Class {
     pub action: Action,
     /// The register that it writes, or that it compares.
     pub register: u8,
@@ -54,7 +54,7 @@ pub(crate) struct Glance {
     pub reads: u32,
 }
 
-impl Glance {
+impl Class {
     /// Whether it may call, or write to memory other than the stack.
     pub fn may_have_effect(self) -> bool {
         match self.action {
@@ -86,8 +86,8 @@ pub(crate) enum Condition {
 /// The register that a branch itself compares, and what with.
 pub(crate) type OwnComparison = (u8, Comparand);
 
-/// How a target's instructions are glanced at.
-pub(crate) struct Glancing {
+/// How a target's instructions are classified.
+pub(crate) struct Classifier {
     /// What a whole [`Action::Compare`] instruction compares with.
     pub comparand: fn(&[u8]) -> Comparand,
     /// A branch's condition, and the comparison if the branch makes that itself.

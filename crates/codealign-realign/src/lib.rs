@@ -3,21 +3,19 @@
 //! This is the audit's lifter and the shared pipeline, plus the bookkeeping of an ELF file.
 //! It is for Alpha only, whose compilers leave a relocation on nearly every distance but a branch.
 
-mod branches;
 mod elf;
 mod moves;
 mod proof;
 
-use crate::Section;
-use crate::kinds::{arch_of, is_archive, is_slim_lto, open_archive};
-use crate::relayout::{Relayout, WorkingMemory};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use ar_archive_writer::{
     ArchiveKind, DEFAULT_OBJECT_READER, NewArchiveMember, write_archive_to_stream,
 };
-use codealign_core::{Arch, Policy, Rules, Side, Totals};
+use codealign_audit::Section;
+use codealign_audit::for_realign::{Relayout, Stretch, WorkingMemory, relayout_object};
+use codealign_audit::for_realign::{arch_of, is_archive, is_slim_lto, open_archive};
+use codealign_core::{Arch, Policy, Rules, Side};
 use moves::Moves;
-
 use object::{FileKind, Object, ObjectKind, ObjectSymbol};
 use rayon::prelude::*;
 use serde::Serialize;
@@ -56,8 +54,9 @@ pub fn realign(bytes: &[u8], policy: &Policy) -> Result<Realigned> {
         realign_object(&mut WorkingMemory::default(), bytes, &rules)?
             .map_err(|refusal| refusal.reason)?
     };
-    if let Some(Exception { name, reason }) =
-        realigned.copied.iter().chain(&realigned.moved_whole).next().filter(|_| rules.is_strict())
+    if rules.is_strict()
+        && let Some(Exception { name, reason }) =
+            realigned.copied.iter().chain(&realigned.moved_whole).next()
     {
         bail!("--strict: {name} cannot be re-padded: {reason}");
     }
@@ -118,7 +117,7 @@ fn claims<'a>(sections: &'a [Section], layouts: &[Relayout], rules: &Rules) -> p
             let start = layout.map(at, Side::Start);
             (layout.map(at + 4, Side::End) == start + 4).then_some(start)
         };
-        let kept = |(index, stretch): (usize, &crate::extents::Stretch)| {
+        let kept = |(index, stretch): (usize, &Stretch)| {
             (stretch.range().start, section.kept_alignment(index, rules))
         };
         let claim = proof::Claim {
@@ -129,41 +128,6 @@ fn claims<'a>(sections: &'a [Section], layouts: &[Relayout], rules: &Rules) -> p
         (section.index, claim)
     };
     sections.iter().zip(layouts).map(claim).collect()
-}
-
-/// The text sections of one Alpha object, laid out again and with their branches mended.
-fn relayout_object(
-    memory: &mut WorkingMemory,
-    sections: &[&Section],
-    rules: &Rules,
-) -> Result<Vec<Relayout>> {
-    let relayout = |section: &&Section| {
-        if let Some(reason) = section.hazards.as_ref().and_then(|hazards| hazards.refusal.as_ref())
-        {
-            bail!("{reason}");
-        }
-        let mut layout = memory.relayout(section, rules, true);
-        branches::mend(section, &mut layout)?;
-        Ok(layout)
-    };
-    sections.iter().map(relayout).collect()
-}
-
-/// What `rules` would make of one object's `sections`. A member that `realign` would copy
-/// counts as it is; an object that it would refuse counts as if recompiled.
-pub(crate) fn predict(
-    memory: &mut WorkingMemory,
-    sections: &[&Section],
-    rules: &Rules,
-    in_archive: bool,
-) -> Totals {
-    let is_copied = in_archive
-        && sections[0].hazards.is_some()
-        && relayout_object(memory, sections, rules).is_err();
-    let predict = |section: &&Section| {
-        if is_copied { section.totals() } else { memory.relayout(section, rules, false).totals }
-    };
-    sections.iter().map(predict).fold(Totals::default(), |sum, section| sum + section)
 }
 
 fn realign_archive(bytes: &[u8], rules: &Rules) -> Result<Realigned> {
@@ -247,8 +211,8 @@ mod tests {
     #[test]
     fn no_bit_that_matters_can_change_unnoticed() {
         let text = [
-            include_str!("../../../../tests/programs/frames.clif"),
-            include_str!("../../../../tests/filetests/table.clif"),
+            include_str!("../../../tests/programs/frames.clif"),
+            include_str!("../../../tests/filetests/table.clif"),
         ];
         let input =
             codealign_driver::Input::from_bytes("in".as_ref(), text.concat().into()).unwrap();

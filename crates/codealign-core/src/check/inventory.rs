@@ -1,11 +1,11 @@
 //! What the checker finds in the source by itself, by following control.
 
 use super::tables;
+use crate::arch::{Decoder, Dispatch, EXCLUSIVE_REACH, Flow, Inst, Role};
 use crate::code::{Code, DataKind};
 use crate::error::CheckError;
 use crate::ids::SourceOffset;
-use crate::marks::Marks;
-use crate::target::{Decoder, Dispatch, EXCLUSIVE_REACH, Flow, Inst, Role};
+use crate::offset_set::OffsetSet;
 use std::ops::Range;
 
 /// A reached instruction that names a place in the function, with no relocation.
@@ -27,27 +27,27 @@ struct Run {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Survey {
+pub(super) struct Inventory {
     /// Where reached instructions start, and all their bytes.
-    pub starts: Marks,
-    pub reached: Marks,
+    pub starts: OffsetSet,
+    pub reached: OffsetSet,
     /// The ends of the reached instructions from which control cannot go on.
-    pub barriers: Marks,
-    pub relocated: Marks,
+    pub barriers: OffsetSet,
+    pub relocated: OffsetSet,
     /// The bytes of the host's data, and of tables.
-    pub data: Marks,
+    pub data: OffsetSet,
     /// Places where the host says that code starts, or that an instruction reads.
-    pub bounds: Marks,
+    pub bounds: OffsetSet,
     pub namings: Vec<Naming>,
     pub tables: Vec<Range<u32>>,
-    pub table_starts: Marks,
-    table_bytes: Marks,
+    pub table_starts: OffsetSet,
+    table_bytes: OffsetSet,
     /// How many of the tables the host has stated. Those come first, in order.
     stated_tables: usize,
     /// In code that counts or drops a table, the places that a branch, a table or the host leads to.
-    pub edge_ends: Marks,
+    pub edge_ends: OffsetSet,
     /// Along with those, the places that a call leads to.
-    pub called: Marks,
+    pub called: OffsetSet,
     /// Where each jump through a table starts, its registers, and the index of its table. Sorted.
     pub dispatches: Vec<(SourceOffset, Dispatch, usize)>,
     /// The host's sequences that must stay whole, and the exclusive accesses.
@@ -62,7 +62,7 @@ pub(super) struct Survey {
     exclusives: Vec<(u32, u32, Role)>,
 }
 
-impl Survey {
+impl Inventory {
     pub fn make(&mut self, code: &Code) -> Result<(), CheckError> {
         self.begin(code)?;
         let mut decoder = Decoder::without_short_cuts(code.arch, &code.bytes);
@@ -133,8 +133,8 @@ impl Survey {
     fn begin(&mut self, code: &Code) -> Result<(), CheckError> {
         code.validate().map_err(|_| CheckError::Changed(0))?;
         let Self { starts, reached, barriers, relocated, data, bounds, table_bytes, .. } = self;
-        for marks in [starts, reached, barriers, relocated, data, bounds, table_bytes] {
-            marks.reset(code.size());
+        for set in [starts, reached, barriers, relocated, data, bounds, table_bytes] {
+            set.reset(code.size());
         }
         let is_inside = |&at: &u32| at < code.size();
         code.relocations.iter().copied().filter(is_inside).for_each(|at| self.relocated.insert(at));
@@ -152,8 +152,10 @@ impl Survey {
                 self.tables.push(data.range.clone());
                 self.table_bytes.insert_all(data.range.clone());
                 for at in data.range.clone().step_by(4) {
-                    let entry =
-                        code.table_entry(data.range.start, at).filter(|_| at + 4 <= data.range.end);
+                    if at + 4 > data.range.end {
+                        return Err(CheckError::WrongTarget(at));
+                    }
+                    let entry = code.table_entry(data.range.start, at);
                     self.pending.push(entry.ok_or(CheckError::WrongTarget(at))?);
                 }
             }

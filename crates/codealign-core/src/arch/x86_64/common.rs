@@ -4,7 +4,7 @@
 //! of its time on the rest. Anything that is not listed here goes to iced-x86. A test compares
 //! the two on every encoding, and the checker uses iced-x86 alone.
 
-use crate::target::{Field, Flow, Inst, Operand, Role};
+use crate::arch::{Field, Flow, Inst, Operand, Role};
 
 /// The form of one opcode.
 #[derive(Clone, Copy)]
@@ -75,7 +75,7 @@ static MODRM_LENS: [u8; 256] = table!(modrm_len, 256);
 /// The length of the instruction that starts `window`, if it is a common one that neither
 /// branches nor names a place. Mispredictions would cost most of the time, so it has one branch.
 #[inline]
-pub(in crate::target) fn plain_len(window: &[u8; 8]) -> Option<u32> {
+pub(in crate::arch) fn plain_len(window: &[u8; 8]) -> Option<u32> {
     let bytes = u64::from_le_bytes(*window);
     let has_rex = u32::from(bytes & 0xf0 == 0x40);
     let is_wide = usize::from(bytes & 0xf8 == 0x48);
@@ -93,7 +93,7 @@ pub(in crate::target) fn plain_len(window: &[u8; 8]) -> Option<u32> {
 
 /// The instruction that starts `window`, if it is a common one.
 #[inline]
-pub(in crate::target) fn decode(window: &[u8; 8]) -> Option<Inst> {
+pub(in crate::arch) fn decode(window: &[u8; 8]) -> Option<Inst> {
     let plain = |len, flow| Inst { len, flow, role: Role::Plain, operand: None };
     let relative = |len: u32, flow, field, displacement: i32| Inst {
         operand: Some(Operand { field, distance: i64::from(len) + i64::from(displacement) }),

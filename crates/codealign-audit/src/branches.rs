@@ -7,7 +7,7 @@ use crate::relayout::Moved;
 use crate::relayout::Relayout;
 use anyhow::{Context, Result, ensure};
 use codealign_core::Side;
-use codealign_core::target::{Decoder, word_at};
+use codealign_core::arch::{Decoder, word_at};
 
 pub(super) fn mend(section: &Section, layout: &mut Relayout) -> Result<()> {
     let mut decoder = Decoder::new(section.arch, section.bytes);
@@ -77,7 +77,10 @@ impl Section<'_> {
             while let Some(at) = pending.pop() {
                 let is_new = range.contains(&at)
                     && !std::mem::replace(&mut live[(at - unit.old.start) as usize / 4], true);
-                let Some(inst) = decoder.decode(at).filter(|_| is_new) else { continue };
+                if !is_new {
+                    continue;
+                }
+                let Some(inst) = decoder.decode(at) else { continue };
                 pending.extend(inst.flow.falls_through().then_some(at + 4));
                 pending.extend(inst.operand.map(|it| at.wrapping_add(it.distance as u32)));
             }

@@ -4,10 +4,10 @@
 //! this proves that the words keep their order, that those dropped or added cannot matter, and
 //! that every branch, relocation, symbol and unwind rule names the image of its old place.
 
-use crate::hazards::Hold;
 use anyhow::{Context, Result, ensure};
+use codealign_audit::for_realign::Hold;
 use codealign_core::Boundary;
-use codealign_core::target::{Flow, Role, alpha, word_at};
+use codealign_core::arch::{Flow, Role, alpha, word_at};
 use gimli::{
     BaseAddresses, CallFrameInstruction, CieOrFde, EhFrame, EndianSlice, LittleEndian,
     UnwindSection,
@@ -169,7 +169,7 @@ impl Judge<'_> {
         for (old, new) in self.old.symbols().zip(self.new.symbols()) {
             let end = |symbol: &object::Symbol| symbol.address().wrapping_add(symbol.size());
             let places = old.section_index().and_then(|index| self.places.get(&index));
-            let is_in_place = match places.filter(|_| old.kind() != SymbolKind::Section) {
+            let is_in_place = match if old.kind() == SymbolKind::Section { None } else { places } {
                 Some(places) if old.size() == 0 => {
                     places.is_image(old.address(), new.address()) && new.size() == 0
                 }
@@ -237,8 +237,8 @@ fn code(old: &Section, new: &Section, claim: &Claim, places: &Places) -> Result<
         );
         let (inst, new_word) =
             (alpha::decode(word), word_at(new, image).context("it is cut short")?);
-        let target =
-            inst.operand.filter(|_| !relocated.contains(&at)).map(|it| i64::from(at) + it.distance);
+        let operand = if relocated.contains(&at) { None } else { inst.operand };
+        let target = operand.map(|it| i64::from(at) + it.distance);
         let is_same = match target.filter(|target| (0..old.len() as i64).contains(target)) {
             None => word == new_word,
             Some(target) => alpha::decode(new_word).operand.is_some_and(|operand| {

@@ -1,7 +1,7 @@
 //! Jump table dispatches, and the tests of their hot cases.
 
-use crate::target::clamp::{Holder, Limit, Step};
-use crate::target::{CaseTest, Dispatch, RecognisedTest, Test, word_at};
+use crate::arch::clamp::{Holder, Limit, Step};
+use crate::arch::{CaseTest, Dispatch, RecognisedTest, Test, word_at};
 
 /// `adr t, +16; ldrsw u, [t, i, uxtw 2]; add t, t, u; br t`.
 pub(super) fn read_dispatch(sequence: &[u8]) -> Option<Dispatch> {

@@ -4,13 +4,13 @@
 mod aarch64;
 pub mod alpha;
 pub(crate) mod clamp;
-pub(crate) mod glance;
+pub(crate) mod classify;
 mod inst;
 mod x86_64;
 
 use crate::boundary::Boundary;
 use crate::request::Fill;
-use glance::{Glance, Glancing};
+use classify::{Class, Classifier};
 use inst::window;
 pub use inst::{Field, Flow, Inst, Operand, Role, signed_bits, word_at};
 use std::fmt;
@@ -39,7 +39,7 @@ pub(crate) struct Target {
     pub decoding: Decoding,
     /// `None` if its jump tables lie outside the code.
     pub dispatching: Option<Dispatching>,
-    pub glancing: Option<Glancing>,
+    pub classifier: Option<Classifier>,
     pub branching: Branching,
     /// The size of the shortest instruction that traps.
     pub trap_len: u32,
@@ -235,20 +235,22 @@ impl Arch {
         }
     }
 
-    /// Calls `visit` with a glance at the instruction at each of `starts` in `code`. This is a `match`, and no
+    /// Calls `visit` with the class of the instruction at each of `starts` in `code`. This is a `match`, and no
     /// pointer in [`Target`], so that each target's loop is compiled as one.
     #[inline]
-    pub(crate) fn for_each_glance(
+    pub(crate) fn classify_each(
         self,
         code: &[u8],
         starts: impl Iterator<Item = u32>,
-        mut visit: impl FnMut(u32, Glance),
+        mut visit: impl FnMut(u32, Class),
     ) {
         let windows = starts.map(|at| (at, window(&code[at as usize..])));
         match self {
-            Self::X86_64 => windows.for_each(|(at, it)| visit(at, x86_64::glance::instruction(it))),
+            Self::X86_64 => {
+                windows.for_each(|(at, it)| visit(at, x86_64::classify::instruction(it)))
+            }
             Self::Aarch64 => {
-                windows.for_each(|(at, it)| visit(at, aarch64::glance::instruction(it)))
+                windows.for_each(|(at, it)| visit(at, aarch64::classify::instruction(it)))
             }
             Self::Alpha => {}
         }

@@ -1,7 +1,7 @@
 //! The instructions that Cranelift uses most, told apart by their encoding's class.
 
-use crate::target::glance::{Action, Comparand, Condition, Glance, NO_REGISTER, OwnComparison};
-use crate::target::{Test, word_at};
+use crate::arch::classify::{Action, Class, Comparand, Condition, NO_REGISTER, OwnComparison};
+use crate::arch::{Test, word_at};
 
 pub(super) fn branch(Test(word): Test) -> (Condition, Option<OwnComparison>) {
     use Condition::*;
@@ -32,7 +32,7 @@ pub(super) fn branch(Test(word): Test) -> (Condition, Option<OwnComparison>) {
 
 /// The instruction that starts with these eight bytes, which are little-endian.
 #[inline(always)]
-pub(in crate::target) fn instruction(bytes: u64) -> Glance {
+pub(in crate::arch) fn instruction(bytes: u64) -> Class {
     let word = bytes as u32;
     let [to, first, second] = [0, 5, 16].map(|shift| (word >> shift & 31) as u8);
     let is = |mask, bits| word & mask == bits;
@@ -76,7 +76,7 @@ pub(in crate::target) fn instruction(bytes: u64) -> Glance {
             1 << first | u32::from(has_second) << second | u32::from(action == Action::Store) << to
         }
     };
-    Glance { action, register, source, reads }
+    Class { action, register, source, reads }
 }
 
 pub(super) fn comparand(bytes: &[u8]) -> Comparand {

@@ -1,9 +1,9 @@
 //! Writes an object again with new text. Every section and symbol keeps its index, and every
 //! relocation its place in line, so groups and `LITUSE` chains need no care.
 
-use super::moves::Moves;
-use crate::eh_frame;
+use crate::moves::Moves;
 use anyhow::{Context, Result, ensure};
+use codealign_audit::for_realign::eh_frame;
 use codealign_core::Side;
 use object::elf::{self, FileHeader64, Rela64, SectionHeader64, Sym64};
 use object::read::elf::{FileHeader, SectionHeader, SectionTable, SymbolTable};
@@ -60,8 +60,9 @@ pub(super) fn rewrite(old: &[u8], moves: &Moves) -> Result<Vec<u8>> {
 impl Rewriter<'_> {
     /// The section that a symbol lies in, and its value.
     fn place_of(&self, index: usize) -> Result<(usize, u64)> {
-        let Some(symbol) = self.symbols.symbols().get(index).filter(|_| index > 0) else {
-            return Ok((0, 0));
+        let symbol = match self.symbols.symbols().get(index) {
+            Some(symbol) if index > 0 => symbol,
+            _ => return Ok((0, 0)),
         };
         Ok((
             self.symbols
@@ -156,7 +157,9 @@ impl Rewriter<'_> {
             let ((section, value), new_value, size) =
                 (self.place_of(index)?, self.new_value(index)?, symbol.st_size.get(LE));
             symbol.st_value.set(LE, new_value);
-            if let Some(layout) = self.moves.of(section).filter(|_| size > 0) {
+            if size > 0
+                && let Some(layout) = self.moves.of(section)
+            {
                 symbol.st_size.set(
                     LE,
                     u64::from(layout.map(value.saturating_add(size) as u32, Side::End))

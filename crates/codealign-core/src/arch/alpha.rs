@@ -23,7 +23,7 @@ pub(super) static TARGET: Target = Target {
     },
     // Its tables are read-only data, outside the text.
     dispatching: None,
-    glancing: None,
+    classifier: None,
     branching: Branching {
         read,
         forms: |_| const { &[Form::new(4, 4, 23)] },
