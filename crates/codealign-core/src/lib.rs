@@ -107,7 +107,7 @@ pub mod front_end {
     pub use crate::cfg::{Block, Exit, Outline, Site, Terminator};
     pub use crate::check::{Anchor, Tagged};
     pub use crate::code::{Data, DataKind, Hint, Irregularities, Mobility, Origin, OriginKind};
-    pub use crate::cranelift::{Lifter, Linkage};
+    pub use crate::cranelift::{Lifter, Linkage, is_interrupt_poll};
     pub use crate::edit_map::{EditMap, Elision, Image};
     pub use crate::frame::{CallEffect, Convention, Conventions, Frame, Moves, Registers};
     pub use crate::ids::BlockId;

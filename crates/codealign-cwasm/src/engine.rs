@@ -16,6 +16,8 @@ pub(crate) struct Engine {
     pub honours_branch_hints: bool,
     /// Why its functions may use registers in ways that their convention does not say, if they may.
     pub keeps_moves: Option<&'static str>,
+    /// Whether its code has loads that fault to interrupt it, and are then resumed.
+    pub is_interrupted_by_faults: bool,
     /// Where in the section the settings for the address map and the symbols are.
     pub address_map_setting: usize,
     pub symbols_setting: Option<usize>,
@@ -93,6 +95,7 @@ impl Engine {
         Ok(Self {
             release,
             keeps_moves,
+            is_interrupted_by_faults: switches.is_interrupted_by_faults,
             target: head.target.to_owned(),
             arch,
             opt_level,

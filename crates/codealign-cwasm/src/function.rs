@@ -5,7 +5,9 @@ use crate::tables::Metadata;
 use crate::wasm::WasmCode;
 use crate::{Cwasm, Options};
 use codealign_core::arch::CounterAt;
-use codealign_core::front_end::{Anchor, DataKind, Lifter, Linkage, Mobility, Tagged};
+use codealign_core::front_end::{
+    Anchor, DataKind, Lifter, Linkage, Mobility, Tagged, is_interrupt_poll,
+};
 use codealign_core::profile::{FunctionKey, Identity};
 use codealign_core::{
     Aligner, Boundary, Cfg, CheckError, Extras, FunctionReport, OffsetMap, Opening, Request, Rules,
@@ -108,6 +110,7 @@ pub(crate) struct Worker {
     cfg: Cfg,
     aligner: Aligner,
     links: Vec<Link>,
+    polls: Vec<u32>,
     old_ranges: Vec<Tagged<u32>>,
     new_ranges: Vec<Tagged<u32>>,
     check_time: Duration,
@@ -184,6 +187,11 @@ impl Worker {
             metadata.breakpoints.iter().map(|it| it.offset..it.offset + it.patch.len() as u32),
         );
         code.whole.sort_unstable_by_key(|range| range.start);
+        self.polls.clear();
+        if file.engine.is_interrupted_by_faults {
+            let traps = metadata.traps.iter().map(|&(offset, _)| offset);
+            self.polls.extend(traps.filter(|&it| is_interrupt_poll(code.arch, &code.bytes, it)));
+        }
 
         self.lifter
             .lift(&mut self.cfg, Linkage::Linked)
@@ -320,7 +328,7 @@ impl Worker {
             output.links.push((link.at, moved));
         }
         output.metadata = source.clone();
-        output.metadata.for_each_offset(follow);
+        output.metadata.for_each_offset(&self.polls, follow);
         if aligned.offsets.is_reordered() {
             output.metadata.sort();
         }

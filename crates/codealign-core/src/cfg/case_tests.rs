@@ -21,7 +21,7 @@ pub(crate) struct TestedTable {
     pub dispatch: BlockId,
     /// Where the instructions that read the table start.
     pub at: SourceOffset,
-    /// In the order of testing. There is at least one.
+    /// In the order of testing.
     pub branches: Vec<CaseBranch>,
     /// Where control goes if every test misses, in place of the table, which is then dropped.
     pub default: Option<BlockId>,

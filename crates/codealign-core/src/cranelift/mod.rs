@@ -26,6 +26,15 @@ pub enum Linkage<'a> {
     Linked,
 }
 
+/// Whether the instruction at `trap`, which has a trap record, may be an `interrupt_poll`. That looks like a plain load,
+/// but a signal handler reads and writes registers there and then resumes it. Its stack map is at its start.
+pub fn is_interrupt_poll(arch: Arch, bytes: &[u8], trap: u32) -> bool {
+    const MOV_R10_FROM_R11: &[u8] = &[0x4d, 0x8b, 0x13];
+    const LDR_X9_FROM_X10: &[u8] = &0xf940_0149u32.to_le_bytes();
+    let load = if arch == Arch::X86_64 { MOV_R10_FROM_R11 } else { LDR_X9_FROM_X10 };
+    bytes.get(trap as usize..).is_some_and(|rest| rest.starts_with(load))
+}
+
 /// Lifts functions. Reuse one to reuse its memory.
 #[derive(Debug, Default)]
 pub struct Lifter {

@@ -13,7 +13,7 @@ const LONGEST_STRETCH: usize = 8;
 pub(super) fn end(code: &Code) -> u32 {
     match code.arch {
         Arch::X86_64 => end_on_x86_64(&code.bytes),
-        Arch::Aarch64 => end_on_aarch64(&code.bytes),
+        Arch::Aarch64 => end_on_aarch64(code),
         Arch::Alpha => 0,
     }
 }
@@ -55,19 +55,24 @@ fn end_on_x86_64(bytes: &[u8]) -> u32 {
     end
 }
 
-fn end_on_aarch64(bytes: &[u8]) -> u32 {
+fn end_on_aarch64(code: &Code) -> u32 {
     const SET_FRAME_POINTER: u32 = 0x9100_03fd;
     const STACK_POINTER: u32 = 31;
     /// The register that a probe loop counts in. No value of the body is ever put there.
     const X16: u32 = 16;
     let mut end = 0;
+    let mut checked = false;
     let mut compared_stack_pointer = false;
     for at in (0..).step_by(4) {
-        let Some(word) = word_at(bytes, at) else { break };
+        let Some(word) = word_at(&code.bytes, at) else { break };
         let is = |mask: u32, bits: u32| word & mask == bits;
         let first_source = word >> 5 & 31;
         let is_branch = is(0x1c00_0000, 0x1400_0000) && !is(0xffff_f01f, 0xd503_201f);
-        let is_check = is(0xff00_0010, 0x5400_0000) && compared_stack_pointer;
+        // From Cranelift 0.139 the check may step over a jump to a handler, which lies outside.
+        let is_to_handler =
+            checked && is(0xfc00_0000, 0x1400_0000) && code.relocations.binary_search(&at).is_ok();
+        checked = is(0xff00_0010, 0x5400_0000) && compared_stack_pointer;
+        let is_check = checked || is_to_handler;
         if (is_branch && !is_check) || at - end >= 4 * LONGEST_STRETCH as u32 {
             break;
         }

@@ -42,8 +42,9 @@ pub(crate) struct Metadata {
 }
 
 impl Metadata {
-    /// Visits every offset but those of the positions, with the instruction that it belongs to.
-    pub fn for_each_offset(&mut self, mut visit: impl FnMut(&mut u32, Side)) {
+    /// Visits every offset but those of the positions, with the instruction that it belongs to. A stack map is at
+    /// the end of a call, or at the start of one of `polls`, which are in order.
+    pub fn for_each_offset(&mut self, polls: &[u32], mut visit: impl FnMut(&mut u32, Side)) {
         // No `..`: a new field must be thought about here.
         let Self {
             traps,
@@ -55,7 +56,12 @@ impl Metadata {
             unwind_points,
         } = self;
         traps.iter_mut().for_each(|(offset, _)| visit(offset, Side::Start));
-        stack_maps.iter_mut().for_each(|(return_address, _)| visit(return_address, Side::End));
+        for (offset, _) in stack_maps {
+            visit(
+                offset,
+                if polls.binary_search(offset).is_ok() { Side::Start } else { Side::End },
+            );
+        }
         for call in guarded_calls {
             visit(&mut call.return_address, Side::End);
             call.handlers.iter_mut().for_each(|handler| visit(&mut handler.offset, Side::Landing));

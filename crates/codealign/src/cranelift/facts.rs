@@ -53,6 +53,13 @@ fn describe(machine: &MachineCode, code: &mut Code) {
     code.whole.extend(
         machine.relocations.iter().filter_map(|reloc| tls_sequence(reloc.kind, reloc.offset)),
     );
+    // Where a call returns to a poll, a stack map may be either's. It suits both while nothing comes between them.
+    for &index in &machine.maps_of_polls {
+        let poll = machine.stack_maps[index].0;
+        if machine.call_sites.binary_search_by_key(&poll, |call| call.return_address).is_ok() {
+            code.whole.push(poll - 1..poll + 1);
+        }
+    }
     code.whole.sort_unstable_by_key(|range| range.start);
 }
 

@@ -2,7 +2,7 @@
 
 use super::cranelift_codegen::ExceptionContextLoc;
 use super::cranelift_codegen::binemit::Reloc;
-use super::cranelift_codegen::ir::{ExternalName, Function, LibCall, StackSlot};
+use super::cranelift_codegen::ir::{ExternalName, Function, LibCall, Opcode, StackSlot};
 use super::cranelift_codegen::isa::{CallConv, TargetIsa};
 use super::machine_code::{Handler, MachineCode, Target};
 use super::release;
@@ -20,6 +20,8 @@ pub(super) struct Settings {
 pub(super) struct Declarations {
     own: Convention,
     callees: Vec<Convention>,
+    /// A plain load may have the same bytes as an `interrupt_poll`.
+    has_polls: bool,
     /// The size of each explicit stack slot; `None` if some have no fixed size.
     slot_sizes: Option<Vec<(StackSlot, u32)>>,
 }
@@ -31,6 +33,13 @@ fn convention_of(convention: CallConv) -> Convention {
         CallConv::WindowsFastcall => Convention::Fastcall,
         _ => Convention::Other,
     }
+}
+
+/// Only later releases have the opcode, so it is looked up by its name.
+fn has_polls(function: &Function) -> bool {
+    let poll = "interrupt_poll".parse::<Opcode>();
+    let mut all = function.layout.blocks().flat_map(|block| function.layout.block_insts(block));
+    all.any(|inst| poll.is_err() || poll == Ok(function.dfg.insts[inst].opcode()))
 }
 
 impl Settings {
@@ -55,6 +64,7 @@ impl Declarations {
         Self {
             own: convention_of(function.signature.call_conv),
             callees,
+            has_polls: release::HAS_INTERRUPT_POLLS && has_polls(function),
             slot_sizes: function.dynamic_stack_slots.is_empty().then(|| sizes.collect()),
         }
     }
@@ -94,6 +104,9 @@ fn find_frame(
     }
     if !machine.patchable_calls.is_empty() {
         return Err("it has a patchable call");
+    }
+    if !machine.polls.is_empty() && declarations.is_none_or(|it| it.has_polls) {
+        return Err("the host may resume it after a fault");
     }
     if release::has_keyed_slot(machine.stock) {
         return Err("it has a stack slot that a debugger may look up");

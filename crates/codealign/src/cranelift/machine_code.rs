@@ -8,7 +8,8 @@ use super::cranelift_codegen::ir::{ExceptionTag, ExternalName, UserStackMap, Val
 use super::cranelift_codegen::isa::unwind::UnwindInst;
 use super::cranelift_codegen::{CompiledCode, ExceptionContextLoc, ValueLocRange};
 use super::release::{self, ExceptionHandler};
-use codealign_core::Side;
+use codealign_core::front_end::is_interrupt_poll;
+use codealign_core::{Arch, Side};
 use serde::Serialize;
 use std::borrow::Cow;
 use std::ops::Range;
@@ -34,6 +35,10 @@ pub struct MachineCode<'a> {
     pub debug_tags: Vec<(u32, Side)>,
     /// Return address, size of the frame, and map.
     pub stack_maps: Vec<(u32, u32, &'a UserStackMap)>,
+    /// The offsets, as Cranelift gave them, of the loads that may be an `interrupt_poll`. The pass finds these.
+    pub polls: Vec<u32>,
+    /// The indices of the stack maps that are those loads', and not a call's.
+    pub maps_of_polls: Vec<usize>,
     pub unwind: Vec<(u32, UnwindInst)>,
     pub value_labels: Vec<(ValueLabel, Vec<ValueLocRange>)>,
     pub block_starts: Vec<u32>,
@@ -116,12 +121,27 @@ impl<'a> MachineCode<'a> {
             patchable_calls: release::patchable_calls(stock),
             debug_tags: release::debug_tags(stock),
             stack_maps: stack_maps.map(|(offset, size, map)| (*offset, *size, map)).collect(),
+            polls: Vec::new(),
+            maps_of_polls: Vec::new(),
             unwind: release::unwind(stock),
             value_labels: value_labels.map(|(label, ranges)| (*label, ranges.clone())).collect(),
             block_starts: stock.bb_starts.clone(),
             block_edges: stock.bb_edges.clone(),
             listing: stock.vcode.as_deref().map(Cow::Borrowed),
         }
+    }
+
+    /// Finds [`polls`](Self::polls), and their stack maps.
+    pub fn find_polls(&mut self, arch: Arch) {
+        if !release::HAS_INTERRUPT_POLLS {
+            return;
+        }
+        let traps = self.traps.iter().map(|&(offset, _)| offset);
+        self.polls.extend(traps.filter(|&it| is_interrupt_poll(arch, &self.bytes, it)));
+        self.polls.sort_unstable();
+        let is_of_poll =
+            |&index: &usize| self.polls.binary_search(&self.stack_maps[index].0).is_ok();
+        self.maps_of_polls = (0..self.stack_maps.len()).filter(is_of_poll).collect();
     }
 
     /// Visits every code offset that is no end of a range, with the instruction that it belongs to.
@@ -136,6 +156,8 @@ impl<'a> MachineCode<'a> {
             patchable_calls,
             debug_tags,
             stack_maps,
+            maps_of_polls,
+            polls: _,
             unwind,
             block_starts,
             block_edges,
@@ -162,7 +184,10 @@ impl<'a> MachineCode<'a> {
             }
         }
         debug_tags.iter_mut().for_each(|(offset, side)| visit(offset, *side));
-        stack_maps.iter_mut().for_each(|(return_address, ..)| visit(return_address, Side::End));
+        for (index, (offset, ..)) in stack_maps.iter_mut().enumerate() {
+            let is_of_poll = maps_of_polls.binary_search(&index).is_ok();
+            visit(offset, if is_of_poll { Side::Start } else { Side::End });
+        }
         unwind.iter_mut().for_each(|(offset, _)| visit(offset, Side::End));
         let edges = block_edges.iter_mut().flat_map(|(from, to)| [from, to]);
         block_starts.iter_mut().chain(edges).for_each(|offset| visit(offset, Side::Within));

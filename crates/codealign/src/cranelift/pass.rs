@@ -310,6 +310,7 @@ impl Pass {
         hints: &Hints,
     ) -> Result<(), codealign_core::Error> {
         cfg.source.arch = rules.arch();
+        machine.find_polls(rules.arch());
         lifter.lift(machine, cfg)?;
         let source = &mut cfg.source;
         hints.marks.describe(machine, source);

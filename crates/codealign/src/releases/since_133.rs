@@ -15,6 +15,8 @@ pub(super) use inline_constants::*;
 use serde::Serialize;
 use serde_bytes::Bytes;
 
+pub(super) const HAS_INTERRUPT_POLLS: bool = false;
+
 /// The fields of `CompiledCodeBase`, in its order.
 pub(super) fn fields<'a>(code: &'a MachineCode) -> impl Serialize + 'a {
     let buffer = (

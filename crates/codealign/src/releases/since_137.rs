@@ -18,6 +18,8 @@ pub(super) use inner_buffer::*;
 use serde::Serialize;
 use std::ops::Range;
 
+pub(super) const HAS_INTERRUPT_POLLS: bool = false;
+
 /// The fields of `CompiledCode`, in its order.
 pub(super) fn fields<'a>(code: &'a MachineCode) -> impl Serialize + 'a {
     (buffer_fields(code), &code.listing, &code.value_labels, &code.block_starts, &code.block_edges)

@@ -13,6 +13,8 @@ pub(super) use debugging::*;
 pub(super) use inner_buffer::*;
 use serde::Serialize;
 
+pub(super) const HAS_INTERRUPT_POLLS: bool = true;
+
 /// The fields of `CompiledCode`, in its order.
 pub(super) fn fields<'a>(code: &'a MachineCode) -> impl Serialize + 'a {
     let constants = code.stock.constants.as_ref().map(|constants| {

@@ -114,3 +114,52 @@ fn references_to_a_separate_pool_follow_their_instructions() {
     assert_eq!(references(&code), references(&stock));
     assert_ne!(code.constants, stock.constants);
 }
+
+/// A loop that opens with a poll, across which one stack slot holds a reference.
+#[cfg(all(feature = "cranelift-139", not(feature = "cranelift-135")))]
+#[test]
+fn a_poll_keeps_its_registers_and_its_stack_map() {
+    use codealign::crates::cranelift_codegen::cursor::{Cursor, FuncCursor};
+    use codealign::crates::cranelift_codegen::ir::types::I64;
+    use codealign::crates::cranelift_codegen::ir::{
+        InstBuilder, StackSlotData, StackSlotKind, TrapCode, UserStackMapEntry,
+    };
+
+    for target in TARGETS {
+        let isa = isa_for(target.parse().unwrap(), &[]);
+        let mut function = Function::new();
+        function.signature =
+            programs::signature(codealign::crates::cranelift_codegen::isa::CallConv::Tail);
+        let slot =
+            function.create_sized_stack_slot(StackSlotData::new(StackSlotKind::ExplicitSlot, 8, 3));
+        let [entry, top, exit] = [(); 3].map(|()| function.dfg.make_block());
+        let [context, page] = [entry, top].map(|block| function.dfg.append_block_param(block, I64));
+        let mut cursor = FuncCursor::new(&mut function);
+        cursor.insert_block(entry);
+        cursor.ins().jump(top, &[context.into()]);
+        cursor.insert_block(top);
+        let next = cursor.ins().interrupt_poll(page, context, TrapCode::unwrap_user(1));
+        let poll = cursor.func.dfg.value_def(next).unwrap_inst();
+        cursor
+            .func
+            .dfg
+            .append_user_stack_map_entry(poll, UserStackMapEntry { ty: I64, slot, offset: 0 });
+        cursor.ins().brif(next, top, &[next.into()], exit, &[]);
+        cursor.insert_block(exit);
+        cursor.ins().return_(&[next]);
+
+        let mut context = Context::for_function(function);
+        let stock = context.compile(&*isa, &mut Default::default()).unwrap().clone();
+        for knows_function in [false, true] {
+            let mut pass = Pass::new(&policy("--preset=speed -malign-loops=6"), &*isa).unwrap();
+            if knows_function {
+                pass.set_function(&context.func);
+            }
+            let mut code = stock.clone();
+            let report = pass.run("f", &mut code).unwrap();
+            assert_eq!(report.unelided.is_some(), target == TARGETS[0]);
+            let [map, trap] = [code.buffer.user_stack_maps()[0].0, code.buffer.traps()[0].offset];
+            assert_eq!([map, trap], [64; 2], "{target}");
+        }
+    }
+}
