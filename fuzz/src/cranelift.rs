@@ -30,13 +30,14 @@ pub(crate) fn lift(mut data: Unstructured) -> Result<()> {
     let (arch, isa, functions) = data.choose(&*SEEDS)?;
     let flags = policy::valid(&mut data, *arch)?;
     let policy: Policy = flags.parse().expect("the flags are valid");
-    let (mut code, faults) = (data.choose(functions)?.clone(), data.int_in_range(0..=3)?);
+    let mut code = data.choose(functions)?.clone();
+    let faults = data.int_in_range(0..=3)?;
     for _ in 0..faults {
         let at = data.choose_index(code.code_buffer().len())?;
         code.buffer.data_mut()[at] = data.arbitrary()?;
     }
-    let (source, mut pass) =
-        (code.code_buffer().to_vec(), Pass::new(&policy, &**isa).expect("it resolves"));
+    let source = code.code_buffer().to_vec();
+    let mut pass = Pass::new(&policy, &**isa).expect("it resolves");
     pass.set_detail(Detail::Blocks);
     if let Some(reason) = pass.run("f", &mut code).expect("it is not strict").skipped {
         assert!(faults > 0, "{flags}: {reason}");

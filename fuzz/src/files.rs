@@ -34,7 +34,8 @@ pub fn profiles(data: &[u8]) {
     let body: Vec<_> =
         data.as_chunks::<8>().0.iter().skip(6).copied().map(u64::from_le_bytes).collect();
     let sum = |words: &[u64]| words.iter().copied().fold(0, stir);
-    let (magic, len) = (u64::from_le_bytes(*b"\x89caprof\n"), body.len() as u64);
+    let magic = u64::from_le_bytes(*b"\x89caprof\n");
+    let len = body.len() as u64;
     let keys = data.get(16).map_or(0, |&it| u64::from(it).min(len));
     let second = [magic, 2, keys, len - keys];
     let sealed =

@@ -32,7 +32,8 @@ fn try_lifters(mut data: Unstructured) -> Result<()> {
         policy.resolve(arch, OptLevel::Speed)
     };
     for _ in 0..data.int_in_range(0..=3)? {
-        let (at, other) = (data.int_in_range(0..=200)?, data.int_in_range(0..=200)?);
+        let at = data.int_in_range(0..=200)?;
+        let other = data.int_in_range(0..=200)?;
         match data.int_in_range(0..=8)? {
             0 => code.relocations.push(at),
             1 | 2 => code.labels.push(at),
@@ -79,10 +80,13 @@ fn try_pass(mut data: Unstructured) -> Result<()> {
     let arch = *data.choose(&ARCHES)?;
     let flags = policy::valid(&mut data, arch)?;
     let mut policy: Policy = flags.parse().expect("the flags are valid");
-    let (offset, is_hidden) = (data.int_in_range(0..=40)? * 4, data.arbitrary()?);
+    let offset = data.int_in_range(0..=40)? * 4;
+    let is_hidden = data.arbitrary()?;
     let start = if is_hidden { Start::Hidden } else { Start::At(offset) };
-    let (spacer, profiling) = (data.int_in_range(0..=1)? * 20, data.int_in_range(0..=3)?);
-    let (cfg, mut aligner) = (function(&mut data, arch)?, Aligner::default());
+    let spacer = data.int_in_range(0..=1)? * 20;
+    let profiling = data.int_in_range(0..=3)?;
+    let cfg = function(&mut data, arch)?;
+    let mut aligner = Aligner::default();
     // The counts are often those of another function of that name, which pairs what it can.
     let older = if data.arbitrary()? { function(&mut data, arch)? } else { cfg.clone() };
     let code = &cfg.source;
@@ -107,7 +111,8 @@ fn try_pass(mut data: Unstructured) -> Result<()> {
             .align_with(&older, &counting, start, extras)
             .unwrap_or_else(|error| panic!("{flags}, counting: {error}"));
         aligner.report(Detail::Blocks);
-        let (key, mut profile) = (key.take().expect("it counts"), Profile::default());
+        let key = key.take().expect("it counts");
+        let mut profile = Profile::default();
         let counts = (0..key.counters)
             .map(|_| Ok(data.arbitrary::<u64>()?.unbounded_shr(data.int_in_range(0..=90)?)));
         profile.add(&key, counts.collect::<Result<Vec<_>>>()?).expect("there is memory");
@@ -193,7 +198,8 @@ fn function(data: &mut Unstructured, arch: Arch) -> Result<Cfg> {
         // Near targets make small loops, which are the ones that get moved.
         let nearby = &labels[index.saturating_sub(2)..(index + 3).min(labels.len())];
         let choices = if data.ratio(3, 4)? { nearby } else { &labels };
-        let (target, start) = (*data.choose(choices)?, function.offset());
+        let target = *data.choose(choices)?;
+        let start = function.offset();
         function.bind(label);
         if has_weights {
             function.weight(data.int_in_range(0..=300)?);

@@ -71,8 +71,8 @@ fn pass() {
 #[test]
 fn binaries() {
     let object = |(name, target): (&str, &str)| {
-        let (input, policy) =
-            (Input::load(&program(name)).unwrap(), "--preset=gcc-2.95".parse().unwrap());
+        let input = Input::load(&program(name)).unwrap();
+        let policy = "--preset=gcc-2.95".parse().unwrap();
         compile(&input, &target.parse().unwrap(), &policy, Detail::Sizes).unwrap().file
     };
     let mut files = [

@@ -29,7 +29,8 @@ pub(crate) const fn integer(number: u32) -> PReg {
 }
 
 const fn set(class: RegClass, mask: u32) -> PRegSet {
-    let (mut set, mut number) = (PRegSet::empty(), 0);
+    let mut set = PRegSet::empty();
+    let mut number = 0;
     while number < 32 {
         if mask >> number & 1 == 1 {
             set = set.with(PReg::new(number, class));
@@ -85,7 +86,8 @@ pub(crate) fn argument(index: usize, ty: Type) -> Location {
 /// Results beyond the registers take the place of the stack arguments, which the callee has
 /// read by then.
 pub(crate) fn results(returns: &[AbiParam]) -> impl Iterator<Item = Location> {
-    let (mut free, mut stack_bytes) = ([INTEGER_RESULTS.iter(), FLOAT_RESULTS.iter()], 0);
+    let mut free = [INTEGER_RESULTS.iter(), FLOAT_RESULTS.iter()];
+    let mut stack_bytes = 0;
     returns.iter().map(move |result| {
         let class = class_of(result.value_type);
         match free[class as usize].next() {

@@ -87,7 +87,8 @@ impl Writer {
         checker: Option<&Checker>,
     ) -> Result<u64, Error> {
         self.bytes.extend_from_slice(&aligned.gap);
-        let (address, size) = (self.bytes.len() as u64, aligned.bytes.len() as u32);
+        let address = self.bytes.len() as u64;
+        let size = aligned.bytes.len() as u32;
         self.bytes.extend_from_slice(&aligned.bytes);
         self.alignment = self.alignment.max(aligned.alignment.bytes().into());
         self.define(self.functions[function], address, size, source.loads_gp);

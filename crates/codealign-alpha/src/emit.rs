@@ -58,8 +58,8 @@ pub(crate) fn assemble(
 ) -> Result<Assembled, Error> {
     let mut builder = Builder::new(Arch::Alpha);
     let labels = machine.blocks.iter().map(|_| builder.label()).collect();
-    let (frame, destinations) =
-        (Frame::new(machine, allocation)?, thread_jumps(machine, allocation));
+    let frame = Frame::new(machine, allocation)?;
+    let destinations = thread_jumps(machine, allocation);
     let mut emitter = Emitter {
         machine,
         allocation,
@@ -222,7 +222,8 @@ impl Emitter<'_> {
 
     fn block(&mut self, block: usize, next: Option<usize>) -> Result<(), Error> {
         self.builder.bind(self.labels[block]);
-        let (machine, allocation) = (self.machine, self.allocation);
+        let machine = self.machine;
+        let allocation = self.allocation;
         let successors: Vec<_> = machine
             .block_succs(Block::new(block))
             .iter()

@@ -80,7 +80,9 @@ impl Fields {
     }
 
     fn jump(self) -> String {
-        let (ra, rb, hint) = (self.integer(RA), self.integer(RB), self.word & 0x3fff);
+        let ra = self.integer(RA);
+        let rb = self.integer(RB);
+        let hint = self.word & 0x3fff;
         match self.word >> 14 & 3 {
             0 if self.is_zero(RA) && hint == 0 => format!("jmp ({rb})"),
             0 => format!("jmp {ra},({rb}),{}", self.target(14)),
@@ -175,7 +177,9 @@ impl Fields {
 
     /// `None` if a field that the instruction does not use holds something.
     fn operands(self, name: &str, shape: Shape) -> Option<String> {
-        let (ra, rb, rc) = (self.integer(RA), self.integer(RB), self.integer(RC));
+        let ra = self.integer(RA);
+        let rb = self.integer(RB);
+        let rc = self.integer(RC);
         let [fa, fb, fc] = [RA, RB, RC].map(|field| self.float(field));
         let displacement = self.word as i16;
         Some(match shape {

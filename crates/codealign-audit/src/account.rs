@@ -280,9 +280,10 @@ impl<'a> Audit<'a> {
         let pads = self
             .functions()
             .flat_map(|(section, it)| it.pads.iter().map(move |pad| (section, it, pad)));
-        let samples = pads.filter(|it| it.2.cause == cause).filter_map(|(section, it, pad)| {
-            section.weight_of(it, pad.offset..pad.offset + pad.len)
-        });
+        let samples =
+            pads.filter(|(.., pad)| pad.cause == cause).filter_map(|(section, it, pad)| {
+                section.weight_of(it, pad.offset..pad.offset + pad.len)
+            });
         self.recorded_samples.map(|_| samples.sum())
     }
 
@@ -325,9 +326,9 @@ impl<'a> Audit<'a> {
                 Grouping::Section => {
                     Box::new(self.entries().map(|(section, _, it)| (&*section.name, it)))
                 }
-                Grouping::Package => {
-                    Box::new(packages.iter().map(String::as_str).zip(self.entries().map(|it| it.2)))
-                }
+                Grouping::Package => Box::new(
+                    packages.iter().map(String::as_str).zip(self.entries().map(|(.., it)| it)),
+                ),
                 Grouping::Function => Box::new(self.entries().map(|(_, name, it)| (name, it))),
             }
         };
@@ -426,7 +427,8 @@ impl<'a> Audit<'a> {
             .par_iter()
             .map_init(WorkingMemory::default, relayout)
             .collect::<Result<Vec<_>>>()?;
-        let (mut warnings, mut caveat) = (Vec::new(), None);
+        let mut warnings = Vec::new();
+        let mut caveat = None;
         if let Some(first) = objects.iter().flatten().last() {
             let rules = rules_for(first)?;
             let mut report = Report::new(&rules);

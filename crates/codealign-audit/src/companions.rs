@@ -37,7 +37,8 @@ pub(crate) fn thin_members(path: &Path, bytes: &[u8]) -> Result<Vec<Mmap>> {
 /// where gdb looks, and taken only if it is of the same build.
 pub(crate) fn debug_file(path: &Path, bytes: &[u8]) -> Option<Mmap> {
     let file = object::File::parse(bytes).ok().filter(|file| file.symbols().next().is_none())?;
-    let (build_id, link) = (file.build_id().ok()?, file.gnu_debuglink().ok()?);
+    let build_id = file.build_id().ok()?;
+    let link = file.gnu_debuglink().ok()?;
     let by_id = build_id.and_then(<[u8]>::split_first).map(|(first, rest)| {
         format!("{DEBUG_FOLDER}/.build-id/{first:02x}/{}.debug", hex::encode(rest)).into()
     });

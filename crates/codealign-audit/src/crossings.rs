@@ -27,36 +27,44 @@ pub struct Crossing {
 }
 
 #[derive(Clone, Copy)]
-struct Loop<'a>(&'a Section<'a>, &'a FunctionReport, &'a LoopReport);
+struct Loop<'a> {
+    section: &'a Section<'a>,
+    function: &'a FunctionReport,
+    report: &'a LoopReport,
+}
 
 impl Loop<'_> {
     fn crosses(self) -> bool {
-        self.2.crosses_needlessly(self.1.address)
+        self.report.crosses_needlessly(self.function.address)
     }
 
     fn samples(self) -> Option<Weight> {
-        self.0.weight_of(self.1, self.2.offset..self.2.offset + self.2.span)
+        self.section
+            .weight_of(self.function, self.report.offset..self.report.offset + self.report.span)
     }
 }
 
 /// The `top` of `loops`: those with most samples first, then the deepest, and then the smallest, since
 /// they are the likeliest to be hot and lose the most.
 fn ranked(mut loops: Vec<(Loop, Option<Weight>)>, top: usize) -> Vec<Crossing> {
-    loops.sort_by_key(|&(Loop(.., found), samples)| (Reverse((samples, found.depth)), found.size));
-    let describe = |(Loop(_, function, found), samples): (Loop, Option<Weight>)| Crossing {
-        function: demangle(&function.name),
-        address: function.address + u64::from(found.offset),
-        bytes: found.size,
-        depth: found.depth,
-        samples: samples.map(|it| it.samples),
-    };
+    loops.sort_by_key(|&(Loop { report: found, .. }, samples)| {
+        (Reverse((samples, found.depth)), found.size)
+    });
+    let describe =
+        |(Loop { function, report: found, .. }, samples): (Loop, Option<Weight>)| Crossing {
+            function: demangle(&function.name),
+            address: function.address + u64::from(found.offset),
+            bytes: found.size,
+            depth: found.depth,
+            samples: samples.map(|it| it.samples),
+        };
     loops.into_iter().take(top).map(describe).collect()
 }
 
 impl Audit<'_> {
     fn loops(&self) -> impl Iterator<Item = Loop<'_>> {
         self.functions().flat_map(|(section, function)| {
-            function.loops.iter().map(move |found| Loop(section, function, found))
+            function.loops.iter().map(move |report| Loop { section, function, report })
         })
     }
 
@@ -72,27 +80,25 @@ pub fn changed_crossings(audits: [&Audit; 2]) -> [Vec<Crossing>; 2] {
     let mut by_name = BTreeMap::<_, [Vec<Loop>; 2]>::new();
     for (side, audit) in audits.into_iter().enumerate() {
         audit.loops().for_each(|found| {
-            by_name.entry(names::steady(identity(found.1))).or_default()[side].push(found)
+            by_name.entry(names::steady(identity(found.function))).or_default()[side].push(found)
         });
     }
     // A stripped file's loops are all one list, and two such lists may have nothing in common.
-    let (deadline, mut began, mut ceased) =
-        (Instant::now() + Duration::from_secs(5), Vec::new(), Vec::new());
+    let deadline = Instant::now() + Duration::from_secs(5);
+    let mut began = Vec::new();
+    let mut ceased = Vec::new();
     let unpaired_samples = audits[1].recorded_samples.map(|_| Weight::default());
     for [old, new] in by_name.values() {
-        let [before, after] =
-            [old, new].map(|loops| Vec::from_iter(loops.iter().map(|it| (it.2.size, it.2.depth))));
-        let steps = match old.len() == new.len() {
-            true => vec![DiffOp::Equal { old_index: 0, new_index: 0, len: old.len() }],
-            false => similar::capture_diff_slices_deadline(
-                Algorithm::Myers,
-                &before,
-                &after,
-                Some(deadline),
-            ),
+        let [before, after] = [old, new]
+            .map(|loops| Vec::from_iter(loops.iter().map(|it| (it.report.size, it.report.depth))));
+        let steps = if old.len() == new.len() {
+            vec![DiffOp::Equal { old_index: 0, new_index: 0, len: old.len() }]
+        } else {
+            similar::capture_diff_slices_deadline(Algorithm::Myers, &before, &after, Some(deadline))
         };
         for step in steps {
-            let (old, new) = (&old[step.old_range()], &new[step.new_range()]);
+            let old = &old[step.old_range()];
+            let new = &new[step.new_range()];
             for (old, new) in (0..old.len().max(new.len()))
                 .map(|index| (old.get(index).copied(), new.get(index).copied()))
             {

@@ -72,7 +72,8 @@ pub fn diff(old: &Audit, new: &Audit, context: usize) -> Vec<FunctionDiff> {
             .iter()
             .flat_map(|(text, functions)| functions.iter().map(move |function| (text, function)))
     }
-    let (old, new) = (texts(&old.sections), texts(&new.sections));
+    let old = texts(&old.sections);
+    let new = texts(&new.sections);
     let mut pairs: Vec<(Side, Side)> = sides(&old).map(|side| (Some(side), None)).collect();
     let mut unpaired: HashMap<_, VecDeque<_>> = HashMap::new();
     sides(&old).enumerate().for_each(|(index, (_, function))| {

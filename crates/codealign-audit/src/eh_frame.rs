@@ -35,7 +35,8 @@ impl Frame {
 
 #[doc(hidden)]
 pub fn read(section: &[u8]) -> Result<Vec<Frame>> {
-    let (mut frames, mut at) = (Vec::new(), 0);
+    let mut frames = Vec::new();
+    let mut at = 0;
     let word = |at: usize| {
         word_at(section, at as u32).map(|word| word as usize).context("an entry is cut short")
     };
@@ -63,13 +64,16 @@ fn read_frame(section: &[u8], record: Range<usize>, common: usize) -> Result<Fra
     let mut reader = EndianSlice::new(&section[record.clone()], LittleEndian);
     let position = |reader: &EndianSlice<LittleEndian>| record.end - reader.len();
     reader.skip(12)?;
-    let (code_size, augmentation_size) = (reader.read_u32()?, reader.read_uleb128()? as usize);
+    let code_size = reader.read_u32()?;
+    let augmentation_size = reader.read_uleb128()? as usize;
     let augmentation_start = position(&reader);
     reader.skip(augmentation_size)?;
-    let (augmentation, code_unit) =
-        (augmentation_start..position(&reader), cie.code_alignment_factor() as u32);
+    let augmentation = augmentation_start..position(&reader);
+    let code_unit = cie.code_alignment_factor() as u32;
 
-    let (mut advances, mut rules_end, mut reached) = (Vec::new(), augmentation.end, 0u32);
+    let mut advances = Vec::new();
+    let mut rules_end = augmentation.end;
+    let mut reached = 0u32;
     while !reader.is_empty() {
         let start = position(&reader);
         let opcode = reader.read_u8()?;
@@ -139,12 +143,14 @@ pub fn rewrite<M: Fn(u32) -> u32>(
         let distance = distances(frame.start_field());
         let distance = |old| distance.as_ref().map_or(old, |distance| distance(old));
 
-        let (mut rules, mut reached) = (frame.augmentation.end, 0);
+        let mut rules = frame.augmentation.end;
+        let mut reached = 0;
         for (advance, old) in &frame.advances {
             out.bytes.extend_from_slice(&section[rules..advance.start]);
             let new = distance(*old).max(reached);
             write_advance(&mut out.bytes, (new - reached) / frame.code_unit);
-            (rules, reached) = (advance.end, new);
+            rules = advance.end;
+            reached = new;
         }
         out.bytes.extend_from_slice(&section[rules..frame.rules_end]);
         // Filler that was there is used up first, so that an unchanged entry stays the same.

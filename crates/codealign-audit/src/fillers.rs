@@ -69,7 +69,8 @@ impl Sites {
                 address.checked_sub(section.address()).filter(|&at| at < bytes.len() as u64)?;
             Some((at as u32, kind))
         });
-        let (mut decoder, size) = (Decoder::new(arch, bytes), bytes.len() as u32);
+        let mut decoder = Decoder::new(arch, bytes);
+        let size = bytes.len() as u32;
         let entries = sites.clone().filter(|&(_, kind)| kind == Kind::Entry);
         // Padding may follow the NOPs, but every function gets as many of them.
         let entry_len = entries
@@ -143,7 +144,8 @@ fn sled_len(arch: Arch, bytes: &[u8], at: u32) -> u32 {
 /// The bytes of NOPs at `start`, up to `most`; and their span, which may hold the instruction that
 /// an indirect call lands on.
 fn entry_nops(decoder: &mut Decoder, start: u32, most: u32) -> (u32, u32) {
-    let (mut nops, mut span) = (0, 0);
+    let mut nops = 0;
+    let mut span = 0;
     while nops < most
         && let Some(inst) = decoder.decode(start + span)
     {

@@ -55,7 +55,8 @@ impl Endings {
         let tail = &function[function.len().saturating_sub(if *is_sized { 2 } else { 64 })..];
         self.plain += usize::from(tail.ends_with(b"\xc3"));
         let Some(at) = tail.windows(2).rposition(|pair| pair == b"\xc3\xcc") else { return };
-        let (rest, mut len) = (&tail[at + 2..], 0);
+        let rest = &tail[at + 2..];
+        let mut len = 0;
         let mut decoder = Decoder::new(Arch::X86_64, rest);
         while let Some(nop) = decoder.decode(len).filter(|inst| inst.role == Role::Nop) {
             len += nop.len;

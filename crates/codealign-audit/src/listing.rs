@@ -139,9 +139,10 @@ impl<'a> Text<'a> {
             .collect();
 
         let mut lines = Vec::with_capacity(fragments.len() + labels.len());
-        let (mut x86_formatter, mut loops) = (x86_formatter(), function.loops.iter().peekable());
-        let (mut decisions, mut edits) =
-            (function.loop_decisions.iter().peekable(), function.edits.iter().peekable());
+        let mut x86_formatter = x86_formatter();
+        let mut loops = function.loops.iter().peekable();
+        let mut decisions = function.loop_decisions.iter().peekable();
+        let mut edits = function.edits.iter().peekable();
         for (range, fragment) in fragments {
             let here = labels
                 .range(range.clone())
@@ -265,8 +266,11 @@ enum Fragment {
 
 fn split(arch: Arch, bytes: &[u8], function: &FunctionReport) -> Vec<(Range<u32>, Fragment)> {
     let mut decoder = Decoder::new(arch, bytes);
-    let (mut pads, mut spans) = (function.pads.iter().peekable(), function.data.iter().peekable());
-    let (mut fragments, mut at, end) = (Vec::new(), 0, bytes.len() as u32);
+    let mut pads = function.pads.iter().peekable();
+    let mut spans = function.data.iter().peekable();
+    let mut fragments = Vec::new();
+    let mut at = 0;
+    let end = bytes.len() as u32;
     while at < end {
         while spans.next_if(|span| span.range.end <= at).is_some() {}
         let (len, fragment) = if let Some(&pad) = pads.next_if(|pad| pad.offset <= at) {

@@ -42,7 +42,8 @@ fn claim_named(extents: &mut Vec<Extent>) -> Vec<Range<usize>> {
 
 /// A hash is any word, so it shows only as all that lies between two functions besides fill.
 fn claim_unnamed(arch: Arch, bytes: &[u8], extents: &mut [Extent]) -> Vec<Range<usize>> {
-    let (mut decoder, mut prefixes) = (Decoder::new(arch, bytes), Vec::new());
+    let mut decoder = Decoder::new(arch, bytes);
+    let mut prefixes = Vec::new();
     let mut fill_end =
         |room: Range<usize>| skip_fill(&mut decoder, room.start as u32..room.end as u32) as usize;
     let mut bare_hashes = Vec::new();

@@ -41,22 +41,22 @@ impl Producer {
         let has = |name, text: &str| {
             data(name).is_some_and(|bytes| memchr::memmem::find(bytes, text.as_bytes()).is_some())
         };
-        match () {
-            () if crate::extents::is_cwasm(file) => Self::Cranelift,
-            () if [".go.buildinfo", ".gopclntab", "__gopclntab"]
-                .into_iter()
-                .any(|name| data(name).is_some()) =>
-            {
-                Self::Go
-            }
-            () if has(".comment", "rustc version") => Self::Rustc,
-            () if has(".comment", "clang version") => Self::Clang,
-            () if has(".comment", "GCC: ") => Self::Gcc,
+        let go_sections = [".go.buildinfo", ".gopclntab", "__gopclntab"];
+        if crate::extents::is_cwasm(file) {
+            Self::Cranelift
+        } else if go_sections.into_iter().any(|name| data(name).is_some()) {
+            Self::Go
+        } else if has(".comment", "rustc version") {
+            Self::Rustc
+        } else if has(".comment", "clang version") {
+            Self::Clang
+        } else if has(".comment", "GCC: ") {
+            Self::Gcc
+        } else if [".rodata", "__const", ".rdata"].into_iter().any(|name| has(name, "/rustc/")) {
             // Distributions strip the comment, but a panic's message names the standard library's source.
-            () if [".rodata", "__const", ".rdata"].into_iter().any(|name| has(name, "/rustc/")) => {
-                Self::Rustc
-            }
-            () => Self::Unknown,
+            Self::Rustc
+        } else {
+            Self::Unknown
         }
     }
 

@@ -112,10 +112,8 @@ impl WorkingMemory {
         let rules = &*rules.for_function(&stretch.extent.name);
         section.lift(stretch, &mut self.lifter).map_err(|error| error.to_string())?;
         self.lifter.keep_found_alignments(rules);
-        let (kept, requests) = (
-            section.kept_alignment(unit.stretches.start, rules),
-            &mut self.lifter.cfg.source.requests,
-        );
+        let kept = section.kept_alignment(unit.stretches.start, rules);
+        let requests = &mut self.lifter.cfg.source.requests;
         requests.insert(requests.partition_point(|&(at, _)| at == 0), (0, Request::new(kept)));
         if section.hazards.is_some() && self.lifter.has_orphans {
             return Err("it holds bytes that nothing is seen to reach".into());

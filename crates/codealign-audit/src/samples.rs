@@ -62,8 +62,8 @@ impl Audit<'_> {
     pub fn weigh(&mut self, recording: &perf::Recording) -> Result<()> {
         let mut has_any = false;
         for subject in self.subjects {
-            let (samples, name) =
-                (recording.samples_in(subject)?, subject.path().display().to_string());
+            let samples = recording.samples_in(subject)?;
+            let name = subject.path().display().to_string();
             has_any |= !samples.is_empty();
             let own = self.sections.iter_mut().filter(|(section, _)| section.file == name);
             own.for_each(|(section, _)| section.samples = Some(samples.clone()));

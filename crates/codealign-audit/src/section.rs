@@ -89,7 +89,8 @@ impl<'a> Section<'a> {
             Producer::of(file)
         };
         let mut candidates = extents::candidates(file, debug_file);
-        let (mut sections, mut endings) = (Vec::new(), Endings::default());
+        let mut sections = Vec::new();
+        let mut endings = Endings::default();
         let sites = Sites::of(file);
         for section in
             file.sections().filter(|section| is_executable(section) && section.size() > 0)
@@ -292,8 +293,10 @@ impl<'a> Section<'a> {
 
     /// Makes `stretch` the function that `lifter` has in hand.
     pub(crate) fn lift(&self, stretch: &Stretch, lifter: &mut Lifter) -> Result<(), Error> {
-        let (range, code) = (stretch.extent.range.clone(), &mut lifter.cfg.source);
-        let (start, end) = (range.start as u32, range.end as u32);
+        let range = stretch.extent.range.clone();
+        let code = &mut lifter.cfg.source;
+        let start = range.start as u32;
+        let end = range.end as u32;
         code.clear();
         code.arch = self.arch;
         code.bytes.extend_from_slice(&self.bytes[range]);

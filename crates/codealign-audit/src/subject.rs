@@ -170,7 +170,8 @@ impl Subject {
 
     /// Its executable sections. Fails for an architecture that we cannot decode.
     pub fn sections(&self) -> Result<Vec<Section<'_>>> {
-        let (mut sections, members) = (Vec::new(), self.members()?);
+        let mut sections = Vec::new();
+        let members = self.members()?;
         let has_ours = members.iter().any(|it| it.file.as_ref().and_then(arch_of).is_some());
         let is_universal = matches!(
             FileKind::parse(self.bytes()),
@@ -205,7 +206,8 @@ impl Subject {
     }
 
     pub(crate) fn members(&self) -> Result<Vec<Member<'_>>> {
-        let (name, bytes) = (self.path.display().to_string(), self.bytes());
+        let name = self.path.display().to_string();
+        let bytes = self.bytes();
         match FileKind::parse(bytes) {
             Ok(FileKind::MachOFat32) => {
                 Member::all_of_slices::<object::macho::FatArch32>(&name, bytes)

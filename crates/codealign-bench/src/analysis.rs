@@ -148,7 +148,8 @@ impl Analysis {
     /// With `trusts_identical`, a policy whose code is the baseline's gets a ratio of exactly
     /// 1. The control is judged by its times regardless.
     pub fn new(samples: &Samples, trusts_identical: bool) -> Self {
-        let (policies, kernels) = (&samples.setup.policies, &samples.kernels);
+        let policies = &samples.setup.policies;
+        let kernels = &samples.kernels;
         let arms = 1..=policies.len();
         // Bonferroni's correction, over every row and geomean. The geomean of one row is that row.
         let intervals = if kernels.len() > 1 { kernels.len() + 1 } else { 1 };
@@ -165,7 +166,8 @@ impl Analysis {
                 .collect()
         };
         let row = |kernel: &KernelSamples, arm: usize| {
-            let (by_unit, sizes) = (by_unit(kernel, arm), kernel.sizes[arm % policies.len()]);
+            let by_unit = by_unit(kernel, arm);
+            let sizes = kernel.sizes[arm % policies.len()];
             let estimate = Estimate::of(&by_unit);
             // The baseline's own noise is in each ratio, so another run of it tells the speed.
             let speed = |unit: &Unit| {
@@ -278,7 +280,8 @@ fn typical_peak(kernel: &KernelSamples, arm: usize) -> Option<u64> {
 /// An interval narrows with the root of the time. It must come clear of 1, or fit within the margin.
 fn times_longer_to_settle(interval: [f64; 2]) -> Option<f64> {
     let [low, high] = interval.map(f64::ln);
-    let (half_width, distance) = ((high - low) / 2.0, low.midpoint(high).abs());
+    let half_width = (high - low) / 2.0;
+    let distance = low.midpoint(high).abs();
     let factor = (half_width / distance.max(MARGIN.ln() - distance)).powi(2);
     (Verdict::of(Some(interval)) == Verdict::Inconclusive && factor.is_finite()).then_some(factor)
 }

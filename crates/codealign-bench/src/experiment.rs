@@ -44,7 +44,8 @@ struct Sampled {
 impl Experiment {
     /// Samples every kernel of `lab`. For a target that is not the host, only sizes are taken.
     pub fn run(&self, lab: &mut Lab, progress: Progress) -> Result<Samples> {
-        let (began, built) = (Instant::now(), lab.build_time);
+        let began = Instant::now();
+        let built = lab.build_time;
         let mut samples = self.take_sizes(lab)?;
         let began = began + (lab.build_time - built);
         if !lab.target.is_host() {
@@ -89,7 +90,8 @@ impl Experiment {
     }
 
     fn take_sizes(&self, lab: &mut Lab) -> Result<Samples> {
-        let (setup, all) = (Setup::here(&lab.target, self), lab.kernels);
+        let setup = Setup::here(&lab.target, self);
+        let all = lab.kernels;
         let describe = |(index, kernel): (usize, &Kernel)| {
             let sizes = lab.sizes(index, &self.policies)?;
             if let Some(build) = lab
@@ -120,10 +122,12 @@ impl Experiment {
         schedules: &mut [Schedule],
         share: Duration,
     ) -> Result<Vec<usize>> {
-        let (arms, mut queue) = (self.policies.len() + 1, Vec::new());
+        let arms = self.policies.len() + 1;
+        let mut queue = Vec::new();
         for (kernel, schedule) in schedules.iter_mut().enumerate() {
             schedule.fit(share, arms);
-            let (mut unit_time, mut share) = (schedule.unit_time(arms), share);
+            let mut unit_time = schedule.unit_time(arms);
+            let mut share = share;
             // The guess is rough, so where a unit is cheap, one is timed and thrown away.
             if unit_time * 2 * FEWEST_UNITS as u32 <= share {
                 let began = Instant::now();

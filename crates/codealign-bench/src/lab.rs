@@ -10,7 +10,7 @@ use codealign::wasmtime::Recording;
 use codealign::{Detail, OptLevel, Policy, Report, Totals};
 use codealign_driver::run::{describe_death, tied_to_parent};
 use codealign_driver::wasm::WasmtimeOptions;
-use codealign_driver::{Source, Target, compile, temporary_file};
+use codealign_driver::{Input, Source, Target, compile, temporary_file};
 use rayon::prelude::*;
 use std::collections::{HashMap, HashSet};
 use std::io::{Seek, Write};
@@ -18,8 +18,31 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-/// A kernel's index, one of its sides, and some flags.
-type Arm = (usize, usize, String);
+/// One side of one kernel, under some flags.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Arm {
+    kernel: usize,
+    side: usize,
+    flags: String,
+}
+
+/// What decides Wasmtime's compilation of an arm.
+#[derive(PartialEq, Eq, Hash)]
+struct Compilation {
+    kernel: usize,
+    side: usize,
+    opt_level: Option<OptLevel>,
+}
+
+impl Arm {
+    fn input<'a>(&self, kernels: &'a [Kernel]) -> &'a Input {
+        &kernels[self.kernel].inputs()[self.side]
+    }
+
+    fn compilation(&self, policy: &Policy) -> Compilation {
+        Compilation { kernel: self.kernel, side: self.side, opt_level: policy.opt_level() }
+    }
+}
 
 /// What a lab tells its user.
 #[derive(Clone, Copy)]
@@ -37,7 +60,7 @@ pub struct Lab<'a> {
     worker: &'a dyn Fn() -> Command,
     timeout: u32,
     /// Each side of each Wasm kernel, compiled once for each `-O` level that was asked for.
-    recordings: HashMap<(usize, usize, Option<OptLevel>), Recording<'a>>,
+    recordings: HashMap<Compilation, Recording<'a>>,
     builds: HashMap<Arm, Build>,
     /// For kernels that run as processes.
     scratch: Option<&'a Scratch>,
@@ -115,7 +138,11 @@ impl<'a> Lab<'a> {
         policies
             .iter()
             .enumerate()
-            .map(|(policy, flags)| (index, self.kernels[index].side_of(policy), flags.clone()))
+            .map(|(policy, flags)| Arm {
+                kernel: index,
+                side: self.kernels[index].side_of(policy),
+                flags: flags.clone(),
+            })
             .collect()
     }
 
@@ -158,7 +185,7 @@ impl<'a> Lab<'a> {
         let site = self.site(index).context("--build needs --run")?;
         let began = Instant::now();
         let mut builds = Vec::new();
-        for (_, side, flags) in arms {
+        for Arm { side, flags, .. } in arms {
             let name = site.project.sides[*side].name.display();
             (self.messages.status)(format!("building {name} {flags}").trim_end());
             builds.push(Build::new(site, *side, flags)?);
@@ -175,17 +202,19 @@ impl<'a> Lab<'a> {
     /// Builds each side of a native kernel again with no flags, if it was built so, and then otherwise.
     pub(crate) fn restore_first_builds(&self) -> Result<()> {
         let Some(scratch) = self.scratch else { return Ok(()) };
-        let mut plain = self.builds.iter().filter(|((_, _, flags), _)| flags.is_empty());
+        let mut plain = self.builds.iter().filter(|(arm, _)| arm.flags.is_empty());
         plain.try_for_each(|(_, build)| build.restore(scratch))
     }
 
     fn compile(&mut self, arms: &[Arm]) -> Result<Vec<Totals>> {
-        let policies = self.parse(&Vec::from_iter(arms.iter().map(|arm| arm.2.clone())))?;
+        let policies = self.parse(&Vec::from_iter(arms.iter().map(|arm| arm.flags.clone())))?;
         arms.iter().zip(&policies).try_for_each(|(arm, policy)| self.record(arm, policy))?;
-        let (kernels, target, recordings) = (self.kernels, &self.target, &self.recordings);
-        let report = |(&(index, side, _), policy): (&Arm, &Policy)| {
-            let input = &kernels[index].inputs()[side];
-            match recordings.get(&(index, side, policy.opt_level())) {
+        let kernels = self.kernels;
+        let target = &self.target;
+        let recordings = &self.recordings;
+        let report = |(arm, policy): (&Arm, &Policy)| {
+            let input = arm.input(kernels);
+            match recordings.get(&arm.compilation(policy)) {
                 Some(recording) => {
                     input.in_context(|| Ok(recording.clone().finish(policy, Detail::Pads)?.report))
                 }
@@ -202,8 +231,9 @@ impl<'a> Lab<'a> {
         Ok(reports.iter().map(Report::totals).collect())
     }
 
-    fn record(&mut self, &(index, side, _): &Arm, policy: &Policy) -> Result<()> {
-        let (input, key) = (&self.kernels[index].inputs()[side], (index, side, policy.opt_level()));
+    fn record(&mut self, arm: &Arm, policy: &Policy) -> Result<()> {
+        let input = arm.input(self.kernels);
+        let key = arm.compilation(policy);
         if let Source::Wasm(module) = &input.source
             && !self.recordings.contains_key(&key)
         {
@@ -225,8 +255,9 @@ impl<'a> Lab<'a> {
         seed: u64,
     ) -> Result<Vec<Vec<Measurement>>> {
         self.sizes(index, policies)?;
-        let (kernel, arms) = (&self.kernels[index], self.arms(index, policies));
-        let text = |&(_, side, _): &Arm| match &kernel.inputs()[side].source {
+        let kernel = &self.kernels[index];
+        let arms = self.arms(index, policies);
+        let text = |arm: &Arm| match &kernel.inputs()[arm.side].source {
             Source::Clif(text) => Some(text.clone()),
             Source::Wasm(_) | Source::Cwasm(_) => None,
         };
@@ -270,7 +301,7 @@ impl<'a> Lab<'a> {
         arms: &[Arm],
         groups: &[Vec<Variant>],
     ) -> Result<Vec<Vec<Placed>>> {
-        let index = arms[0].0;
+        let index = arms[0].kernel;
         let all = self.scratch.context("--run needs a temporary folder")?.folder().join("placed");
         if all.exists() {
             std::fs::remove_dir_all(&all)?;
@@ -313,15 +344,16 @@ impl<'a> Lab<'a> {
             if variant.first_like(group) < position {
                 return Ok(Vec::new());
             }
-            let (index, side, flags) = &arms[variant.policy];
-            if let Source::Cwasm(bytes) = &kernels[*index].inputs()[*side].source {
+            let arm = &arms[variant.policy];
+            let policy = &policies[&arm.flags];
+            if let Source::Cwasm(bytes) = &arm.input(kernels).source {
                 let mut options = codealign_cwasm::Options::default();
                 options.spacing = variant.placement.spacing(true);
-                return Ok(target.cwasm.read(bytes)?.rewrite(&policies[flags], &options)?.bytes);
+                return Ok(target.cwasm.read(bytes)?.rewrite(policy, &options)?.bytes);
             }
-            let mut recording = recordings[&(*index, *side, policies[flags].opt_level())].clone();
+            let mut recording = recordings[&arm.compilation(policy)].clone();
             recording.set_spacing(variant.placement.spacing(true));
-            Ok(recording.finish(&policies[flags], Detail::Sizes)?.bytes)
+            Ok(recording.finish(policy, Detail::Sizes)?.bytes)
         };
         let built = group.par_iter().enumerate().map(build).collect::<Result<Vec<_>>>()?;
         Ok(group.iter().map(|variant| built[variant.first_like(group)].clone().into()).collect())

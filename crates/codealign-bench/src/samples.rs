@@ -167,7 +167,8 @@ impl Samples {
 
     /// Adds the units of another run of the same set-up.
     pub fn merge(&mut self, other: Self) -> Result<()> {
-        let (own, theirs) = (&self.setup, &other.setup);
+        let own = &self.setup;
+        let theirs = &other.setup;
         let kernels = |samples: &Self| -> Vec<_> {
             samples
                 .kernels

@@ -53,7 +53,9 @@ pub(crate) fn split(log_seconds: &[f64], log_ratios: &[f64], risk: f64) -> Vec<S
 fn threshold(values: &[f64]) -> Option<f64> {
     let mut sorted = values.to_vec();
     sorted.sort_by(f64::total_cmp);
-    let (mean, count, mut excess) = (values.mean(), values.len(), 0.0);
+    let mean = values.mean();
+    let count = values.len();
+    let mut excess = 0.0;
     let scores = (1..).zip(sorted).map(|(below, value)| {
         excess += value - mean;
         (below, value, excess * excess / (below * (count - below).max(1)) as f64)

@@ -59,10 +59,8 @@ impl Tuning {
     ) -> Result<Self> {
         ensure!(lab.target.is_host(), "only the host's code can be timed");
         let is_native = lab.kernels.iter().any(|kernel| kernel.inputs().is_empty());
-        let (end, stock) = (
-            Instant::now() + budget,
-            [String::from(if is_native { "" } else { "--preset=stock" })],
-        );
+        let end = Instant::now() + budget;
+        let stock = [String::from(if is_native { "" } else { "--preset=stock" })];
         lab.sizes(0, &stock)?;
         let producer =
             lab.builds(0, &stock).next().map_or(Producer::Cranelift, |build| build.producer);
@@ -122,7 +120,9 @@ impl Search<'_, '_> {
         typical: &str,
         policies: [usize; STAGES as usize],
     ) -> Result<()> {
-        let (began, built, mut least) = (Instant::now(), self.lab.build_time, Duration::ZERO);
+        let began = Instant::now();
+        let built = self.lab.build_time;
+        let mut least = Duration::ZERO;
         for kernel in 0..self.lab.kernels.len() {
             let stock = self.with_stock(vec![typical.into()]);
             self.lab.sizes(kernel, &stock)?;

@@ -160,7 +160,8 @@ fn time_groups<R: Runner>(
         let mut measurements = vec![Measurement::default(); variants.len()];
         for _ in 0..rounds {
             for (index, (runner, layout)) in &runners {
-                let (variant, measurement) = (variants[*index], &mut measurements[*index]);
+                let variant = variants[*index];
+                let measurement = &mut measurements[*index];
                 let mut run = || run_once(job, runner, repeats, measurement);
                 let ran = if warms_up { run().and_then(|_| run()) } else { run() };
                 let (outcome, values) = ran.with_context(|| job.arms[variant.policy].clone())?;
@@ -226,7 +227,8 @@ fn within<T>(seconds: u32, work: impl FnOnce() -> T) -> T {
 
 /// Keeps the CPU busy for `time`, and returns how long that took.
 fn spin(time: Duration) -> Duration {
-    let (began, mut spent) = (Instant::now(), Duration::ZERO);
+    let began = Instant::now();
+    let mut spent = Duration::ZERO;
     while spent < time {
         spent = began.elapsed();
     }

@@ -88,8 +88,8 @@ fn a_small_slowdown_is_found() {
 /// Samples from a machine with two speeds, each of which lasts about `spell` units. The policy's
 /// ratio is 0.91 at the slower and 0.98 at the faster, for all kernels at once.
 fn drifting(seed: u64, kernels: usize, spell: u32) -> Samples {
-    let (mut samples, mut rng) =
-        (samples(seed, kernels, 160, |_| 1.0), ChaCha8Rng::seed_from_u64(!seed));
+    let mut samples = samples(seed, kernels, 160, |_| 1.0);
+    let mut rng = ChaCha8Rng::seed_from_u64(!seed);
     let mut is_slow = rng.random();
     for unit in 0..160 {
         is_slow ^= rng.random_ratio(1, spell);
@@ -129,7 +129,8 @@ fn a_ratio_that_moves_with_the_speed_is_given_at_each() {
 fn a_rare_cliff_counts() {
     let cliff = |rng: &mut ChaCha8Rng| if rng.random_bool(0.2) { 0.5 } else { 1.0 };
     let row = &Analysis::new(&samples(1, 1, 200, cliff), false).results[0];
-    let ([low, high], truth) = (row.ci.unwrap(), 0.5f64.powf(0.2));
+    let [low, high] = row.ci.unwrap();
+    let truth = 0.5f64.powf(0.2);
     assert!(low < truth && truth < high && row.verdict == Verdict::Faster, "{row:?}");
 }
 

@@ -28,8 +28,9 @@ impl Cli {
     pub fn parse_with_policy() -> Result<(Self, Policy)> {
         let mut args = std::env::args_os();
         let mut rest: Vec<_> = args.by_ref().take(2).collect();
-        let (cli, mut policy, mut args) =
-            (Self::command(), Policy::default(), args.collect::<Vec<_>>());
+        let cli = Self::command();
+        let mut policy = Policy::default();
+        let mut args = args.collect::<Vec<_>>();
         if let Some(command) = rest.get(1).and_then(|name| cli.find_subcommand(name)) {
             let spellings = |option: &clap::Arg| {
                 [

@@ -36,7 +36,15 @@ pub struct Label(u32);
 pub struct Builder {
     code: Code,
     bound: Vec<Option<u32>>,
-    uses: Vec<(u32, Use, Label)>,
+    uses: Vec<Reference>,
+}
+
+/// A use of a label, to be filled in once that is bound.
+#[derive(Clone, Copy, Debug)]
+struct Reference {
+    at: u32,
+    kind: Use,
+    label: Label,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -82,7 +90,7 @@ impl Builder {
 
     /// Adds one branch, call or pc-relative access, and points its operand at `target`.
     pub fn refer(&mut self, instruction: &[u8], target: Label) {
-        self.uses.push((self.offset(), Use::Operand, target));
+        self.uses.push(Reference { at: self.offset(), kind: Use::Operand, label: target });
         self.code(instruction);
     }
 
@@ -97,7 +105,11 @@ impl Builder {
         self.code(instruction);
         let end = self.offset();
         self.code.exits.push(end);
-        self.uses.extend(targets.iter().map(|&target| (end, Use::Edge, target)));
+        self.uses.extend(targets.iter().map(|&target| Reference {
+            at: end,
+            kind: Use::Edge,
+            label: target,
+        }));
     }
 
     /// Adds the table of the indirect jump just added: a 32-bit offset from the table's
@@ -105,7 +117,11 @@ impl Builder {
     pub fn table(&mut self, targets: &[Label]) {
         let table = self.offset();
         for &target in targets {
-            self.uses.push((self.offset(), Use::TableEntry { table }, target));
+            self.uses.push(Reference {
+                at: self.offset(),
+                kind: Use::TableEntry { table },
+                label: target,
+            });
             self.code(&[0; 4]);
         }
         self.code.data.push(Data { range: table..self.offset(), kind: DataKind::Table });
@@ -156,13 +172,17 @@ impl Builder {
     /// Like [`align`](Self::align), but to no more than the final size from here to `end`,
     /// rounded up to a power of two: `.prefalign`.
     pub fn align_by_size(&mut self, request: Request, end: Label) {
-        self.uses.push((self.offset(), Use::EndOfRequest(self.code.requests.len()), end));
+        self.uses.push(Reference {
+            at: self.offset(),
+            kind: Use::EndOfRequest(self.code.requests.len()),
+            label: end,
+        });
         self.align(request);
     }
 
     /// Fills in every use of a label. Fails if one is unbound or out of reach.
     pub fn finish(mut self) -> Result<Cfg, Error> {
-        for (at, kind, label) in std::mem::take(&mut self.uses) {
+        for Reference { at, kind, label } in std::mem::take(&mut self.uses) {
             let target = self.offset_of(label)?;
             let code = &mut self.code;
             match kind {

@@ -176,7 +176,8 @@ impl Reach {
     }
 
     fn losses(&self) -> Vec<Loss> {
-        let (parts, mut by_name) = (self.parts(), HashMap::<String, f64>::new());
+        let parts = self.parts();
+        let mut by_name = HashMap::<String, f64>::new();
         let all: f64 = parts.iter().map(|part| part.counts).sum();
         for part in parts.iter().filter(|part| part.counts > 0.0 && part.share != Some(1.0)) {
             let name = self.profile.key(part.record).readable_name().into_owned();

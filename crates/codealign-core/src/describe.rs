@@ -64,7 +64,8 @@ impl Phases {
     }
 
     fn runs_of(&self, pad: Pad) -> Option<u64> {
-        let (slots, entry) = (&self.layout.slots, self.layout.slots[0].start);
+        let slots = &self.layout.slots;
+        let entry = self.layout.slots[0].start;
         let next = slots.partition_point(|slot| slot.start - entry <= pad.offset);
         self.count(self.sequence.pieces[next - 1].traffic.falls)
     }
@@ -144,8 +145,8 @@ impl Phases {
             let max_skip = request.max_skip?;
             let start = self.layout.slots[position as usize].start;
             let missing = request.boundary.padding_at(start.wrapping_sub(request.residue));
-            let (offset, boundary) =
-                (self.layout.offset(position as usize).0, request.boundary.bytes());
+            let offset = self.layout.offset(position as usize).0;
+            let boundary = request.boundary.bytes();
             (missing > 0).then_some(GivenUp {
                 offset,
                 boundary,
@@ -158,7 +159,8 @@ impl Phases {
 
     /// What was done to the order and the branches.
     fn edits(&self) -> Vec<Edit> {
-        let (pieces, mut edits) = (&self.sequence.pieces, Vec::new());
+        let pieces = &self.sequence.pieces;
+        let mut edits = Vec::new();
         let stayed = stayed_in_order(pieces);
         for (position, piece) in pieces.iter().enumerate() {
             let offset = self.layout.offset(position).0;
@@ -187,7 +189,8 @@ impl Phases {
 /// For each piece, whether it is among the most that are still in the host's order.
 fn stayed_in_order(pieces: &[Piece]) -> Vec<bool> {
     // The last piece of the best run of each length, and the piece before each in its run.
-    let (mut ends, mut before) = (Vec::<usize>::new(), Vec::with_capacity(pieces.len()));
+    let mut ends = Vec::<usize>::new();
+    let mut before = Vec::with_capacity(pieces.len());
     for (position, piece) in pieces.iter().enumerate() {
         let len = ends.partition_point(|&end| pieces[end].start <= piece.start);
         before.push(len.checked_sub(1).map(|shorter| ends[shorter]));

@@ -82,10 +82,12 @@ impl EditMap {
     }
 
     /// The edited ranges for `ranges`. A move from another block goes with the instruction after it.
-    pub(crate) fn map_ranges(&self, ranges: &[Tagged<u32>]) -> Vec<Tagged<u32>> {
-        let images = ranges.iter().map(|&(start, end, tag)| {
-            (self.map(start, Side::Within), self.map(end, Side::Within), tag)
+    pub(crate) fn map_ranges(&self, ranges: &[Tagged]) -> Vec<Tagged> {
+        let images = ranges.iter().map(|&Tagged { start, end, tag }| Tagged {
+            start: self.map(start, Side::Within),
+            end: self.map(end, Side::Within),
+            tag,
         });
-        images.filter(|(start, end, _)| start < end).collect()
+        images.filter(|it| it.start < it.end).collect()
     }
 }

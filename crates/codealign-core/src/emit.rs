@@ -10,7 +10,7 @@ use crate::plan::{self, Subject};
 use crate::relax::Layout;
 use crate::report::Pad;
 use crate::request::{Fill, Setting};
-use crate::sequence::Piece;
+use crate::sequence::{Dropped, Piece};
 
 /// An aligned function.
 #[derive(Clone, Debug, Default)]
@@ -34,8 +34,19 @@ pub struct Aligned {
     pub data: Vec<Data>,
     /// Whether it holds probes.
     pub is_counting: bool,
-    /// The fields of its probes that the host must relocate, each with its counter's index.
-    pub counter_fields: Vec<(u32, CounterField, u32)>,
+    /// The fields of its probes that the host must relocate.
+    pub counter_fields: Vec<CounterRelocation>,
+}
+
+/// A field of a probe that the host must point at a counter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CounterRelocation {
+    /// Where it is in the function.
+    pub offset: u32,
+    /// Its kind.
+    pub field: CounterField,
+    /// The index of the counter, among the function's.
+    pub counter: u32,
 }
 
 impl Aligned {
@@ -52,7 +63,8 @@ impl Aligned {
         self.pads.clear();
         self.counter_fields.clear();
         self.data.clone_from(&cfg.data);
-        (self.alignment, self.is_counting) = (layout.alignment, sequence.first_counter.is_some());
+        self.alignment = layout.alignment;
+        self.is_counting = sequence.first_counter.is_some();
 
         let mut groups =
             layout.placed_requests.chunk_by(|a, b| a.position == b.position).peekable();
@@ -61,8 +73,8 @@ impl Aligned {
             let group =
                 groups.next_if(|group| group[0].position as usize == position).unwrap_or_default();
             if slot.start > address {
-                let (spacer, lead) =
-                    (layout.spacer_among(position..position + 1), slot.lead.into());
+                let spacer = layout.spacer_among(position..position + 1);
+                let lead = slot.lead.into();
                 let asked = Layout::deciding(group, address + spacer + lead);
                 let asked = asked.map(|(it, gap)| (it.request.setting, it.request.fill, gap));
                 let fixed = [(Setting::Spacer, None, spacer), (Setting::Fit, None, lead)];
@@ -95,16 +107,17 @@ impl Aligned {
         position: usize,
         piece: &Piece,
     ) -> Result<(), Error> {
-        let (target, start) = (sequence.arch.target(), self.end());
+        let target = sequence.arch.target();
+        let start = self.end();
         if let Some(((counter, first), probing)) =
             piece.probe.zip(sequence.first_counter).zip(target.probing.as_ref())
         {
             let at = match first {
                 CounterAt::Address(first) => CounterAt::Address(first + 8 * u64::from(counter)),
                 CounterAt::Relocated => {
-                    self.counter_fields.extend(
-                        probing.fields.iter().map(|&(at, field)| (start.0 + at, field, counter)),
-                    );
+                    self.counter_fields.extend(probing.fields.iter().map(|&(at, field)| {
+                        CounterRelocation { offset: start.0 + at, field, counter }
+                    }));
                     first
                 }
             };
@@ -181,28 +194,30 @@ impl Aligned {
     }
 
     fn map_offsets(&mut self, Subject { cfg, sequence, .. }: Subject, layout: &Layout) {
-        let sizes = (SourceOffset(cfg.source.size()), self.end());
+        let source_end = SourceOffset(cfg.source.size());
+        let output_end = self.end();
         let entry = |block: BlockId| {
             if block.index() < cfg.blocks.len() {
                 layout.offset(sequence.entry_of(block))
             } else {
-                sizes.1
+                output_end
             }
         };
         let padding = cfg.data.iter().filter(|span| span.kind == DataKind::Padding).map(
             |Data { range, .. }| {
-                let (start, end) = (SourceOffset(range.start), SourceOffset(range.end));
-                (start, end, cfg.block_at(start).next())
+                let start = SourceOffset(range.start);
+                let end = SourceOffset(range.end);
+                Dropped { start, end, onward: cfg.block_at(start).next() }
             },
         );
-        for (start, end, onward) in sequence.dropped.iter().copied().chain(padding) {
+        for Dropped { start, end, onward } in sequence.dropped.iter().copied().chain(padding) {
             self.segments.push(Segment {
                 source: start..end,
                 output: entry(onward)..entry(onward),
                 fate: Fate::Dropped,
             });
         }
-        self.offsets.make(&self.segments, sizes, !sequence.is_in_hosts_order);
+        self.offsets.make(&self.segments, source_end, output_end, !sequence.is_in_hosts_order);
         if self.is_counting {
             for (id, block) in BlockId::all(cfg.blocks.len()).zip(&cfg.blocks) {
                 if sequence.pieces[sequence.entry_of(id)].probe.is_some() {
@@ -225,8 +240,8 @@ impl Aligned {
 
     fn patch_tables(&mut self, Subject { cfg, sequence, .. }: Subject, layout: &Layout) {
         for Data { range, .. } in cfg.data.iter().filter(|span| span.kind == DataKind::Table) {
-            let (table, dispatch) =
-                (self.offsets.start(range.start), cfg.block_at(SourceOffset(range.start - 1)));
+            let table = self.offsets.start(range.start);
+            let dispatch = cfg.block_at(SourceOffset(range.start - 1));
             for (entry, target) in (0..).zip(cfg.cases_of(dispatch)) {
                 let at = (table + 4 * entry) as usize;
                 let position =

@@ -103,16 +103,27 @@ impl Convention {
         }
     }
 
-    /// The registers that a callee is sure to keep, and those that the caller is sure not to rely on afterwards.
-    fn kept_and_lost(self, has_handlers: bool) -> (Registers, Registers) {
-        let kept = match self {
-            Self::Other => return (0, 0),
-            Self::Tail if has_handlers => 0,
+    /// The registers that a callee is sure to keep.
+    fn kept(self, has_handlers: bool) -> Registers {
+        // Whether an unwinder restores registers is up to the host, so no value is assumed to outlast one.
+        if has_handlers { 0 } else { self.callee_saved() }
+    }
+
+    /// The registers that the caller is sure not to rely on after a call.
+    fn lost(self, has_handlers: bool) -> Registers {
+        match self {
+            Self::Other => 0,
+            Self::Tail if has_handlers => ALL,
+            _ => ALL & !self.callee_saved(),
+        }
+    }
+
+    fn callee_saved(self) -> Registers {
+        match self {
             Self::SystemV | Self::Tail => RBX | R12_TO_R15,
             Self::Fastcall => RBX | RSI | RDI | R12_TO_R15,
-        };
-        // Whether an unwinder restores registers is up to the host, so no value is assumed to outlast one.
-        (if has_handlers { 0 } else { kept }, ALL & !kept)
+            Self::Other => 0,
+        }
     }
 }
 
@@ -126,10 +137,9 @@ impl Conventions {
             let mut kept = ALL;
             let mut lost = ALL;
             for callee in callees {
-                let (own_kept, own_lost) = callee.kept_and_lost(has_handlers);
                 arguments |= callee.arguments();
-                kept &= own_kept;
-                lost &= own_lost;
+                kept &= callee.kept(has_handlers);
+                lost &= callee.lost(has_handlers);
             }
             let uncertain = ALL & !kept & !lost;
             CallEffect {
@@ -141,7 +151,7 @@ impl Conventions {
             call: effect(false),
             guarded_call: effect(true),
             results: own.results() & !reserved,
-            preserved: ALL & !own.kept_and_lost(false).1 & !reserved,
+            preserved: ALL & !own.lost(false) & !reserved,
             reserved,
         }
     }

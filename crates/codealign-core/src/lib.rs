@@ -94,6 +94,7 @@ pub use {
     check::Checker,
     code::Code,
     coverage::Scope,
+    emit::CounterRelocation,
     ids::{OutputOffset, SourceOffset},
     limits::{MAX_FUNCTION_BYTES, MAX_OUTPUT_BYTES},
     pipeline::{ChooseSpacer, Extras, SampledInstruction},

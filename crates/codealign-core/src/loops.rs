@@ -154,7 +154,8 @@ impl Loops {
                         continue;
                     }
                     // Until `number`, `first` is relative to the parent's.
-                    let (inner, so_far) = (inner as usize, all[own as usize].size);
+                    let inner = inner as usize;
+                    let so_far = all[own as usize].size;
                     all[inner] =
                         Loop { parent: own as usize, root: own, first: so_far, ..all[inner] };
                     all[own as usize].size += all[inner].size;
@@ -168,14 +169,17 @@ impl Loops {
     }
 
     fn number(&mut self) {
-        let (count, mut numbered) = (self.all.len(), 0);
+        let count = self.all.len();
+        let mut numbered = 0;
         for index in (0..count).rev() {
             let parent = self.all.get(self.all[index].parent).copied();
             let found = &mut self.all[index];
             if let Some(parent) = parent {
-                (found.depth, found.first) = (parent.depth + 1, parent.first + found.first);
+                found.depth = parent.depth + 1;
+                found.first = parent.first + found.first;
             } else {
-                (found.parent, found.first) = (count, numbered);
+                found.parent = count;
+                found.first = numbered;
                 numbered += found.size;
             }
         }

@@ -15,8 +15,8 @@ pub struct OffsetSet {
 fn masks(range: Range<u32>) -> impl Iterator<Item = (usize, u64)> {
     let words = if range.is_empty() { 0..0 } else { range.start / 64..range.end.div_ceil(64) };
     words.map(move |word| {
-        let (low, high) =
-            (range.start.saturating_sub(word * 64), (word * 64 + 64).saturating_sub(range.end));
+        let low = range.start.saturating_sub(word * 64);
+        let high = (word * 64 + 64).saturating_sub(range.end);
         (word as usize, u64::MAX << low & u64::MAX >> high)
     })
 }
@@ -89,11 +89,14 @@ impl OffsetSet {
     /// The marks in `range`, which must lie in the function, in order.
     #[inline]
     pub fn within(&self, range: Range<u32>) -> impl Iterator<Item = u32> {
-        let (mut words, mut base, mut left) = (masks(range), 0, 0u64);
+        let mut words = masks(range);
+        let mut base = 0;
+        let mut left = 0u64;
         std::iter::from_fn(move || {
             while left == 0 {
                 let (word, bits) = words.next()?;
-                (base, left) = (word as u32 * 64, self.words[word] & bits);
+                base = word as u32 * 64;
+                left = self.words[word] & bits;
             }
             let bit = left.trailing_zeros();
             left &= left - 1;

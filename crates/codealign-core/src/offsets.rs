@@ -160,7 +160,8 @@ impl OffsetMap {
     pub(crate) fn make(
         &mut self,
         segments: &[Segment],
-        sizes: (SourceOffset, OutputOffset),
+        source_end: SourceOffset,
+        output_end: OutputOffset,
         is_reordered: bool,
     ) {
         self.segments.clear();
@@ -168,16 +169,19 @@ impl OffsetMap {
         let is_in_place = |Segment { source, output, .. }: &Segment| {
             (source.start.0, source.end.0) == (output.start.0, output.end.0)
         };
-        let is_identity = sizes.0.0 == sizes.1.0 && segments.iter().all(is_in_place);
+        let is_identity = source_end.0 == output_end.0 && segments.iter().all(is_in_place);
         self.is_reordered = is_reordered && !is_identity;
         if is_identity {
             return;
         }
-        self.starts.reset(sizes.0.0);
+        self.starts.reset(source_end.0);
         segments.iter().for_each(|segment| self.starts.insert(segment.source.start.0));
         self.starts.index();
-        let end =
-            Segment { source: sizes.0..sizes.0, output: sizes.1..sizes.1, fate: Fate::Copied };
+        let end = Segment {
+            source: source_end..source_end,
+            output: output_end..output_end,
+            fate: Fate::Copied,
+        };
         self.segments.resize(segments.len() + 1, end);
         for segment in segments {
             self.segments[self.starts.rank(segment.source.start.0)] = segment.clone();
@@ -194,8 +198,8 @@ impl Segment {
     /// The output of the part of `range` that lies in it. A branch goes whole with its first byte.
     #[inline]
     pub fn clip(&self, range: Range<u32>) -> Range<u32> {
-        let (source, output) =
-            (self.source.start.0..self.source.end.0, self.output.start.0..self.output.end.0);
+        let source = self.source.start.0..self.source.end.0;
+        let output = self.output.start.0..self.output.end.0;
         match self.fate {
             Fate::Copied => {
                 let moved = |offset: u32| {

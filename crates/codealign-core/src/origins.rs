@@ -15,7 +15,8 @@ const MOST_BLOCKS: usize = 96;
 const MOST_ORIGINS: usize = 1024;
 
 pub(crate) fn of_last_instruction(cfg: &Cfg, block: BlockId) -> Option<&Origin> {
-    let (origins, last_byte) = (&cfg.source.origins, cfg.blocks[block].end.0.checked_sub(1)?);
+    let origins = &cfg.source.origins;
+    let last_byte = cfg.blocks[block].end.0.checked_sub(1)?;
     origins
         .get(origins.partition_point(|it| it.code.end <= last_byte))
         .filter(|it| it.code.start <= last_byte)
@@ -43,7 +44,8 @@ fn onward(cfg: &Cfg, block: BlockId) -> Option<BlockId> {
 }
 
 fn origins_in(cfg: &Cfg, block: BlockId) -> impl Iterator<Item = &Origin> {
-    let (all, block) = (&cfg.source.origins, &cfg.blocks[block]);
+    let all = &cfg.source.origins;
+    let block = &cfg.blocks[block];
     // A lone jump is the second half of the branch before it.
     let end = if block.only_jumps().is_some() { 0 } else { block.end.0 };
     let later = &all[all.partition_point(|it| it.code.end <= block.start.0)..];
@@ -96,18 +98,29 @@ pub(crate) fn landmark(cfg: &Cfg, start: BlockId) -> Option<u32> {
     way(cfg, start).find(|&(_, is_landmark)| is_landmark).map(|(position, _)| position)
 }
 
-/// For the taken way and the other: how long after `position` its landmark comes, and its nearest
-/// instruction of any kind. What lies before wraps round to the end.
-fn distances(cfg: &Cfg, block: BlockId, position: u32) -> Option<[(u32, u32); 2]> {
+/// How long after a branch's position the code of one of its ways comes. What lies before wraps round to the end.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Distance {
+    to_landmark: u32,
+    /// To its nearest instruction of any kind.
+    to_nearest: u32,
+}
+
+/// For the taken way and the other.
+fn distances(cfg: &Cfg, block: BlockId, position: u32) -> Option<[Distance; 2]> {
     let Terminator::Branches { taken, otherwise, .. } = cfg.blocks[block].terminator else {
         return None;
     };
     Some([taken, otherwise].map(|start| {
-        way(cfg, start).fold((u32::MAX, u32::MAX), |(_, nearest), (own, is_landmark)| {
+        let mut found = Distance { to_landmark: u32::MAX, to_nearest: u32::MAX };
+        for (own, is_landmark) in way(cfg, start) {
             let distance = own.wrapping_sub(position + 1);
-            let nearest = if own > position { nearest.min(distance) } else { nearest };
-            (if is_landmark { distance } else { u32::MAX }, nearest)
-        })
+            found.to_landmark = if is_landmark { distance } else { u32::MAX };
+            if own > position {
+                found.to_nearest = found.to_nearest.min(distance);
+            }
+        }
+        found
     }))
 }
 
@@ -126,7 +139,9 @@ pub(crate) fn is_hinted_taken(cfg: &Cfg, block: BlockId) -> Option<bool> {
     let [taken, falls] = distances(cfg, block, position)?;
     // The way that goes straight on is the only one with code from that stretch.
     let is_taken_straight =
-        match [taken.0 < reach, falls.0 < reach, taken.1 < reach, falls.1 < reach] {
+        match [taken.to_landmark, falls.to_landmark, taken.to_nearest, falls.to_nearest]
+            .map(|it| it < reach)
+        {
             [true, false, ..] | [false, false, true, false] => true,
             [false, true, ..] | [false, false, false, true] => false,
             _ => return None,

@@ -21,11 +21,20 @@ pub(crate) struct Phases {
     pub layout: Layout,
 }
 
+/// What the phases after the sequence read, and the two things that they write.
+pub(crate) struct LaterPhases<'a> {
+    pub subject: Subject<'a>,
+    pub loops: &'a Loops,
+    pub plan: &'a mut Plan,
+    pub layout: &'a mut Layout,
+}
+
 impl Phases {
     /// Starts on another function.
     pub fn reset(&mut self) {
         self.forget_loops();
-        (self.weights.trust, self.weights.is_dormant) = (Trust::None, false);
+        self.weights.trust = Trust::None;
+        self.weights.is_dormant = false;
     }
 
     pub fn forget_loops(&mut self) {
@@ -62,13 +71,13 @@ impl Phases {
         self.spans.find(&self.sequence, &self.loops);
     }
 
-    /// What the later phases read, and the two that they write.
-    pub fn split<'a>(
-        &'a mut self,
-        cfg: &'a Cfg,
-        rules: &'a Rules,
-    ) -> (Subject<'a>, &'a Loops, &'a mut Plan, &'a mut Layout) {
+    pub fn split<'a>(&'a mut self, cfg: &'a Cfg, rules: &'a Rules) -> LaterPhases<'a> {
         let Self { loops, weights, sequence, spans, plan, layout, .. } = self;
-        (Subject { cfg, sequence, spans, weights, rules }, loops, plan, layout)
+        LaterPhases {
+            subject: Subject { cfg, sequence, spans, weights, rules },
+            loops,
+            plan,
+            layout,
+        }
     }
 }

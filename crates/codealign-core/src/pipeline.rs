@@ -12,7 +12,7 @@ use crate::emit::Aligned;
 use crate::error::Error;
 use crate::fit::Fitter;
 use crate::order::{self, Cases};
-use crate::phases::Phases;
+use crate::phases::{LaterPhases, Phases};
 use crate::plan::{self, Opening, Spacer};
 use crate::policy::{Ordering, Rules};
 use crate::profile::{FunctionKey, Identity};
@@ -138,7 +138,7 @@ impl Aligner {
             .map(|first_counter| Counting { shape: weigher.matcher.shape(), first_counter });
         phases.sequence(cfg, rules.guards(), counting);
 
-        let (subject, loops, plan, layout) = phases.split(cfg, rules);
+        let LaterPhases { subject, loops, plan, layout } = phases.split(cfg, rules);
         let spacer = extras
             .spacing
             .and_then(|choose| choose(&plan::openings(subject.sequence, subject.spans)))

@@ -104,7 +104,8 @@ impl Plan {
         }));
         refill(&mut self.succeeds_previous, sequence.pieces.len(), false);
         for edge in &sequence.edges {
-            let (from, to) = (sequence.entry_of(edge.from), sequence.entry_of(edge.to));
+            let from = sequence.entry_of(edge.from);
+            let to = sequence.entry_of(edge.to);
             self.succeeds_previous[to] |= (self.previous_leader[to]..to).contains(&from);
         }
     }
@@ -221,7 +222,8 @@ fn is_hot(
         .checked_sub(1)
         .map(|previous| sequence.pieces[previous].traffic)
         .unwrap_or_default();
-    let (fallen, branched) = (previous.falls, runs - previous.falls);
+    let fallen = previous.falls;
+    let branched = runs - previous.falls;
     match peer {
         _ if weights.is_dormant => false,
         // `align-threshold` is 100, and `align-loop-iterations` is 4.

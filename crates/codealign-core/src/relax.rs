@@ -83,7 +83,8 @@ impl Layout {
         sizes: BranchSizes,
         start: Start,
     ) -> Result<(), Error> {
-        (self.spacer, self.is_hidden) = (plan.spacer, start == Start::Hidden);
+        self.spacer = plan.spacer;
+        self.is_hidden = start == Start::Hidden;
         self.has_gap = matches!(start, Start::At(1..));
         self.fitted.clear();
         self.base = match start {
@@ -173,7 +174,8 @@ impl Layout {
             let gap = boundary.padding_at(address.wrapping_sub(residue));
             if max_skip.is_none_or(|most| gap <= most) { gap } else { 0 }
         };
-        let (mut decided, mut guard) = (None, None);
+        let mut decided = None;
+        let mut guard = None;
         for placed in group {
             if let Extent::Clear(_) = placed.request.extent {
                 guard = Some(placed);
@@ -205,7 +207,8 @@ impl Layout {
 
     /// What their span would be if they began at `start`.
     pub fn span_from(&self, pieces: Range<usize>, start: u32) -> u32 {
-        let (mut address, mut next) = (start, pieces.start);
+        let mut address = start;
+        let mut next = pieces.start;
         for group in self.requests_within(pieces.clone()).chunk_by(|a, b| a.position == b.position)
         {
             address += self.size(next..group[0].position as usize);
@@ -236,7 +239,8 @@ impl Layout {
     /// Gives a branch its next form although it would reach.
     pub fn stretch(&mut self, position: usize, piece: &Piece) {
         let slot = &mut self.slots[position];
-        (slot.size, slot.is_stretched) = (piece.size(slot.form + 1), true);
+        slot.size = piece.size(slot.form + 1);
+        slot.is_stretched = true;
         self.fitted.push(position);
     }
 
@@ -244,13 +248,15 @@ impl Layout {
     pub fn unfit(&mut self, sequence: &Sequence) {
         for position in self.fitted.drain(..) {
             let slot = &mut self.slots[position];
-            (slot.size, slot.lead, slot.is_stretched) =
-                (sequence.pieces[position].size(slot.form), 0, false);
+            slot.size = sequence.pieces[position].size(slot.form);
+            slot.lead = 0;
+            slot.is_stretched = false;
         }
     }
 
     fn place(&mut self) -> Result<(), Error> {
-        let (mut address, spacer) = (self.base, self.spacer);
+        let mut address = self.base;
+        let spacer = self.spacer;
         let mut groups = self.placed_requests.chunk_by(|a, b| a.position == b.position).peekable();
         for (position, slot) in self.slots.iter_mut().enumerate() {
             address +=
@@ -325,7 +331,9 @@ impl Layout {
         }
         let widens = form > slot.written_form();
         if widens {
-            (slot.size, slot.form, slot.is_stretched) = (piece.size(form), form, false);
+            slot.size = piece.size(form);
+            slot.form = form;
+            slot.is_stretched = false;
         }
         widens
     }

@@ -137,13 +137,15 @@ impl fmt::Display for Change {
             Self::OtherOperands => f.write_str("operands changed"),
             Self::Probe => f.write_str("probe"),
             &Self::CaseTest { first, last, is_hot } => {
-                let cases = match first == last {
-                    true => format!("case {first}"),
-                    false => format!("cases {first} to {last}"),
+                let cases = if first == last {
+                    format!("case {first}")
+                } else {
+                    format!("cases {first} to {last}")
                 };
-                match is_hot {
-                    true => write!(f, "hot {cases} tested first"),
-                    false => write!(f, "{cases} tested in place of a table"),
+                if is_hot {
+                    write!(f, "hot {cases} tested first")
+                } else {
+                    write!(f, "{cases} tested in place of a table")
                 }
             }
         }

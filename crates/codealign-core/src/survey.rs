@@ -4,7 +4,7 @@ use crate::cfg::Cfg;
 use crate::code::{Data, DataKind};
 use crate::error::Error;
 use crate::ids::SourceOffset;
-use crate::phases::Phases;
+use crate::phases::{LaterPhases, Phases};
 use crate::plan::{self, Spacer};
 use crate::policy::{Guards, Rules};
 use crate::report::{Cause, Detail, FunctionReport, Pad};
@@ -23,9 +23,10 @@ impl Surveyor {
             cfg.data.iter().cloned().partition(|data| data.kind == DataKind::Padding);
         let describe = |Data { range, .. }| {
             let next = cfg.block_at(SourceOffset(range.start)).next().index();
-            let cause = match next < cfg.blocks.len() {
-                true => plan::cause(sequence, spans, next, Setting::Found),
-                false => Cause::Function,
+            let cause = if next < cfg.blocks.len() {
+                plan::cause(sequence, spans, next, Setting::Found)
+            } else {
+                Cause::Function
             };
             let executed = next < cfg.blocks.len() && sequence.is_fallen_into(next);
             Pad {
@@ -48,7 +49,7 @@ impl Surveyor {
     /// size that the code has now.
     pub fn demands(&mut self, cfg: &Cfg, rules: &Rules) -> Result<Vec<(u32, Request)>, Error> {
         self.take_as_it_is(cfg, rules.guards());
-        let (subject, _, plan, layout) = self.0.split(cfg, rules);
+        let LaterPhases { subject, plan, layout, .. } = self.0.split(cfg, rules);
         plan.make(subject, Spacer::default())?;
         layout.size_requests(plan);
         let offset = |position: u32| subject.sequence.pieces[position as usize].start.0;

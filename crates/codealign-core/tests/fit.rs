@@ -170,7 +170,8 @@ fn fitting_keeps_other_requests() {
 fn the_preset_keeps_a_long_loops_hot_path_in_one_line() {
     // A loop of 150 bytes, whose header is all that every iteration runs.
     let mut function = Builder::new(X86_64);
-    let (top, cases) = (function.label(), [(); 4].map(|()| function.label()));
+    let top = function.label();
+    let cases = [(); 4].map(|()| function.label());
     function.code(&[CLC; 50]);
     function.bind(top);
     function.code(&[CLC; 28]);

@@ -83,13 +83,15 @@ fn refusal(code: &Code, flags: &str, aligned: &Aligned) -> CheckError {
 
 #[test]
 fn the_offset_map_and_the_order_are_not_taken_on_trust() {
-    let (fork, moved) = (code(X86_64, FORK), shuffled_fork());
+    let fork = code(X86_64, FORK);
+    let moved = shuffled_fork();
     assert!(matches!(
         refusal(&fork, "", &Aligned { offsets: OffsetMap::default(), ..moved.clone() }),
         MovedMetadata(_)
     ));
     assert_eq!(refusal(&Code { mobility: Mobility::Fixed, ..fork }, "", &moved), Reordered(4));
-    let (add, ret) = (0x4000_3400, 0x6bfa_8001);
+    let add = 0x4000_3400;
+    let ret = 0x6bfa_8001;
     let swapped = claim(
         &words(&[0xf420_0001, ret, add, ret]),
         &[(0..4, 0..4, Rewritten), (12..16, 4..8, Copied), (4..12, 8..16, Copied)],
@@ -128,7 +130,7 @@ fn probes_must_be_asked_for_relocated_and_harmless() {
         Probes
     );
     let mut astray = good.clone();
-    astray.counter_fields[0].0 += 1;
+    astray.counter_fields[0].offset += 1;
     assert_eq!(refusal(&fork, COUNT, &astray), Probes);
     assert_eq!(refusal(&Code { probes_from: None, ..fork }, COUNT, &good), WrongTarget(0));
     let store_first = code(Aarch64, &words(&[b(3), STXR, RET, LDXR, cbnz(-3), RET]));
@@ -217,9 +219,14 @@ fn metadata_cannot_point_just_anywhere() {
         ],
         [true, false, true, false]
     );
+    let tagged = |range: std::ops::Range<u32>, tag: char| codealign_core::front_end::Tagged {
+        start: range.start,
+        end: range.end,
+        tag: tag.into(),
+    };
     assert!(
-        checker.check_ranges(&good, &[(0, 5, 'a')], &[(0, 3, 'a')]).is_ok()
-            && checker.check_ranges(&good, &[(0, 5, 'a')], &[(0, 99, 'a')]).is_err()
+        checker.check_ranges(&good, &[tagged(0..5, 'a')], &[tagged(0..3, 'a')]).is_ok()
+            && checker.check_ranges(&good, &[tagged(0..5, 'a')], &[tagged(0..99, 'a')]).is_err()
     );
     assert!(
         checker.check_range(0..4, &[0..1, 1..2]).is_ok()
@@ -232,10 +239,14 @@ fn a_probe_stands_only_where_its_registers_are_free() {
     // `mov x16, #0x8000; ldr x0, [sp, x16]; ret`
     let code = code(Aarch64, &words(&[0xd290_0010, 0xf870_6be0, RET]));
     let good = real(&code, COUNT).unwrap();
-    let (probe, len) = (&good.bytes[..good.bytes.len() - 12], good.bytes.len() as u32);
+    let probe = &good.bytes[..good.bytes.len() - 12];
+    let len = good.bytes.len() as u32;
     let bytes = [&code.bytes[..4], probe, &code.bytes[4..]].concat();
-    let counter_fields =
-        good.counter_fields.iter().map(|&(at, field, counter)| (at + 4, field, counter)).collect();
+    let counter_fields = good
+        .counter_fields
+        .iter()
+        .map(|&it| codealign_core::CounterRelocation { offset: it.offset + 4, ..it })
+        .collect();
     let claimed = claim(&bytes, &[(0..4, 0..4, Copied), (4..12, len - 8..len, Copied)]);
     assert_eq!(
         refusal(&code, COUNT, &Aligned { counter_fields, is_counting: true, ..claimed }),
@@ -247,7 +258,8 @@ fn a_probe_stands_only_where_its_registers_are_free() {
 fn a_rewritten_branch_hides_no_probe_and_has_no_prefix() {
     let source = code(X86_64, &[0x75, 2, 0xf8, 0xc3, 0xf9, 0xc3]);
     let counting = real(&code(X86_64, &[0xc3]), COUNT).unwrap().bytes;
-    let (probe, end) = (&counting[..counting.len() - 1], counting.len() as u32 + 1);
+    let probe = &counting[..counting.len() - 1];
+    let end = counting.len() as u32 + 1;
     let bytes = [&[0x75, end as u8], probe, &source.bytes[2..]].concat();
     let claimed = claim(&bytes, &[(0..2, 0..end, Rewritten), (2..6, end..end + 4, Copied)]);
     assert_eq!(refusal(&source, COUNT, &Aligned { is_counting: true, ..claimed }), Probes);
@@ -374,7 +386,8 @@ fn tests_of_cases_keep_their_boundaries() {
         &[0x48, 0x83, 0xff, 1, 0x75, 2, 0xeb, 2],
     ]
     .concat();
-    let (source, crossing) = (switch([29, 31, 33]), replaced_by(&tests));
+    let source = switch([29, 31, 33]);
+    let crossing = replaced_by(&tests);
     accept(&source, "", &crossing).unwrap();
     assert_eq!(refusal(&source, "-mbranches-within-32B-boundaries", &crossing), MissedBoundary(0));
 

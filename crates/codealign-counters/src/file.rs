@@ -36,7 +36,8 @@ pub fn check_profile_output(path: &Path) -> Result<(), SaveError> {
 /// Appends `news` as one batch in one write, so that others may do so at the same time.
 pub(super) fn append(path: &Path, news: &Profile) -> Result<(), SaveError> {
     at(path, |path| {
-        let (mut file, batch) = (open(path)?, news.to_bytes());
+        let mut file = open(path)?;
+        let batch = news.to_bytes();
         for _ in 0..SAVE_ATTEMPTS {
             ensure_under_size_limit(file.metadata()?.len() + batch.len() as u64)?;
             // The rest of a short write might land after another's batch, so it all goes again.
@@ -66,8 +67,8 @@ fn open(path: &Path) -> Result<File, ProfileError> {
     if path.metadata().is_ok_and(|found| !found.is_file()) && path != Path::new("/dev/null") {
         return Err(ProfileError::Foreign);
     }
-    let (file, mut start) =
-        (File::options().read(true).append(true).create(true).open(path)?, Vec::new());
+    let file = File::options().read(true).append(true).create(true).open(path)?;
+    let mut start = Vec::new();
     (&file).take(16).read_to_end(&mut start)?;
     codealign_core::profile::ensure_appendable(&start).map(|()| file)
 }

@@ -59,8 +59,8 @@ fn profile_of<'a, C: IntoIterator<Item = u64>>(
     functions: impl Iterator<Item = &'a Function> + Clone,
     counts: impl Iterator<Item = C>,
 ) -> Profile {
-    let (build, mut profile) =
-        (FunctionKey::build_of(functions.clone().map(|it| &it.key)), Profile::default());
+    let build = FunctionKey::build_of(functions.clone().map(|it| &it.key));
+    let mut profile = Profile::default();
     for (function, counts) in functions.zip(counts) {
         profile
             .add(&FunctionKey { build, ..function.key.clone() }, counts)

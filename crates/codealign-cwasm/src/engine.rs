@@ -66,7 +66,9 @@ impl Engine {
         if switches.is_winch {
             return Err(Error::Unsupported("Winch".into()));
         }
-        let flag = |name: &str| head.shared_flags.iter().find(|it| it.0 == name).map(|it| &it.1);
+        let flag = |name: &str| {
+            head.shared_flags.iter().find(|(own, _)| *own == name).map(|(_, value)| value)
+        };
         let opt_level = match flag("opt_level") {
             Some(FlagValue::Enum("none")) => OptLevel::None,
             Some(FlagValue::Enum("speed_and_size")) => OptLevel::Size,

@@ -111,8 +111,8 @@ pub(crate) struct Worker {
     aligner: Aligner,
     links: Vec<Link>,
     polls: Vec<u32>,
-    old_ranges: Vec<Tagged<u32>>,
-    new_ranges: Vec<Tagged<u32>>,
+    old_ranges: Vec<Tagged>,
+    new_ranges: Vec<Tagged>,
     check_time: Duration,
 }
 
@@ -338,7 +338,7 @@ impl Worker {
         // What we have added takes the position of the code before it.
         let positions = &mut output.metadata.positions;
         positions.clear();
-        positions.extend(self.new_ranges.iter().map(|&(start, _, position)| (start, position)));
+        positions.extend(self.new_ranges.iter().map(|it| (it.start, it.tag)));
         positions.dedup_by_key(|&mut (_, position)| position);
         if let Some((start, _)) = positions.first_mut() {
             *start = 0;
@@ -356,9 +356,12 @@ impl Worker {
 }
 
 /// Makes `ranges` the code that each of `positions` holds for, in a function of `size` bytes.
-fn ranges_of(positions: &[(u32, u32)], size: u32, ranges: &mut Vec<Tagged<u32>>) {
+fn ranges_of(positions: &[(u32, u32)], size: u32, ranges: &mut Vec<Tagged>) {
     let ends = positions.iter().skip(1).map(|&(start, _)| start).chain([size]);
     ranges.clear();
-    ranges
-        .extend(positions.iter().zip(ends).map(|(&(start, position), end)| (start, end, position)));
+    ranges.extend(positions.iter().zip(ends).map(|(&(start, tag), end)| Tagged {
+        start,
+        end,
+        tag,
+    }));
 }

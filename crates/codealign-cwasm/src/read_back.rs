@@ -80,12 +80,10 @@ fn find_fault(
     if code != expected {
         return Some("the code");
     }
-    let is_same = match options.omits_address_map {
-        true => {
-            written.metadata[index]
-                == Metadata { positions: Vec::new(), ..function.metadata.clone() }
-        }
-        false => written.metadata[index] == function.metadata,
+    let is_same = if options.omits_address_map {
+        written.metadata[index] == Metadata { positions: Vec::new(), ..function.metadata.clone() }
+    } else {
+        written.metadata[index] == function.metadata
     };
     (!is_same).then_some("the metadata")
 }

@@ -19,8 +19,8 @@ impl Saver {
         }
         policy.profile_outputs().try_for_each(check_profile_output)?;
         let saver = Self { counters: Arc::default() };
-        let (mut signals, on_signal) =
-            (signal_hook::iterator::Signals::new(ending_signals())?, saver.clone());
+        let mut signals = signal_hook::iterator::Signals::new(ending_signals())?;
+        let on_signal = saver.clone();
         std::thread::spawn(move || {
             for signal in signals.forever() {
                 if let Err(error) = on_signal.save() {
@@ -76,11 +76,9 @@ pub(crate) fn shared_counters(len: usize) -> &'static [AtomicU64] {
     static FREE: Mutex<&[AtomicU64]> = Mutex::new(&[]);
     let mut free = FREE.lock().unwrap_or_else(PoisonError::into_inner);
     if free.len() < len {
-        let (len, rights, kind) = (
-            len.max(CHUNK),
-            libc::PROT_READ | libc::PROT_WRITE,
-            libc::MAP_SHARED | libc::MAP_ANONYMOUS,
-        );
+        let len = len.max(CHUNK);
+        let rights = libc::PROT_READ | libc::PROT_WRITE;
+        let kind = libc::MAP_SHARED | libc::MAP_ANONYMOUS;
         // SAFETY: a new anonymous mapping is aligned and zeroed, and nothing unmaps it.
         *free = unsafe {
             let start = libc::mmap(std::ptr::null_mut(), len * 8, rights, kind, -1, 0);

@@ -92,11 +92,9 @@ impl Rewriter<'_> {
             self.frame_section(owner, &relocations)?;
         }
         for relocation in &mut relocations {
-            let (at, addend, symbol) = (
-                relocation.r_offset.get(LE),
-                relocation.r_addend.get(LE),
-                relocation.r_sym(LE, false) as usize,
-            );
+            let at = relocation.r_offset.get(LE);
+            let addend = relocation.r_addend.get(LE);
+            let symbol = relocation.r_sym(LE, false) as usize;
             let own = self.moves.of(owner.0);
             let new_at = match (own, self.frames.get(&owner.0)) {
                 (Some(layout), _) => layout.map(at as u32, Side::Start).into(),
@@ -134,10 +132,8 @@ impl Rewriter<'_> {
         let distances = |start_field| {
             let relocation = by_offset.get(&start_field)?;
             let (section, value) = self.place_of(relocation.r_sym(LE, false) as usize).ok()?;
-            let (layout, start) = (
-                self.moves.of(section)?,
-                value.wrapping_add_signed(relocation.r_addend.get(LE)) as u32,
-            );
+            let layout = self.moves.of(section)?;
+            let start = value.wrapping_add_signed(relocation.r_addend.get(LE)) as u32;
             // A rule holds from the end of the instruction that made it true.
             Some(move |distance: u32| {
                 layout
@@ -154,8 +150,9 @@ impl Rewriter<'_> {
     fn symbol_table(&mut self) -> Result<()> {
         let mut symbols: Vec<Sym64<LE>> = self.symbols.symbols().to_vec();
         for (index, symbol) in symbols.iter_mut().enumerate().skip(1) {
-            let ((section, value), new_value, size) =
-                (self.place_of(index)?, self.new_value(index)?, symbol.st_size.get(LE));
+            let (section, value) = self.place_of(index)?;
+            let new_value = self.new_value(index)?;
+            let size = symbol.st_size.get(LE);
             symbol.st_value.set(LE, new_value);
             if size > 0
                 && let Some(layout) = self.moves.of(section)

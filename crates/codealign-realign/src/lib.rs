@@ -135,8 +135,8 @@ fn realign_archive(bytes: &[u8], rules: &Rules) -> Result<Realigned> {
     ensure!(!archive.is_thin(), "a thin archive holds no code to re-pad: name its members");
     let members = archive.members().collect::<Result<Vec<_>, _>>()?;
     let realign = |memory: &mut WorkingMemory, member: &object::read::archive::ArchiveMember| {
-        let (name, old) =
-            (String::from_utf8_lossy(member.name()).into_owned(), member.data(bytes)?);
+        let name = String::from_utf8_lossy(member.name()).into_owned();
+        let old = member.data(bytes)?;
         let copy = |reason, text_bytes| Realigned {
             bytes: old.to_vec(),
             text_bytes_before: text_bytes,
@@ -155,7 +155,8 @@ fn realign_archive(bytes: &[u8], rules: &Rules) -> Result<Realigned> {
     let realigned =
         members.par_iter().map_init(WorkingMemory::default, realign).collect::<Result<Vec<_>>>()?;
 
-    let (mut whole, mut new_members) = (Realigned::default(), Vec::new());
+    let mut whole = Realigned::default();
+    let mut new_members = Vec::new();
     for ((name, object), member) in realigned.into_iter().zip(&members) {
         whole.text_bytes_before += object.text_bytes_before;
         whole.text_bytes += object.text_bytes;

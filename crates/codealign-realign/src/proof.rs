@@ -30,21 +30,29 @@ pub(super) struct Claim<'a> {
 
 pub(super) type Claims<'a> = HashMap<SectionIndex, Claim<'a>>;
 
-/// For each word boundary of a section's source: the new end of the last word kept before it,
-/// and the new start of the first word kept after it.
+/// Where a boundary between two words of the source went.
+#[derive(Clone, Copy)]
+struct Bound {
+    /// The new end of the last word that was kept before it.
+    end: u32,
+    /// The new start of the first word that was kept after it.
+    start: u32,
+}
+
+/// Where the words of a section went.
 struct Places {
-    bounds: Vec<(u32, u32)>,
+    bounds: Vec<Bound>,
     is_kept: Vec<bool>,
 }
 
 impl Places {
     fn new(images: &[Option<u32>], new_size: u32) -> Self {
-        let mut bounds = vec![(0, new_size); images.len() + 1];
+        let mut bounds = vec![Bound { end: 0, start: new_size }; images.len() + 1];
         for (word, image) in images.iter().enumerate() {
-            bounds[word + 1].0 = image.map_or(bounds[word].0, |image| image + 4);
+            bounds[word + 1].end = image.map_or(bounds[word].end, |image| image + 4);
         }
         for (word, image) in images.iter().enumerate().rev() {
-            bounds[word].1 = image.unwrap_or(bounds[word + 1].1);
+            bounds[word].start = image.unwrap_or(bounds[word + 1].start);
         }
         Self { bounds, is_kept: images.iter().map(Option::is_some).collect() }
     }
@@ -52,7 +60,7 @@ impl Places {
     /// Whether `new` lies between the same two instructions as `old`.
     fn is_between(&self, old: u64, new: u64) -> bool {
         let within = old % 4;
-        self.bounds.get(old as usize / 4).is_some_and(|&(end, start)| match within {
+        self.bounds.get(old as usize / 4).is_some_and(|&Bound { end, start }| match within {
             0 => (end.into()..=start.into()).contains(&new),
             _ => new == u64::from(start) + within,
         })
@@ -61,7 +69,7 @@ impl Places {
     /// Whether `new` names what `old` named.
     fn is_image(&self, old: u64, new: u64) -> bool {
         match self.is_kept.get(old as usize / 4) {
-            Some(true) => new == u64::from(self.bounds[old as usize / 4].1) + old % 4,
+            Some(true) => new == u64::from(self.bounds[old as usize / 4].start) + old % 4,
             _ => self.is_between(old, new),
         }
     }
@@ -74,7 +82,8 @@ struct Judge<'a> {
 }
 
 pub(super) fn prove(old: &[u8], new: &[u8], claims: &Claims) -> Result<()> {
-    let (old, new) = (File::parse(old)?, File::parse(new)?);
+    let old = File::parse(old)?;
+    let new = File::parse(new)?;
     let places = |(&index, claim): (&SectionIndex, &Claim)| {
         Ok((index, Places::new(&claim.images, new.section_by_index(index)?.size() as u32)))
     };
@@ -136,8 +145,8 @@ impl Judge<'_> {
             "a relocation came or went"
         );
         for ((at, before), (new_at, after)) in old.relocations().zip(new.relocations()) {
-            let ((section, place), (_, new_place)) =
-                (Self::place(&self.old, &before)?, Self::place(&self.new, &after)?);
+            let (section, place) = Self::place(&self.old, &before)?;
+            let (_, new_place) = Self::place(&self.new, &after)?;
             let names_the_same = match (before.flags(), section.and_then(|it| self.places.get(&it)))
             {
                 (RelocationFlags::Elf { r_type: elf::R_ALPHA_GPDISP }, _) => {
@@ -191,12 +200,13 @@ impl Judge<'_> {
     }
 
     fn frames(&self, old: &Section, new: &Section) -> Result<()> {
-        let (before, after) = (entries(&self.old, old)?, entries(&self.new, new)?);
+        let before = entries(&self.old, old)?;
+        let after = entries(&self.new, new)?;
         ensure!(before.len() == after.len(), "an entry came or went");
         for (old, new) in before.iter().zip(&after) {
             let places = old.section.and_then(|index| self.places.get(&index));
-            let is_same_rule = |(old, new): (&Rule, &Rule)| {
-                old.1 == new.1 && places.map_or(old.0 == new.0, |it| it.is_between(old.0, new.0))
+            let is_same_rule = |((old_at, old), (new_at, new)): (&Rule, &Rule)| {
+                old == new && places.map_or(old_at == new_at, |it| it.is_between(*old_at, *new_at))
             };
             ensure!(
                 old.rules.len() == new.rules.len()
@@ -218,12 +228,14 @@ impl Judge<'_> {
 /// The words of a section keep their order and meaning, and the rest cannot matter.
 fn code(old: &Section, new: &Section, claim: &Claim, places: &Places) -> Result<()> {
     let relocated: HashSet<_> = old.relocations().map(|(at, _)| at as u32).collect();
-    let (old, new) = (old.data()?, new.data()?);
+    let old = old.data()?;
+    let new = new.data()?;
     ensure!(old.len() == claim.images.len() * 4 && new.len() % 4 == 0, "its size is ragged");
     let is_nop = |word| alpha::decode(word).role == Role::Nop;
     let only_nops =
         |from: u32, to: u32| (from..to).step_by(4).all(|at| word_at(new, at).is_some_and(is_nop));
-    let (mut end, mut flow) = (0, Flow::Return);
+    let mut end = 0;
+    let mut flow = Flow::Return;
     for (at, image) in (0..).step_by(4).zip(&claim.images) {
         let word = word_at(old, at).context("it is cut short")?;
         let Some(image) = *image else {
@@ -235,8 +247,8 @@ fn code(old: &Section, new: &Section, claim: &Claim, places: &Places) -> Result<
             !flow.may_resume() || only_nops(end, image),
             "control can run into the fill before {at:#x}"
         );
-        let (inst, new_word) =
-            (alpha::decode(word), word_at(new, image).context("it is cut short")?);
+        let inst = alpha::decode(word);
+        let new_word = word_at(new, image).context("it is cut short")?;
         let operand = if relocated.contains(&at) { None } else { inst.operand };
         let target = operand.map(|it| i64::from(at) + it.distance);
         let is_same = match target.filter(|target| (0..old.len() as i64).contains(target)) {
@@ -245,21 +257,19 @@ fn code(old: &Section, new: &Section, claim: &Claim, places: &Places) -> Result<
                 let new_target = i64::from(image) + operand.distance;
                 word >> 21 == new_word >> 21
                     && places.is_image(target as u64, new_target as u64)
-                    && only_nops(new_target as u32, places.bounds[target as usize / 4].1)
+                    && only_nops(new_target as u32, places.bounds[target as usize / 4].start)
             }),
         };
         ensure!(is_same, "the word at {at:#x} changed its meaning");
         // A NOP passes on whatever came before it, unless something names it.
-        (end, flow) = (
-            image + 4,
-            if is_nop(word) && !flow.falls_through() {
-                Flow::Call
-            } else if is_nop(word) {
-                flow
-            } else {
-                inst.flow
-            },
-        );
+        end = image + 4;
+        flow = if is_nop(word) && !flow.falls_through() {
+            Flow::Call
+        } else if is_nop(word) {
+            flow
+        } else {
+            inst.flow
+        };
     }
     ensure!(
         !flow.may_resume() || only_nops(end, new.len() as u32),
@@ -277,7 +287,8 @@ fn requirements(old: &Section, new: &Section, claim: &Claim) -> Result<()> {
     }
     let modulus = Boundary::covering(old.align().try_into().unwrap_or(u32::MAX));
     for Hold { range, .. } in claim.holds {
-        let (first, last) = (range.start as usize / 4, (range.end as usize - 1) / 4);
+        let first = range.start as usize / 4;
+        let last = (range.end as usize - 1) / 4;
         let is_whole =
             run_starts[last] <= first && moved(last).is_some_and(|it| modulus.holds(it.into()));
         ensure!(
@@ -306,13 +317,15 @@ struct Entry {
 }
 
 fn entries(file: &File, section: &Section) -> Result<Vec<Entry>> {
-    let (bytes, bases) = (section.data()?, BaseAddresses::default().set_eh_frame(0));
+    let bytes = section.data()?;
+    let bases = BaseAddresses::default().set_eh_frame(0);
     let frames = EhFrame::<EndianSlice<LittleEndian>>::new(bytes, LittleEndian);
     let relocations: HashMap<_, _> = section.relocations().collect();
     let raw = |offset: usize, len: usize| {
         bytes.get(offset..offset + 4 + len).unwrap_or_default().to_vec()
     };
-    let (mut reader, mut entries) = (frames.entries(&bases), Vec::new());
+    let mut reader = frames.entries(&bases);
+    let mut entries = Vec::new();
     while let Some(entry) = reader.next()? {
         let frame = match entry {
             CieOrFde::Fde(partial) => partial.parse(EhFrame::cie_from_offset)?,
@@ -328,7 +341,8 @@ fn entries(file: &File, section: &Section) -> Result<Vec<Entry>> {
         let start_field = bytes[frame.offset() + 8..][..4].to_vec();
         let mut rules =
             vec![(start, raw(frame.cie().offset(), frame.cie().entry_len())), (start, start_field)];
-        let (mut at, mut instructions) = (start, frame.instructions(&frames, &bases));
+        let mut at = start;
+        let mut instructions = frame.instructions(&frames, &bases);
         while let Some(instruction) = instructions.next()? {
             use CallFrameInstruction::{
                 AdvanceLoc, DefCfaExpression, Expression, Nop, ValExpression,

@@ -30,8 +30,8 @@ struct Slope(f64, f64);
 
 impl Slope {
     fn of(branch: &Branch, log_odds: f64) -> Self {
-        let ([first, second], probability) =
-            (branch.weights.map(f64::from), 1.0 / (1.0 + (-log_odds).exp()));
+        let [first, second] = branch.weights.map(f64::from);
+        let probability = 1.0 / (1.0 + (-log_odds).exp());
         Self(
             first - (first + second) * probability,
             (first + second) * probability * (1.0 - probability),
@@ -71,7 +71,8 @@ impl Term {
 
 /// At most `count` rules for `branches`, the first being the most telling.
 pub fn fit(branches: &[Branch], count: usize) -> Vec<Rule> {
-    let (mut log_odds, mut terms) = (vec![0.0; branches.len()], Vec::<Term>::new());
+    let mut log_odds = vec![0.0; branches.len()];
+    let mut terms = Vec::<Term>::new();
     for round in 1..=count {
         let mut term = grow(branches, &log_odds);
         term.refit(branches, &mut log_odds, STEP);
@@ -96,7 +97,8 @@ fn grow(branches: &[Branch], log_odds: &[f64]) -> Term {
         .zip(log_odds)
         .map(|((index, branch), &odds)| (index, [true; 2], Slope::of(branch, odds)))
         .collect();
-    let (mut conditions, mut gain) = (Vec::<(usize, u16)>::new(), 0.0);
+    let mut conditions = Vec::<(usize, u16)>::new();
+    let mut gain = 0.0;
     while conditions.len() < MOST_CONDITIONS {
         let try_feature = |feature: usize| {
             let mut table = [[Slope::default(); UNFIT + 1]; UNFIT + 1];
@@ -161,7 +163,9 @@ fn it_learns_a_rule_that_needs_two_facts() {
     // The first way is likelier if its `if` is 0, except where `with` is 1.
     let branch = |with: u8, weights| {
         let mut facts = [[0; FEATURES.len()]; 2];
-        (facts[1][0], facts[0][1], facts[1][1]) = (1, with, with);
+        facts[1][0] = 1;
+        facts[0][1] = with;
+        facts[1][1] = with;
         Branch { facts, weights }
     };
     let branches = [branch(0, [90.0, 10.0]), branch(1, [20.0, 80.0]), branch(2, [180.0, 20.0])];

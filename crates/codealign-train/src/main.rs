@@ -27,10 +27,8 @@ struct Options {
 
 /// The branches of a program that ran, for both targets. Their weights add up to 1.
 fn branches_of(program: &Path, profile: &Path) -> Result<Vec<Branch>> {
-    let (input, policy) = (
-        Input::load(program)?,
-        "-freorder-blocks".parse::<Policy>()?.weighed_by(profile).keeping_branches(),
-    );
+    let input = Input::load(program)?;
+    let policy = "-freorder-blocks".parse::<Policy>()?.weighed_by(profile).keeping_branches();
     let mut by_facts = BTreeMap::<_, [f64; 2]>::new();
     for target in ["x86_64", "aarch64"] {
         let target = target.parse().map_err(anyhow::Error::msg)?;
@@ -57,7 +55,8 @@ fn missed(model: &Model, branches: &[Branch]) -> f32 {
 
 fn main() -> Result<()> {
     let Options { program, rules, folds } = Options::parse();
-    let (mut names, mut programs) = (Vec::new(), Vec::new());
+    let mut names = Vec::new();
+    let mut programs = Vec::new();
     for [program, profile] in program.as_chunks().0 {
         programs
             .push(branches_of(program, profile).with_context(|| program.display().to_string())?);

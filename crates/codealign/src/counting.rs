@@ -1,7 +1,8 @@
 //! Where the counters of counting code are kept.
 
 use crate::{Error, arch_of};
-use codealign_core::arch::{CounterAt, CounterField};
+use codealign_core::CounterRelocation;
+use codealign_core::arch::CounterAt;
 use codealign_core::profile::FunctionKey;
 #[cfg(feature = "counters")]
 use codealign_counters::{Counters, Slots};
@@ -11,8 +12,7 @@ use target_lexicon::Triple;
 /// A function that counts in an object.
 pub struct Probes {
     pub key: FunctionKey<'static>,
-    /// The offset of each field that must name a counter, its kind, and the counter's index.
-    pub fields: Vec<(u32, CounterField, u32)>,
+    pub fields: Vec<CounterRelocation>,
 }
 
 /// The counters of one host's functions. By default they are in an object, and the host relocates the code to them.
@@ -57,7 +57,7 @@ impl CounterStore {
     pub fn commit(
         &self,
         reservation: Reservation,
-        fields: &[(u32, CounterField, u32)],
+        fields: &[CounterRelocation],
         file: Option<&Path>,
     ) -> Option<Probes> {
         #[cfg(feature = "counters")]

@@ -51,10 +51,12 @@ impl Lowering<'_> {
             }
             InstructionData::BranchTable { arg, table, .. } => {
                 let table = &dfg.jump_tables[table];
-                let (index, cases) = (self.value(arg), table.as_slice().len() as i64);
+                let index = self.value(arg);
+                let cases = table.as_slice().len() as i64;
                 let is_case = self.op(op!("cmpult"), index, cases);
                 let index = self.move_if(op!("cmoveq"), RegClass::Int, is_case, cases, index);
-                let (mut calls, mut numbers) = (Vec::new(), HashMap::new());
+                let mut calls = Vec::new();
+                let mut numbers = HashMap::new();
                 let number = |call: &BlockCall| {
                     let key = (
                         call.block(&dfg.value_lists),
@@ -116,7 +118,8 @@ impl Lowering<'_> {
 
         let is_jump =
             |block: &Lowered| matches!(block.code.last(), Some(Inst { op: Op::Jump, .. }));
-        let (mut numbers, mut count) = (SecondaryMap::new(), 0);
+        let mut numbers = SecondaryMap::new();
+        let mut count = 0;
         for &block in &order {
             numbers[block] = count;
             count += 1 + if is_jump(&lowered[block]) { 0 } else { lowered[block].edges.len() };

@@ -125,7 +125,8 @@ impl Lowering<'_> {
         then: impl Into<Source>,
         otherwise: impl Into<Source>,
     ) -> Source {
-        let (result, otherwise) = (self.fresh(class), self.in_register(otherwise.into(), class));
+        let result = self.fresh(class);
+        let otherwise = self.in_register(otherwise.into(), class);
         let word = Word::new(bits)
             .with(Operand::reg_reuse_def(result, 1), Some(RC))
             .with(Operand::reg_use(otherwise), None);

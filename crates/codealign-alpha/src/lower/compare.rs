@@ -55,8 +55,9 @@ impl Lowering<'_> {
                 self.compare_floats(cond, x, y)
             }
             (_, Opcode::Select | Opcode::SelectSpectreGuard) => {
-                let (test, then, otherwise) =
-                    (self.test(arguments[0]), self.value(arguments[1]), self.value(arguments[2]));
+                let test = self.test(arguments[0]);
+                let then = self.value(arguments[1]);
+                let otherwise = self.value(arguments[2]);
                 return Some(self.select(test, crate::abi::class_of(ty), then, otherwise));
             }
             _ => return None,
@@ -120,7 +121,8 @@ impl Lowering<'_> {
     }
 
     fn compare_floats(&mut self, condition: FloatCC, x: Value, y: Value) -> Test {
-        let (a, b) = (self.value(x), self.value(y));
+        let a = self.value(x);
+        let b = self.value(y);
         match condition {
             FloatCC::Equal => self.float_test(op!("cmpteq"), a, b),
             FloatCC::Unordered => self.float_test(op!("cmptun"), a, b),
@@ -130,8 +132,8 @@ impl Lowering<'_> {
                 self.compare_floats(condition.swap_args(), y, x)
             }
             FloatCC::OrderedNotEqual => {
-                let (less, greater) =
-                    (self.float_test(op!("cmptlt"), a, b), self.float_test(op!("cmptlt"), b, a));
+                let less = self.float_test(op!("cmptlt"), a, b);
+                let greater = self.float_test(op!("cmptlt"), b, a);
                 Test { on: self.select(less, RegClass::Float, less.on, greater.on), ..less }
             }
             _ => self.compare_floats(condition.complement(), x, y).negated_if(true),
@@ -147,7 +149,9 @@ impl Lowering<'_> {
 
     /// `x` if it stands to `y` as `condition` says, or else `y`.
     pub(super) fn pick(&mut self, condition: IntCC, x: Value, y: Value) -> Source {
-        let (test, x, y) = (self.compare(condition, x, y), self.value(x), self.value(y));
+        let test = self.compare(condition, x, y);
+        let x = self.value(x);
+        let y = self.value(y);
         self.select(test, RegClass::Int, x, y)
     }
 

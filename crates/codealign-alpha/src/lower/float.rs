@@ -19,7 +19,8 @@ impl Lowering<'_> {
         let call_by_width =
             |single, double| Symbol::LibCall(if ty == types::F32 { single } else { double });
         let arithmetic = |lowering: &mut Self, bits: u32| {
-            let (x, y) = (lowering.value(arguments[0]), lowering.value(arguments[1]));
+            let x = lowering.value(arguments[0]);
+            let y = lowering.value(arguments[1]);
             lowering.on_registers(bits, Float, x, y)
         };
         let unary = |lowering: &mut Self, bits: u32| {
@@ -42,7 +43,8 @@ impl Lowering<'_> {
             (Opcode::Fpromote, _) => unary(self, op!("cvtst") | 0x400 << 5),
             (Opcode::Fabs, _) => unary(self, op!("cpys")),
             (Opcode::Fneg | Opcode::Fcopysign, _) => {
-                let (x, sign) = (self.value(arguments[0]), self.value(*arguments.last()?));
+                let x = self.value(arguments[0]);
+                let sign = self.value(*arguments.last()?);
                 self.on_registers(
                     if opcode == Opcode::Fneg { op!("cpysn") } else { op!("cpys") },
                     Float,
@@ -118,7 +120,8 @@ impl Lowering<'_> {
 
     /// CLIF's minimum and maximum give NaN for a NaN, and put -0 below +0.
     fn extreme(&mut self, is_minimum: bool, x: Value, y: Value, add: u32) -> Source {
-        let (a, b) = (self.value(x), self.value(y));
+        let a = self.value(x);
+        let b = self.value(y);
         let a_wins = if is_minimum {
             self.float_test(op!("cmptlt"), a, b)
         } else {
@@ -126,14 +129,15 @@ impl Lowering<'_> {
         };
         let ordered = self.select(a_wins, Float, a, b);
 
-        let (a_bits, b_bits) = (self.bits_of(x), self.bits_of(y));
+        let a_bits = self.bits_of(x);
+        let b_bits = self.bits_of(y);
         let merged = self.op(if is_minimum { op!("or") } else { op!("and") }, a_bits, b_bits);
-        let (merged, are_equal) =
-            (self.cast_to_float(merged, self.ty(x)), self.float_test(op!("cmpteq"), a, b));
+        let merged = self.cast_to_float(merged, self.ty(x));
+        let are_equal = self.float_test(op!("cmpteq"), a, b);
         let ordered = self.select(are_equal, Float, merged, ordered);
 
-        let (nan, are_unordered) =
-            (self.on_registers(add | COMPLETED, Float, a, b), self.float_test(op!("cmptun"), a, b));
+        let nan = self.on_registers(add | COMPLETED, Float, a, b);
+        let are_unordered = self.float_test(op!("cmptun"), a, b);
         self.select(are_unordered, Float, nan, ordered)
     }
 
@@ -153,7 +157,8 @@ impl Lowering<'_> {
             return direct;
         }
         // Halve a number with its top bit set, keeping the lost bit so that it rounds the same.
-        let (half, lost) = (self.op(op!("srl"), wide, 1), self.op(op!("and"), wide, 1));
+        let half = self.op(op!("srl"), wide, 1);
+        let lost = self.op(op!("and"), wide, 1);
         let half = self.op(op!("or"), half, lost);
         let half = convert(self, half);
         let doubled = self.on_registers(add | COMPLETED, Float, half, half);
@@ -164,27 +169,26 @@ impl Lowering<'_> {
     fn convert_float(&mut self, x: Value, ty: Type, is_signed: bool, saturates: bool) -> Source {
         let x = self.value(x);
         let magnitude_bits = ty.bits() - u32::from(is_signed);
-        let (least, greatest) = (
-            if is_signed { -1 << magnitude_bits } else { 0 },
-            (u64::MAX >> (64 - magnitude_bits)) as i64,
-        );
+        let least = if is_signed { -1 << magnitude_bits } else { 0 };
+        let greatest = (u64::MAX >> (64 - magnitude_bits)) as i64;
         // Below i64::MIN there is no fraction to cut off, nor a float one less.
         let (compare, floor) = if least == i64::MIN {
             (op!("cmptle"), least as f64)
         } else {
             (op!("cmptlt"), (least - 1) as f64)
         };
-        let (floor, ceiling) = (self.double(floor), self.double(2f64.powi(magnitude_bits as i32)));
-        let (is_above, is_below) =
-            (self.float_test(compare, floor, x), self.float_test(op!("cmptlt"), x, ceiling));
+        let floor = self.double(floor);
+        let ceiling = self.double(2f64.powi(magnitude_bits as i32));
+        let is_above = self.float_test(compare, floor, x);
+        let is_below = self.float_test(op!("cmptlt"), x, ceiling);
 
         let mut result = self.truncate(x);
         if magnitude_bits == 64 {
             let half = self.double(TWO_TO_THE_63);
             let excess = self.on_registers(op!("subt") | COMPLETED, Float, x, half);
             let excess = self.truncate(excess);
-            let (large, is_small) =
-                (self.op(op!("xor"), excess, i64::MIN), self.float_test(op!("cmptlt"), x, half));
+            let large = self.op(op!("xor"), excess, i64::MIN);
+            let is_small = self.float_test(op!("cmptlt"), x, half);
             result = self.select(is_small, Int, result, large);
         }
         if saturates {

@@ -29,7 +29,8 @@ impl Lowering<'_> {
                 self.multiply_high(x, y, ty, opcode == Opcode::Smulhi)
             }
             (Opcode::Isub | Opcode::Imul, &[x, y]) => {
-                let (x, y) = (self.value(x), self.value(y));
+                let x = self.value(x);
+                let y = self.value(y);
                 let forms = if opcode == Opcode::Isub {
                     [op!("subl"), op!("subq")]
                 } else {
@@ -71,7 +72,8 @@ impl Lowering<'_> {
                 }
             });
             if let Some((index, forms)) = scaled {
-                let (index, y) = (self.value(index), self.value(y));
+                let index = self.value(index);
+                let y = self.value(y);
                 return self.arithmetic(forms, index, y, ty);
             }
         }
@@ -107,10 +109,8 @@ impl Lowering<'_> {
             (_, &[x]) if ty.bits() >= 32 => self.op(op!("ornot"), 0, x),
             (_, &[x]) => self.op(op!("xor"), x, canonical(-1, ty)),
             _ => {
-                let (set, clear) = (
-                    self.op(op!("and"), bits[1], bits[0]),
-                    self.op(op!("andnot"), bits[2], bits[0]),
-                );
+                let set = self.op(op!("and"), bits[1], bits[0]);
+                let clear = self.op(op!("andnot"), bits[2], bits[0]);
                 self.op(op!("or"), set, clear)
             }
         };
@@ -118,7 +118,9 @@ impl Lowering<'_> {
     }
 
     fn shift(&mut self, opcode: Opcode, x: Value, amount: Value, ty: Type) -> Source {
-        let (x, amount, mask) = (self.value(x), self.value(amount), i64::from(ty.bits()) - 1);
+        let x = self.value(x);
+        let amount = self.value(amount);
+        let mask = i64::from(ty.bits()) - 1;
         let masked = |lowering: &mut Self, amount| match amount {
             Source::Constant(amount) => (amount & mask).into(),
             // The hardware looks at six bits only.
@@ -145,8 +147,8 @@ impl Lowering<'_> {
                 let rest = masked(self, negated);
                 let (left, right) =
                     if opcode == Opcode::Rotl { (amount, rest) } else { (rest, amount) };
-                let (high, low) =
-                    (self.op(op!("sll"), wide, left), self.op(op!("srl"), wide, right));
+                let high = self.op(op!("sll"), wide, left);
+                let low = self.op(op!("srl"), wide, right);
                 (self.op(op!("or"), high, low), false)
             }
         };
@@ -161,11 +163,12 @@ impl Lowering<'_> {
     /// Alpha has no divide instruction; the ABI has routines for it.
     fn divide(&mut self, opcode: Opcode, x: Value, y: Value, ty: Type) -> Source {
         let is_signed = matches!(opcode, Opcode::Sdiv | Opcode::Srem);
-        let (x, y) = (self.wide_value(x, is_signed), self.wide_value(y, is_signed));
+        let x = self.wide_value(x, is_signed);
+        let y = self.wide_value(y, is_signed);
         self.trap_if(op!("beq"), y);
         if opcode == Opcode::Sdiv {
-            let (not_least, not_minus_one) =
-                (self.op(op!("xor"), x, i64::MIN >> (64 - ty.bits())), self.op(op!("addq"), y, 1));
+            let not_least = self.op(op!("xor"), x, i64::MIN >> (64 - ty.bits()));
+            let not_minus_one = self.op(op!("addq"), y, 1);
             let fits = self.op(op!("or"), not_least, not_minus_one);
             self.trap_if(op!("beq"), fits);
         }
@@ -175,11 +178,9 @@ impl Lowering<'_> {
             Opcode::Urem => "__remqu",
             _ => "__remq",
         };
-        let (x, y, result) = (
-            self.in_register(x, RegClass::Int),
-            self.in_register(y, RegClass::Int),
-            self.fresh(RegClass::Int),
-        );
+        let x = self.in_register(x, RegClass::Int);
+        let y = self.in_register(y, RegClass::Int);
+        let result = self.fresh(RegClass::Int);
         self.out.push(Inst {
             op: Op::Divide(routine),
             operands: vec![
@@ -193,7 +194,8 @@ impl Lowering<'_> {
     }
 
     fn multiply_high(&mut self, x: Value, y: Value, ty: Type, is_signed: bool) -> Source {
-        let (x, y) = (self.wide_value(x, is_signed), self.wide_value(y, is_signed));
+        let x = self.wide_value(x, is_signed);
+        let y = self.wide_value(y, is_signed);
         if ty != types::I64 {
             let product = self.op(op!("mulq"), x, y);
             let high = self.op(op!("srl"), product, i64::from(ty.bits()));
@@ -271,9 +273,10 @@ impl Lowering<'_> {
             let mask = Source::Register(
                 self.in_register(((u64::MAX / ((1 << step) + 1)) as i64).into(), RegClass::Int),
             );
-            let (low, shifted) = (self.op(op!("and"), x, mask), self.op(op!("srl"), x, step));
-            let (raised, lowered) =
-                (self.op(op!("sll"), low, step), self.op(op!("and"), shifted, mask));
+            let low = self.op(op!("and"), x, mask);
+            let shifted = self.op(op!("srl"), x, step);
+            let raised = self.op(op!("sll"), low, step);
+            let lowered = self.op(op!("and"), shifted, mask);
             x = self.op(op!("or"), raised, lowered);
         }
         self.narrow(x, ty)
@@ -293,24 +296,24 @@ impl Lowering<'_> {
             Opcode::SmulOverflow => (op!("mulq"), true),
             _ => return None,
         };
-        let (x, y) =
-            (self.wide_value(arguments[0], is_signed), self.wide_value(arguments[1], is_signed));
+        let x = self.wide_value(arguments[0], is_signed);
+        let y = self.wide_value(arguments[1], is_signed);
         let (mut result, mut overflows) = if operation == op!("mulq") && ty == types::I64 {
-            let (low, high) = (
-                self.op(operation, x, y),
-                self.multiply_high(arguments[0], arguments[1], ty, is_signed),
-            );
+            let low = self.op(operation, x, y);
+            let high = self.multiply_high(arguments[0], arguments[1], ty, is_signed);
             let expected = if is_signed { self.op(op!("sra"), low, 63) } else { 0.into() };
             (low, self.differ(high, expected))
         } else {
             self.checked(operation, x, y, ty, is_signed)
         };
         if let Some(&carry) = arguments.get(2) {
-            let (carry, wide) = (self.value(carry), self.widen(result, ty, is_signed));
+            let carry = self.value(carry);
+            let wide = self.widen(result, ty, is_signed);
             let carry = self.differ(carry, 0.into());
             let (carried, overflows_again) = self.checked(operation, wide, carry, ty, is_signed);
             // A second overflow undoes a first; without sign, there cannot be two.
-            (result, overflows) = (carried, self.op(op!("xor"), overflows, overflows_again));
+            result = carried;
+            overflows = self.op(op!("xor"), overflows, overflows_again);
         }
         if let InstructionData::IntAddTrap { .. } = self.function.dfg.insts[inst] {
             self.trap_if(op!("bne"), overflows);
@@ -337,8 +340,8 @@ impl Lowering<'_> {
         if !is_signed {
             return (result, self.op(op!("cmpult"), lesser, greater));
         }
-        let (went_back, should_go_back) =
-            (self.op(op!("cmplt"), lesser, greater), self.op(op!("cmplt"), y, 0));
+        let went_back = self.op(op!("cmplt"), lesser, greater);
+        let should_go_back = self.op(op!("cmplt"), y, 0);
         (result, self.op(op!("xor"), went_back, should_go_back))
     }
 

@@ -128,7 +128,8 @@ impl Lowering<'_> {
     }
 
     fn symbol_address(&mut self, name: &ExternalName, offset: i64) -> Option<Source> {
-        let (symbol, address) = (self.symbol(name)?, self.fresh(RegClass::Int));
+        let symbol = self.symbol(name)?;
+        let address = self.fresh(RegClass::Int);
         self.push(Op::Address(symbol), vec![Operand::reg_def(address)]);
         Some(self.add_constant(Source::Register(address), offset))
     }
@@ -147,7 +148,8 @@ impl Lowering<'_> {
         if let Some((base, displacement)) = folded {
             return Address::Based(self.value(base), displacement);
         }
-        let (base, low) = (self.value(base), offset as i16);
+        let base = self.value(base);
+        let low = offset as i16;
         Address::Based(self.add_constant(base, offset - i64::from(low)), low)
     }
 

@@ -69,7 +69,8 @@ pub(crate) fn lower(context: &Context) -> Result<Machine, Error> {
 /// Stack slots lie above the outgoing arguments.
 fn lay_out_slots(function: &Function) -> (SecondaryMap<StackSlot, i64>, i64) {
     let outgoing = function.dfg.signatures.values().map(abi::outgoing_bytes);
-    let (mut offsets, mut end) = (SecondaryMap::new(), outgoing.max().unwrap_or(0) as u64);
+    let mut offsets = SecondaryMap::new();
+    let mut end = outgoing.max().unwrap_or(0) as u64;
     for (slot, data) in &function.sized_stack_slots {
         let start = end.next_multiple_of(8.max(1 << data.align_shift));
         offsets[slot] = start as i64;
@@ -82,7 +83,8 @@ impl<'a> Lowering<'a> {
     /// Lowers one instruction that is not a terminator into `out`.
     fn instruction(&mut self, inst: ir::Inst) -> Result<(), Error> {
         let dfg = &self.function.dfg;
-        let (opcode, results) = (dfg.insts[inst].opcode(), dfg.inst_results(inst));
+        let opcode = dfg.insts[inst].opcode();
+        let results = dfg.inst_results(inst);
         let has_effect = opcode.can_trap()
             || opcode.can_load()
             || opcode.can_store()

@@ -93,8 +93,9 @@ pub(super) fn of_policy(file: &object::File, policy: &Policy) -> Result<Demands>
             coverage,
         });
     }
-    let (mut surveyor, mut lifter, mut all) =
-        (Surveyor::default(), Lifter::default(), Demands { coverage, ..Demands::default() });
+    let mut surveyor = Surveyor::default();
+    let mut lifter = Lifter::default();
+    let mut all = Demands { coverage, ..Demands::default() };
     let asks =
         rules.has_overrides() || rules.looks_inside_functions() || !rules.requests().is_empty();
     let is_the_linkers =
@@ -108,8 +109,8 @@ pub(super) fn of_policy(file: &object::File, policy: &Policy) -> Result<Demands>
             section.stretches.iter().filter(|stretch| !stretch.extent.name.contains(".cold"))
         {
             let rules = &*rules.for_function(&stretch.extent.name);
-            let (symbol, address) =
-                (section.name_of(stretch), section.address + stretch.extent.range.start as u64);
+            let symbol = section.name_of(stretch);
+            let address = section.address + stretch.extent.range.start as u64;
             let is_lifted = stretch.is_function && section.lift(stretch, &mut lifter).is_ok();
             let found = is_lifted
                 .then(|| of_function(&mut surveyor, &lifter.cfg, rules, address, stretch.gap))
@@ -119,12 +120,15 @@ pub(super) fn of_policy(file: &object::File, policy: &Policy) -> Result<Demands>
             }
             let entry = if stretch.is_function { entry_request(rules) } else { None };
             let entry = || {
-                Vec::from_iter(
-                    entry.map(|it| ("the function".into(), 0, it.boundary, Condition::On)),
-                )
+                Vec::from_iter(entry.map(|it| Asked {
+                    what: "the function".into(),
+                    offset: 0,
+                    boundary: it.boundary,
+                    condition: Condition::On,
+                }))
             };
             all.demands.extend(found.unwrap_or_else(entry).into_iter().map(
-                |(what, offset, boundary, condition)| Demand {
+                |Asked { what, offset, boundary, condition }| Demand {
                     symbol: symbol.clone(),
                     what,
                     address: address + u64::from(offset),
@@ -138,6 +142,14 @@ pub(super) fn of_policy(file: &object::File, policy: &Policy) -> Result<Demands>
     Ok(all)
 }
 
+/// A demand on a place that is known by its offset in its function.
+struct Asked {
+    what: String,
+    offset: u32,
+    boundary: Boundary,
+    condition: Condition,
+}
+
 /// What `rules` ask of each place in a function, by the bytes that it has; `None` if it does not
 /// decode.
 fn of_function(
@@ -146,7 +158,7 @@ fn of_function(
     rules: &Rules,
     address: u64,
     gap: u32,
-) -> Option<Vec<(String, u32, Boundary, Condition)>> {
+) -> Option<Vec<Asked>> {
     let requests = surveyor.demands(cfg, rules).ok()?;
     let report = surveyor.survey(cfg, Detail::Pads);
     let of_request = |(offset, request): (u32, Request)| {
@@ -168,14 +180,15 @@ fn of_function(
             Setting::Loops => format!("the loop at +{offset:#x}"),
             _ => format!("the block at +{offset:#x}"),
         };
-        (what, offset, request.boundary, condition)
+        Asked { what, offset, boundary: request.boundary, condition }
     };
     let asked = requests.into_iter().filter(|(_, request)| request.setting != Setting::Required);
     let fitted = rules.fitted_loops().into_iter().flat_map(|(line, most)| {
         report.loops.iter().filter(move |found| found.size <= most).map(move |found| {
             let lines = found.size.div_ceil(line.bytes()).into();
             let what = format!("the loop at +{:#x}", found.offset);
-            (what, found.offset, line, Condition::Touches { span: found.span.into(), lines })
+            let condition = Condition::Touches { span: found.span.into(), lines };
+            Asked { what, offset: found.offset, boundary: line, condition }
         })
     });
     Some(asked.map(of_request).chain(fitted).collect())

@@ -178,7 +178,8 @@ impl Follower<'_> {
             |symbol: &str| wanted(&self.promises, symbol) && crate::passes(self.filter, symbol);
         let unread: Vec<_> = unread.iter().filter(|symbol| counts(symbol)).collect();
         if let Some(first) = unread.first() {
-            let (first, more) = (demangle(first), unread.len() - 1);
+            let first = demangle(first);
+            let more = unread.len() - 1;
             self.chain.unexamined.push(format!(
                 "{name}: {first} and {more} more could not be read, so the flags may not hold there"
             ));

@@ -71,8 +71,9 @@ impl Search<'_> {
 
     /// The places that `range` calls or, if it is a function, leaves by a jump for.
     fn callees(&self, range: Range<u32>, is_function: bool) -> Vec<u32> {
-        let (mut decoder, mut at, mut callees) =
-            (Decoder::new(self.arch, self.bytes), range.start, Vec::new());
+        let mut decoder = Decoder::new(self.arch, self.bytes);
+        let mut at = range.start;
+        let mut callees = Vec::new();
         while at < range.end {
             if let Some(len) = decoder.skim(at) {
                 at += len;
@@ -94,8 +95,9 @@ impl Search<'_> {
 
     /// Each runs on over the fill after it, as a symbol with no size does.
     fn functions_in(&self, hole: Range<u32>, entries: &[u32]) -> Vec<Range<u32>> {
-        let (mut decoder, mut at, mut found) =
-            (Decoder::new(self.arch, self.bytes), hole.start, Vec::new());
+        let mut decoder = Decoder::new(self.arch, self.bytes);
+        let mut at = hole.start;
+        let mut found = Vec::new();
         while at < hole.end {
             let next = entries.partition_point(|&entry| entry <= at);
             let limit = entries.get(next).map_or(hole.end, |&entry| entry.min(hole.end));
@@ -117,8 +119,12 @@ impl Search<'_> {
 
     /// The end of the function that `room` starts with; or where it turned out to be none.
     fn end_of_function(&self, decoder: &mut Decoder, room: Range<u32>) -> Result<u32, u32> {
-        let (mut at, mut furthest, mut literals) = (room.start, room.start, 0);
-        let (mut has_branched, mut has_switch, mut end) = (false, false, None);
+        let mut at = room.start;
+        let mut furthest = room.start;
+        let mut literals = 0;
+        let mut has_branched = false;
+        let mut has_switch = false;
+        let mut end = None;
         while at < room.end {
             let Some(inst) = decoder.decode(at).filter(|inst| inst.len <= room.end - at) else {
                 break;
@@ -192,8 +198,8 @@ impl Search<'_> {
     /// Where MSVC's jump tables end, if `rest` starts with one of the function at `start`. Their
     /// entries count from the image's base, and tables of bytes may follow, up to the fill.
     fn end_of_tables(&self, start: u32, rest: Range<u32>) -> Option<u32> {
-        let (tables, base) =
-            (&self.bytes[rest.start as usize..rest.end as usize], self.image_offset?);
+        let tables = &self.bytes[rest.start as usize..rest.end as usize];
+        let base = self.image_offset?;
         let words =
             msvc_table_entries(tables, base.wrapping_add(start)..base.wrapping_add(rest.start));
         if words == 0 {
@@ -217,7 +223,8 @@ impl Search<'_> {
                 if next < limit
                     && let Some(end) = self.end_of_tables(range.start as u32, next..limit)
                 {
-                    (range.end, *is_sized) = (end as usize, false);
+                    range.end = end as usize;
+                    *is_sized = false;
                 }
             }
         }

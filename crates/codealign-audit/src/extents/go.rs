@@ -45,11 +45,14 @@ fn read(table: &[u8]) -> Option<(u64, Vec<Extent<'_>>)> {
     let field =
         |index: usize| table.get(8 + 8 * index..)?.first_chunk().copied().map(u64::from_le_bytes);
     let part = |index| table.get(field(index)? as usize..);
-    let (names, runs, index) = (part(3)?, part(6)?, part(7)?);
+    let names = part(3)?;
+    let runs = part(6)?;
+    let index = part(7)?;
     let entries = index.as_chunks::<8>().0.get(..=field(0)? as usize)?;
     let mut functions = Vec::new();
     for pair in entries.windows(2) {
-        let (start, next) = (word_at(&pair[0], 0)?, word_at(&pair[1], 0)?);
+        let start = word_at(&pair[0], 0)?;
+        let next = word_at(&pair[1], 0)?;
         let record = index.get(word_at(&pair[0], 4)? as usize..)?;
         let name = CStr::from_bytes_until_nul(names.get(word_at(record, 4)? as usize..)?).ok()?;
         let stack_table = word_at(record, 16)? as usize;

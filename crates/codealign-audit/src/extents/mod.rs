@@ -84,10 +84,8 @@ pub(crate) fn candidates<'a>(
 ) -> HashMap<SectionIndex, Vec<Extent<'a>>> {
     let mut by_section: HashMap<_, Vec<_>> = HashMap::new();
     let is_linked = file.kind() != ObjectKind::Relocatable;
-    let (in_go_table, in_tables) = match is_linked {
-        true => (go::functions(file), tables::functions(file)),
-        false => Default::default(),
-    };
+    let (in_go_table, in_tables) =
+        if is_linked { (go::functions(file), tables::functions(file)) } else { Default::default() };
     let mut stripped = Vec::new();
     let own = file.symbols().chain(file.dynamic_symbols()).map(|symbol| (symbol, true));
     for (symbol, is_own) in
@@ -159,7 +157,8 @@ pub(crate) fn resolve(
         match extents.last_mut() {
             Some(last) if last.range.start == extent.range.start => {
                 if !last.is_sized {
-                    (last.range, last.is_sized) = (extent.range, extent.is_sized);
+                    last.range = extent.range;
+                    last.is_sized = extent.is_sized;
                 }
             }
             Some(last) if !last.is_sized => {

@@ -28,7 +28,8 @@ fn frames(file: &object::File) -> Vec<Range<usize>> {
     let Some(section) = file.section_by_name(".eh_frame") else { return Vec::new() };
     let frames = EhFrame::new(section.data().unwrap_or_default(), LittleEndian);
     let bases = BaseAddresses::default().set_eh_frame(section.address());
-    let (mut entries, mut ranges) = (frames.entries(&bases), Vec::new());
+    let mut entries = frames.entries(&bases);
+    let mut ranges = Vec::new();
     while let Ok(Some(entry)) = entries.next() {
         if let CieOrFde::Fde(partial) = entry
             && let Ok(frame) = partial.parse(EhFrame::cie_from_offset)
@@ -59,13 +60,15 @@ fn function_starts(file: &MachOFile64, ranges: &mut Vec<Range<usize>>) -> Option
 /// `.pdata`, which leaves out the functions that keep nothing on the stack.
 fn exception_table(file: &PeFile64, ranges: &mut Vec<Range<usize>>) -> Option<()> {
     const UNW_FLAG_CHAININFO: u32 = 4 << 3;
-    let (base, sections) = (file.relative_address_base() as usize, file.section_table());
+    let base = file.relative_address_base() as usize;
+    let sections = file.section_table();
     let directory = file.data_directory(pe::IMAGE_DIRECTORY_ENTRY_EXCEPTION)?;
     let table = directory.data(file.data(), &sections).ok()?;
     let header = |address| word_at(sections.pe_data_at(file.data(), address)?, 0);
     let is_arm = file.architecture() == Architecture::Aarch64;
     let read = |entry: &[u8]| {
-        let (start, second) = (word_at(entry, 0).filter(|&it| it > 0)?, word_at(entry, 4)?);
+        let start = word_at(entry, 0).filter(|&it| it > 0)?;
+        let second = word_at(entry, 4)?;
         let (len, is_fragment) = match second & 3 {
             _ if !is_arm => {
                 let unwind = word_at(entry, 8)?;

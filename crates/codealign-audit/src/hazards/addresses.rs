@@ -60,9 +60,10 @@ impl Body<'_> {
                     let follows_link = self.operation_before(at)
                         == Some(Operation::Branch { link: base })
                         && word_at(self.bytes, at - 4).is_some_and(|word| word & 0x1f_ffff == 0);
-                    Some(match follows_link {
-                        true => Arithmetic::Between(at.into(), i64::from(at) + offset),
-                        false => Arithmetic::Unbounded,
+                    Some(if follows_link {
+                        Arithmetic::Between(at.into(), i64::from(at) + offset)
+                    } else {
+                        Arithmetic::Unbounded
                     })
                 }
                 Operation::Sum { terms, .. } if terms.into_iter().any(holds) => {
@@ -117,7 +118,8 @@ impl Body<'_> {
     }
 
     fn step(&self, at: u32, word: u32, before: Registers) -> Registers {
-        let (operation, holds) = (Operation::of(word), |register: u32| before >> register & 1 == 1);
+        let operation = Operation::of(word);
+        let holds = |register: u32| before >> register & 1 == 1;
         let takes_address = self
             .names
             .fields_within(at..at + 1)

@@ -37,7 +37,8 @@ struct Search {
 
 impl Search {
     fn text(&mut self, own: usize, text: &Text, names: &Names) -> Vec<Hold> {
-        let (size, mut holds) = (text.bytes.len() as u32, Vec::new());
+        let size = text.bytes.len() as u32;
+        let mut holds = Vec::new();
         // The bounds are of places, so a hold takes in the byte on each side.
         let around = |from: u32, to: u32| from.saturating_sub(1)..to.saturating_add(1).min(size);
         let mut hold = |range, reason| holds.push(Hold { range, reason });
@@ -110,7 +111,8 @@ impl Search {
         let interior = names.within(range.start + 1..range.end);
         let has = |wanted: &[Naming]| interior.iter().any(|(_, naming)| wanted.contains(naming));
         let takes_own_labels = has(&[Naming::Pointer, Naming::Address]);
-        let (mut doubt, mut dispatches) = (None, false);
+        let mut doubt = None;
+        let mut dispatches = false;
         for (at, word) in body.words() {
             let inst = alpha::decode(word);
             let operand = if names.is_relocated(at) { None } else { inst.operand };
@@ -218,7 +220,8 @@ fn tie(
     if next > 0 && names.has_field(gap.end, elf::R_ALPHA_GPDISP) && !is_entry {
         return Some("a call in it returns into the next symbol");
     }
-    let (previous, following) = (text.stretches[..next].last()?, text.stretches.get(next)?);
+    let previous = text.stretches[..next].last()?;
+    let following = text.stretches.get(next)?;
     if !previous.is_function || !following.is_function {
         return Some("no function covers the bytes next to it");
     }

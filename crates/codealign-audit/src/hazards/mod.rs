@@ -57,7 +57,8 @@ impl Hazards {
         });
         let refusal = refusal
             .or(ragged.map(|text| format!("{} is not made of whole instructions", text.name)));
-        let (holds, asked) = (holds::find(texts, &names), alignments::asked(texts));
+        let holds = holds::find(texts, &names);
+        let asked = alignments::asked(texts);
         let parts = names.into_iter().zip(holds).zip(asked);
         parts
             .map(|((names, holds), asked)| Self { refusal: refusal.clone(), holds, asked, names })

@@ -158,7 +158,9 @@ fn read_relocations(
             target.max(symbol.address()) <= file.section_by_index(index)?.size(),
             "a relocation names a place outside the text"
         );
-        let (names, target, base) = (&mut all[text], target as u32, symbol.address() as u32);
+        let names = &mut all[text];
+        let target = target as u32;
+        let base = symbol.address() as u32;
         if let Ok(found) = frames.binary_search_by_key(&(at as usize), eh_frame::Frame::start_field)
         {
             let has_table = frames[found].augmentation.clone().any(|at| relocated.contains(&at));

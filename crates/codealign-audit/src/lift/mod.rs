@@ -71,7 +71,8 @@ pub(crate) struct Lifter {
 impl Lifter {
     pub fn lift(&mut self, place: Place) -> Result<(), Error> {
         let mut known = if place.is_in_cwasm { self.proved_tables() } else { Vec::new() };
-        let (code, outline) = (&mut self.cfg.source, &mut self.outline);
+        let code = &mut self.cfg.source;
+        let outline = &mut self.outline;
         code.mobility = Mobility::Fixed;
         // A handler or the console may go on from Alpha's `bugchk` and `halt`.
         let resumes_after_traps =
@@ -116,7 +117,8 @@ impl Lifter {
             keep_skipped_locks(outline, code);
         }
         padding::find_padding(outline, code, &mut decoder, surroundings, &self.switches);
-        (self.place, self.has_orphans) = (place, self.switches.adopt_orphans(outline) > 0);
+        self.place = place;
+        self.has_orphans = self.switches.adopt_orphans(outline) > 0;
         outline.cut(&mut self.cfg)
     }
 
@@ -135,7 +137,8 @@ impl Lifter {
 
     /// Asks again for the alignments that the function shows, where `rules` let those stand.
     pub fn keep_found_alignments(&mut self, rules: &Rules) {
-        let (Place { address, gap, limit, .. }, blocks) = (self.place, self.cfg.blocks());
+        let Place { address, gap, limit, .. } = self.place;
+        let blocks = self.cfg.blocks();
         let found = |(index, block): (usize, &codealign_core::front_end::Block)| {
             let (setting, padding) = match index.checked_sub(1).map(|previous| &blocks[previous]) {
                 None => (Setting::Functions, gap),

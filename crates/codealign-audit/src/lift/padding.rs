@@ -150,7 +150,8 @@ fn aligns_something(
     previous: Flow,
     has_switch: bool,
 ) -> bool {
-    let (habits, target) = (surroundings.place.habits, conventions(code.arch));
+    let habits = surroundings.place.habits;
+    let target = conventions(code.arch);
     let aligns_data = previous == Flow::Call
         && outline.referenced.contains(run.end)
         && !outline.instructions.contains(run.end);

@@ -110,7 +110,8 @@ fn x86_at(code: &Code, at: u32) -> Instruction {
 
 /// Whether `jump` follows an epilogue, or goes through a pointer that no index chose.
 fn is_tail_call(outline: &Outline, code: &Code, jump: &Site) -> bool {
-    let (target, from) = (conventions(code.arch), |at: u32| &code.bytes[at as usize..]);
+    let target = conventions(code.arch);
+    let from = |at: u32| &code.bytes[at as usize..];
     (target.jumps_through_pointer)(from(jump.start))
         || earlier(outline, jump.start).take(2).map(from).any(target.ends_frame)
 }

@@ -81,7 +81,10 @@ fn find_in_perf_map(map: &HashSet<(u64, u64)>, file: &Cwasm) -> Vec<u64> {
     let Some(&(offset, size)) = places.iter().max_by_key(|&&(_, size)| size) else {
         return Vec::new();
     };
-    let starts = map.iter().filter(|it| it.1 == size).filter_map(|it| it.0.checked_sub(offset));
+    let starts = map
+        .iter()
+        .filter(|&&(_, own)| own == size)
+        .filter_map(|(start, _)| start.checked_sub(offset));
     let has_all = |start: &u64| {
         places.iter().all(|&(offset, size)| map.contains(&(start.wrapping_add(offset), size)))
     };

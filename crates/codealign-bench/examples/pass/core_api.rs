@@ -27,7 +27,8 @@ pub fn time(policies: &[Policy]) -> Result<()> {
         print!("core API, {} bytes with {count} loops:", code.source.size());
         for policy in policies {
             let rules = policy.resolve(code.source.arch, OptLevel::Speed)?;
-            let (mut least, began) = (Duration::MAX, Instant::now());
+            let mut least = Duration::MAX;
+            let began = Instant::now();
             while began.elapsed() < Duration::from_secs(1) {
                 let began = Instant::now();
                 aligner.align(&code, &rules, Start::At(1))?;

@@ -119,7 +119,9 @@ fn compare(
     ways: &[Policy; 3],
     compile: impl Fn(&Policy) -> Result<Report>,
 ) -> Result<()> {
-    let (mut times, mut pass, mut checker) = ([f64::INFINITY; 3], Vec::new(), Vec::new());
+    let mut times = [f64::INFINITY; 3];
+    let mut pass = Vec::new();
+    let mut checker = Vec::new();
     let began = Instant::now();
     while pass.len() < FEWEST_TRIES || began.elapsed() < TIME_FOR_EACH {
         for (way, (policy, least)) in ways.iter().zip(&mut times).enumerate() {

@@ -173,7 +173,8 @@ impl Observer for LinkWatcher<'_> {
         let Some(Candidate { invocation, paths }) = self.candidates.remove(&process) else {
             return Ok(());
         };
-        let used = |wanted| paths.iter().filter(move |it| it.1 == wanted).map(|it| &it.0);
+        let used =
+            |wanted| paths.iter().filter(move |(_, own)| *own == wanted).map(|(path, _)| path);
         let Some(output) = used(Usage::Write).find(|it| Kind::of(it) == Some(Kind::Module)) else {
             return Ok(());
         };

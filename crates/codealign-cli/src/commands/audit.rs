@@ -50,7 +50,8 @@ enum By {
 
 pub fn run(options: &Options, policy: &Policy) -> Result<ExitCode> {
     let subjects = open(options, policy)?;
-    let (filter, bar) = (options.filter.get(), output::progress_bar("auditing"));
+    let filter = options.filter.get();
+    let bar = output::progress_bar("auditing");
     let mut audit = Audit::new(
         &subjects,
         Detail::Pads,

@@ -70,10 +70,8 @@ fn text(chain: &Chain, top: usize) -> String {
     let mut sections: Vec<_> = chain.sections.iter().collect();
     sections.sort_by_key(|line| line.useless.is_none() && chain.sections.len() > top);
     let sections = sections.into_iter().take(top).map(|line| {
-        let (segment, share) = (
-            line.segment.map(power).unwrap_or_default(),
-            format!("{} of {}", line.symbols_on_declared, line.symbols),
-        );
+        let segment = line.segment.map(power).unwrap_or_default();
+        let share = format!("{} of {}", line.symbols_on_declared, line.symbols);
         [
             line.file.clone(),
             line.section.clone(),

@@ -168,7 +168,8 @@ fn list_function(
     }
     let mut given_up = function.given_up.iter().peekable();
     for line in text.list(function) {
-        let (address, item) = (function.address + u64::from(line.range.start), &line.item);
+        let address = function.address + u64::from(line.range.start);
+        let item = &line.item;
         while let Some(GivenUp { boundary, max_skip, setting, .. }) =
             given_up.next_if(|it| it.offset <= line.range.start)
         {

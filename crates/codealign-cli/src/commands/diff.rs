@@ -94,7 +94,9 @@ pub fn run(options: &Options) -> Result<ExitCode> {
             |_, _| {},
         )
     });
-    let (old, mut new, is_by_package) = (old?, new?, options.by == By::Package);
+    let old = old?;
+    let mut new = new?;
+    let is_by_package = options.by == By::Package;
     options.perf.weigh(&mut new)?;
     let name = |(subject, flags): (&Subject, &Option<String>)| {
         format!("{} {}", subject.path().display(), flags.as_deref().unwrap_or_default())
@@ -128,14 +130,16 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     let mut listings = lists.then(|| diff(&old, &new, options.context.unwrap_or(3)));
     listings.iter_mut().for_each(|it| it.truncate(top.unwrap_or(usize::MAX)));
 
-    let (rows, shown) = (top.unwrap_or(15), listings.as_deref().unwrap_or_default());
+    let rows = top.unwrap_or(15);
+    let shown = listings.as_deref().unwrap_or_default();
     let text = match options.format {
         Format::Json => json(&comparison, listings, top.unwrap_or(usize::MAX))?,
         Format::Html => pages::diff(&comparison, rows, shown),
         Format::Markdown => markdown(&comparison, rows, shown)?,
         Format::Text => {
             let [old, new] = comparison.names.each_ref().map(|name| printable(name));
-            let (summary, tables) = (comparison.summary(), tables::text(comparison.tables(rows)));
+            let summary = comparison.summary();
+            let tables = tables::text(comparison.tables(rows));
             format!("--- {old}\n+++ {new}\n{summary}\n{tables}{}", hunks(shown)?)
         }
     };
@@ -157,8 +161,8 @@ pub fn run(options: &Options) -> Result<ExitCode> {
 }
 
 fn markdown(comparison: &Comparison, rows: usize, listings: &[FunctionDiff]) -> Result<String> {
-    let (title, prefix) =
-        (output::markdown_text(&comparison.title()), format!("{}: ", comparison.title()));
+    let title = output::markdown_text(&comparison.title());
+    let prefix = format!("{}: ", comparison.title());
     let tables = comparison
         .tables(rows)
         .into_iter()
@@ -180,7 +184,9 @@ fn open(options: &Options) -> Result<[Subject; 2]> {
         "give a second file, or policies with -a and -b"
     );
     let policy = |flags: &Option<String>| flags.as_deref().unwrap_or_default().parse::<Policy>();
-    let (a, b, target) = (policy(&options.a)?, policy(&options.b)?, options.target.get()?);
+    let a = policy(&options.a)?;
+    let b = policy(&options.b)?;
+    let target = options.target.get()?;
     let files =
         options.new.iter().chain([&options.old]).chain(&options.perf.perf).map(PathBuf::as_path);
     output::check_outputs(
@@ -258,10 +264,8 @@ fn hunks(functions: &[FunctionDiff]) -> Result<String> {
     let mut out = String::from(if functions.is_empty() { "" } else { "\n" });
     let colour = |colour: AnsiColor| Style::new().fg_color(Some(colour.into()));
     for function in functions {
-        let (heading, change) = (
-            colour(AnsiColor::Cyan),
-            output::change(function.old_bytes.into(), function.new_bytes.into()),
-        );
+        let heading = colour(AnsiColor::Cyan);
+        let change = output::change(function.old_bytes.into(), function.new_bytes.into());
         for (index, hunk) in function.hunks.iter().enumerate() {
             let sizes = if index == 0 {
                 format!(

@@ -54,7 +54,8 @@ pub fn run(options: &Options, policy: &Policy) -> Result<ExitCode> {
     report.iter().flat_map(|report| report.coverage.warnings()).for_each(output::warning);
     let (notes, matched) =
         report.as_ref().map_or((rules.notes(), None), |it| (&it.notes, it.coverage.profile()));
-    let (target, settings) = (rules.arch().to_string(), rules.explanations());
+    let target = rules.arch().to_string();
+    let settings = rules.explanations();
     let mut losses = report.as_ref().map(|it| it.coverage.losses()).unwrap_or_default();
     losses.truncate(options.top.get());
     let status = status(options.gate.passes(matched)?);

@@ -148,10 +148,8 @@ impl RunOptions {
             command
         };
         let bar = output::progress_bar("timing");
-        let (warn, status) = (
-            |text: &str| bar.suspend(|| output::warning(text)),
-            |text: &str| bar.set_message(output::printable(text)),
-        );
+        let warn = |text: &str| bar.suspend(|| output::warning(text));
+        let status = |text: &str| bar.set_message(output::printable(text));
         let mut lab = Lab::new(
             kernels,
             target,

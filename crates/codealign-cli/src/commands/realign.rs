@@ -64,7 +64,8 @@ fn text(realigned: &Realigned, top: usize) -> String {
             format!("{}{more}\n", output::table(&[heading, "because"], rows))
         }
     };
-    let (before, after) = (realigned.text_bytes_before, realigned.text_bytes);
+    let before = realigned.text_bytes_before;
+    let after = realigned.text_bytes;
     let lists =
         list("moved whole", &realigned.moved_whole) + &list("copied unchanged", &realigned.copied);
     format!("{lists}text {before} -> {after} bytes, {}\n", output::change(before, after))

@@ -52,7 +52,9 @@ fn run_clif(text: &str, target: &Target, policy: &Policy, options: &Options) -> 
         run_lines(&Program::parse(text, target)?, target, policy, options.timeout.unwrap_or(30))?;
     outcome.warnings.iter().for_each(output::warning);
     ensure!(!outcome.verdicts.is_empty(), "has no `; run:` or `; print:` line, so nothing was run");
-    let (mut text, mut passed, mut failed) = (String::new(), 0, 0);
+    let mut text = String::new();
+    let mut passed = 0;
+    let mut failed = 0;
     for verdict in &outcome.verdicts {
         match verdict {
             Verdict::Passed => passed += 1,

@@ -52,8 +52,8 @@ impl Destination {
             return Ok(Self::Stream(duplicate(1)?));
         }
         ensure!(!path.is_dir(), "is a folder");
-        let (mut path, descriptors) =
-            (std::path::absolute(path)?, Path::new("/dev/fd").canonicalize().ok());
+        let mut path = std::path::absolute(path)?;
+        let descriptors = Path::new("/dev/fd").canonicalize().ok();
         for _ in 0..MOST_LINKS {
             let (folder, name) = path.parent().zip(path.file_name()).context("is a folder")?;
             let folder = folder.canonicalize()?;

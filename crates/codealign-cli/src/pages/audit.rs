@@ -23,14 +23,12 @@ pub fn audit(audit: &Audit, findings: &Findings, top: usize) -> String {
         Reverse((heat.unwrap_or(0), Account::of(function).totals.padding_bytes))
     });
     let functions: Vec<_> = functions.into_iter().map(|(_, function)| function).collect();
-    let (top, first) = (
-        top.min(functions.len()),
-        if findings.heat.is_some() || findings.sampled.is_some() {
-            "hottest"
-        } else {
-            "most padding"
-        },
-    );
+    let top = top.min(functions.len());
+    let first = if findings.heat.is_some() || findings.sampled.is_some() {
+        "hottest"
+    } else {
+        "most padding"
+    };
     let (leading, others) = functions[..top].split_at(top.min(LEADING_MAPS));
     let body = html! {
         p.answer { (findings.summary()) }
@@ -84,7 +82,8 @@ fn map(function: &FunctionReport) -> Markup {
         function.address + u64::from(offset)..function.address + u64::from(offset + len)
     };
     let gap = function.address - u64::from(function.gap)..function.address;
-    let (first_line, end) = (gap.start / line, at(0, function.size).end);
+    let first_line = gap.start / line;
+    let end = at(0, function.size).end;
 
     // Later spans are drawn over earlier ones.
     let mut spans: Vec<(&str, Range<u64>)> = vec![

@@ -24,7 +24,8 @@ const VERDICTS: [(&str, &str); 5] = [
 ];
 
 pub fn bench(analysis: &Analysis, budget: Option<std::time::Duration>) -> String {
-    let (summary, results) = (summary(analysis), results(analysis));
+    let summary = summary(analysis);
+    let results = results(analysis);
     let body = html! {
         (table(&summary))
         @for note in notes(analysis, budget) { p { (printable(&note)) } }

@@ -41,6 +41,14 @@ pub struct Graph<'a> {
     counts: HashMap<(usize, usize), u64>,
 }
 
+/// A jump between two nodes, as it is drawn.
+#[derive(Clone, Copy)]
+struct Arc {
+    from: usize,
+    to: usize,
+    lane: usize,
+}
+
 impl Node<'_> {
     fn falls_through(&self) -> bool {
         match self.kind {
@@ -81,9 +89,10 @@ impl<'a> Graph<'a> {
     /// Draws `lines`, which are all of the function's listing or a run of it.
     pub fn new(title: &str, function: &'a FunctionReport, lines: Vec<Line>) -> Self {
         let start = lines.first().map_or(0, |line| line.range.start);
-        let (mut nodes, mut by_offset) = (Vec::<Node>::new(), HashMap::new());
-        let (mut blocks, mut block_end) =
-            (function.blocks.iter().skip_while(|block| block.offset < start).peekable(), 0);
+        let mut nodes = Vec::<Node>::new();
+        let mut by_offset = HashMap::new();
+        let mut blocks = function.blocks.iter().skip_while(|block| block.offset < start).peekable();
+        let mut block_end = 0;
         for line in lines {
             let kind = match (&line.item, blocks.next_if(|block| block.offset <= line.range.start))
             {
@@ -100,7 +109,8 @@ impl<'a> Graph<'a> {
             nodes.extend(kind.map(|kind| Node { kind, lines: Vec::new() }));
             nodes.last_mut().expect("the first line starts a node").lines.push(line);
         }
-        let (mut jumps, mut counts) = (Vec::new(), HashMap::new());
+        let mut jumps = Vec::new();
+        let mut counts = HashMap::new();
         for (block, jump) in function
             .blocks
             .iter()
@@ -186,11 +196,13 @@ impl<'a> Graph<'a> {
 
     /// A lane for each jump, such that jumps that overlap on one side get different lanes.
     /// Backward jumps go on the left.
-    fn lanes(&self, is_backward: bool) -> Vec<(usize, usize, usize)> {
+    fn lanes(&self, is_backward: bool) -> Vec<Arc> {
         let mut jumps: Vec<_> =
             self.jumps.iter().filter(|(from, to)| (to <= from) == is_backward).collect();
         jumps.sort_by_key(|(from, to)| (*from.min(to), *from.max(to)));
-        let (mut busy, mut free, mut lanes) = (BinaryHeap::new(), BinaryHeap::new(), 0);
+        let mut busy = BinaryHeap::new();
+        let mut free = BinaryHeap::new();
+        let mut lanes = 0;
         let assign = |&(from, to): &(usize, usize)| {
             while let Some(&Reverse((_, lane))) =
                 busy.peek().filter(|Reverse((end, _))| *end < from.min(to))
@@ -206,15 +218,16 @@ impl<'a> Graph<'a> {
                 |Reverse(lane)| lane,
             );
             busy.push(Reverse((from.max(to), lane)));
-            (from, to, lane % MOST_LANES)
+            Arc { from, to, lane: lane % MOST_LANES }
         };
         jumps.into_iter().map(assign).collect()
     }
 
     pub fn svg(&self) -> String {
-        let (backward, forward) = (self.lanes(true), self.lanes(false));
-        let margin = |lanes: &[(usize, usize, usize)]| {
-            lanes.iter().map(|&(.., lane)| lane + 1).max().unwrap_or(0) as f64 * LANE + 30.0
+        let backward = self.lanes(true);
+        let forward = self.lanes(false);
+        let margin = |lanes: &[Arc]| {
+            lanes.iter().map(|arc| arc.lane + 1).max().unwrap_or(0) as f64 * LANE + 30.0
         };
         let letters = self
             .nodes
@@ -222,7 +235,8 @@ impl<'a> Graph<'a> {
             .flat_map(|node| &node.lines)
             .map(|line| self.text(line).len())
             .fold(40, usize::max);
-        let (left, width) = (margin(&backward), (letters as f64 * LETTER_WIDTH + 16.0).round());
+        let left = margin(&backward);
+        let width = (letters as f64 * LETTER_WIDTH + 16.0).round();
         let mut bottom = 76.0;
         let tops: Vec<_> = self
             .nodes
@@ -233,7 +247,7 @@ impl<'a> Graph<'a> {
                 top
             })
             .collect();
-        let arc = |(from, to, lane): (usize, usize, usize), edge: f64, direction: f64| {
+        let arc = |Arc { from, to, lane }: Arc, edge: f64, direction: f64| {
             format!(
                 "M{edge} {}H{}V{}H{}",
                 tops[from] + self.nodes[from].height() - 7.0,

@@ -21,7 +21,8 @@ pub fn sweep(sweep: &Sweep) -> String {
 pub fn sweep_drawing(sweep: &Sweep) -> String {
     let ceiling = ceiling(sweep);
     let y = |ratio: f64| (BARS * (1.0 - ratio / ceiling)).round();
-    let (right, bar) = (LEFT + 64.0 * BYTE, (64 / sweep.offsets.len()) as f64 * BYTE - 1.0);
+    let right = LEFT + 64.0 * BYTE;
+    let bar = (64 / sweep.offsets.len()) as f64 * BYTE - 1.0;
     let height = 72.0 + PANEL * sweep.series.len() as f64;
     let margin = format!("{:.0}% of its policy's best", 100.0 * (CLIFF - 1.0));
     let legend = [

@@ -170,7 +170,8 @@ impl Findings {
 
     fn top_rows(&self) -> Table {
         let row = |(name, account): (&str, &Account)| {
-            let (totals, share) = (account.totals, format!("{:.1}%", account.padding_percent()));
+            let totals = account.totals;
+            let share = format!("{:.1}%", account.padding_percent());
             cells![
                 totals.text_bytes,
                 totals.padding_bytes,

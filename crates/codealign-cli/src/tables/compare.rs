@@ -31,8 +31,8 @@ fn figures(finding: &Finding) -> String {
 impl Answer {
     /// The answer, and then what the two programs do as they were built.
     pub fn lines(&self) -> Vec<String> {
-        let ([old, new], Comparison { overall, as_built, is_luck, .. }) =
-            (&self.names, &self.comparison);
+        let [old, new] = &self.names;
+        let Comparison { overall, as_built, is_luck, .. } = &self.comparison;
         let answer = match overall.verdict {
             _ if overall.ratio.is_none() => {
                 "no verdict: the code cannot be moved, so a difference cannot be told from luck"

@@ -19,7 +19,8 @@ pub fn caption(series: &Series) -> String {
 }
 
 pub fn text(sweep: &Sweep) -> String {
-    let (ceiling, width) = (ceiling(sweep), 64 / sweep.offsets.len());
+    let ceiling = ceiling(sweep);
+    let width = 64 / sweep.offsets.len();
     let mut text = format!(
         "{}: time by start offset, over the first policy's best\n",
         printable(&sweep.kernel)

@@ -54,10 +54,8 @@ fn a_diff_names_crossings_and_gates_the_file() {
     let [old, new] =
         ["old.o", "new.o"].map(|file| names(&audit(&folder, &format!("{file} -n 0"))["crossings"]));
     for (key, own, other) in [("new_crossings", &new, &old), ("lost_crossings", &old, &new)] {
-        let (mut listed, mut expected) = (
-            names(&found[key]),
-            Vec::from_iter(own.iter().filter(|it| !other.contains(it)).cloned()),
-        );
+        let mut listed = names(&found[key]);
+        let mut expected = Vec::from_iter(own.iter().filter(|it| !other.contains(it)).cloned());
         listed.sort();
         expected.sort();
         assert!(!listed.is_empty() && listed == expected, "{key}: {listed:?}");

@@ -49,7 +49,8 @@ fn address(object: &[u8], name: &str) -> u64 {
 }
 
 fn each_body_gets_its_boundary(arch: Arch) {
-    let (folder, sizes) = (Folder::new(), [4, 12, 4, 8, 0, 100, 4, 20u64]);
+    let folder = Folder::new();
+    let sizes = [4, 12, 4, 8, 0, 100, 4, 20u64];
     let body = "\t.prefalign 5, 1f, 00010203 /* ; .prefalign */\nf\\n: .fill \\size, 1, 0xee; 1:\n";
     let in_macro = format!(
         ".macro body n, size\n{body}.endm\n{}",

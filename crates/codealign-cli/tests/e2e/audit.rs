@@ -55,12 +55,14 @@ pub fn audit(folder: &Folder, arguments: &str) -> Value {
 }
 
 fn padding_is_what_the_directives_made(arch: Arch) {
-    let (folder, gcc) = (Folder::new(), tool(arch, "gcc"));
+    let folder = Folder::new();
+    let gcc = tool(arch, "gcc");
     folder.run(&format!(
         "{gcc} -O2 -falign-loops=32 -falign-jumps=16 -fno-reorder-functions -S switch.c"
     ));
     // Labels on both sides of each directive in the text measure it.
-    let (mut source, mut in_text) = (String::new(), false);
+    let mut source = String::new();
+    let mut in_text = false;
     for (number, line) in String::from_utf8(folder.read("switch.s")).unwrap().lines().enumerate() {
         let directive = line.split_whitespace().next().unwrap_or_default();
         in_text = directive == ".text"
@@ -96,7 +98,8 @@ fn padding_is_what_the_directives_made(arch: Arch) {
 }
 
 fn what_if_matches_a_recompile(arch: Arch) {
-    let (folder, gcc) = (Folder::new(), tool(arch, "gcc"));
+    let folder = Folder::new();
+    let gcc = tool(arch, "gcc");
     folder.run(&format!("{gcc} -O2 -c nest.c loops.c"));
     let report = audit(
         &folder,
@@ -179,7 +182,8 @@ fn bad_files_are_named() {
     folder.run("ar rc nest.a nest.o");
     folder.run("gcc -O2 -flto -c loops.c");
     let lto = folder.read("loops.o");
-    let (object, archive) = (folder.read("nest.o"), folder.read("nest.a"));
+    let object = folder.read("nest.o");
+    let archive = folder.read("nest.a");
     let mut foreign = object.clone();
     foreign[18] = 243;
     // The address of the first section, `.text`.
@@ -227,7 +231,8 @@ fn a_binary_tells_what_its_compilation_reported() {
     {
         let arguments = format!("{input} --target {target} -malign-loops=6 -malign-jumps=4");
         folder.run(&format!("codealign compile {arguments} -o out"));
-        let (found, reported) = (audit(&folder, "out"), audit(&folder, &arguments));
+        let found = audit(&folder, "out");
+        let reported = audit(&folder, &arguments);
         for key in [
             "functions",
             "text_bytes",

@@ -33,7 +33,8 @@ fn column<'a>(rows: &'a Value, key: &str) -> Vec<&'a Value> {
 }
 
 fn every_kernel_gives_its_answer(arch: Arch) {
-    let (folder, mut scalar) = (Folder::new(), 0);
+    let folder = Folder::new();
+    let mut scalar = 0;
     for path in
         std::fs::read_dir(repository("bench-kernels")).unwrap().map(|entry| entry.unwrap().path())
     {
@@ -71,8 +72,8 @@ fn samples_are_saved_merged_and_judged() {
     for seed in 1..=2 {
         folder.run(&format!("codealign bench '<b>.clif' --entry '%f(3) == 3' --time 0 --seed {seed} --save {seed}.json"));
     }
-    let (one, both) =
-        (json(&folder, "bench --load 1.json"), json(&folder, "bench --load 1.json 2.json"));
+    let one = json(&folder, "bench --load 1.json");
+    let both = json(&folder, "bench --load 1.json 2.json");
     assert_eq!([&one["results"][0]["units"], &both["results"][0]["units"]], [6, 12]);
     assert!(folder.fail("codealign bench --load 1.json 1.json", 2).contains("same seed"));
     assert!(folder.fail("codealign bench --load 1.json -o 1.json", 2).contains("would replace"));
@@ -156,8 +157,8 @@ fn a_sweep_covers_the_line() {
     let folder = Folder::new();
     let line = "bench --sweep --kernel gcd -p '' --time 0";
     let sweep = json(&folder, line);
-    let (offsets, ratios) =
-        (sweep["offsets"].as_array().unwrap(), sweep["series"][0]["ratios"].as_array().unwrap());
+    let offsets = sweep["offsets"].as_array().unwrap();
+    let ratios = sweep["series"][0]["ratios"].as_array().unwrap();
     assert!(number(offsets.last().unwrap()) >= 60.0 && offsets.len() == ratios.len());
     assert!(folder.run(&format!("codealign {line} -o sweep.svg")).contains("worst over best"));
     assert_eq!(

@@ -135,7 +135,8 @@ fn run_saves_on_each_signal() {
 }
 
 fn a_jits_child_saves_its_own() {
-    let (folder, (program, inner)) = (Folder::new(), crate::plugin::jit(&program("loops.clif")));
+    let folder = Folder::new();
+    let (program, inner) = crate::plugin::jit(&program("loops.clif"));
     let mut module =
         codealign::AlignedModule::new(inner, codealign::Policy::default().counting()).unwrap();
     program.define(&mut module).unwrap();

@@ -6,7 +6,8 @@ use codealign::Arch::{self, Aarch64, Alpha, X86_64};
 use std::fmt::Write;
 
 pub fn add(suite: &mut Suite) {
-    let (cranelift, all) = ([X86_64, Aarch64], [X86_64, Aarch64, Alpha]);
+    let cranelift = [X86_64, Aarch64];
+    let all = [X86_64, Aarch64, Alpha];
     suite.on(&cranelift, "execution::code_shapes", &[], code_shapes);
     suite.on(&all, "execution::random_programs", &[], random_programs);
     suite.on(

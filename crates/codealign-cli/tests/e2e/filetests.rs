@@ -15,7 +15,8 @@ pub fn add(suite: &mut Suite) {
         fs::read_dir(repository("tests/filetests")).unwrap().map(|entry| entry.unwrap().path())
     {
         suite.test(format!("filetests::{}", path.file_stem().unwrap().display()), &[], move || {
-            let (old, mut new) = (fs::read_to_string(&path).unwrap(), String::new());
+            let old = fs::read_to_string(&path).unwrap();
+            let mut new = String::new();
             for line in old.lines().filter(|line| !line.starts_with(";|")) {
                 new += &format!("{line}\n");
                 if let Some(command) = line.strip_prefix("; command: ") {

@@ -111,9 +111,10 @@ fn the_hosts_config_works_as_in_stock() {
         |config| config.allocation_strategy(wasmtime::InstanceAllocationStrategy::pooling()),
     ];
     for (index, change) in changes.into_iter().enumerate() {
-        let (config, wasm) = (change(&mut Config::new()).clone(), module());
-        let (engine, mut recording) =
-            (Engine::new(&config).unwrap(), Recording::new(&config, &wasm).unwrap());
+        let config = change(&mut Config::new()).clone();
+        let wasm = module();
+        let engine = Engine::new(&config).unwrap();
+        let mut recording = Recording::new(&config, &wasm).unwrap();
         let stock = engine.precompile_module(&wasm).unwrap();
         let unchanged = recording.precompile(&Policy::default(), Detail::Pads).unwrap().bytes;
         if engine.get_debug_info() {
@@ -172,7 +173,9 @@ impl wasmtime::CacheStore for Cache {
 }
 
 fn the_hosts_cache_is_used() {
-    let (cache, wasm, mut config) = (Arc::new(Cache::default()), module(), Config::new());
+    let cache = Arc::new(Cache::default());
+    let wasm = module();
+    let mut config = Config::new();
     let expected = precompile(&config, &wasm, &fit()).unwrap().bytes;
     let given = Recording::with_cache(&config, &wasm, cache.clone()).unwrap();
     assert!(given.finish(&fit(), Detail::Sizes).unwrap().bytes == expected);
@@ -229,10 +232,8 @@ fn a_policy_or_weights_by_id() {
 }
 
 fn a_glob_aims_a_policy() {
-    let (folder, flags) = (
-        Folder::new(),
-        "-falign-functions=16 --for=ha* -falign-functions=256 --for=*h -malign-loops=6",
-    );
+    let folder = Folder::new();
+    let flags = "-falign-functions=16 --for=ha* -falign-functions=256 --for=*h -malign-loops=6";
     folder
         .run(&format!("codealign compile loops.clif {flags} --strict -o loops.o --report r.json"));
     let report = folder.json("r.json");
@@ -340,7 +341,8 @@ fn twins_may_be_treated_differently() {
 }
 
 fn counting_code_stays_in_this_process() {
-    let (counting, host) = (Policy::default().counting(), jit(&program("loops.clif")).1);
+    let counting = Policy::default().counting();
+    let host = jit(&program("loops.clif")).1;
     let refusal = |result: Result<Pass, codealign::Error>| result.unwrap_err().to_string();
     assert!(refusal(Pass::new(&counting, host.isa())).contains("for_jit"));
     assert!(Pass::for_jit(&counting, host.isa()).is_ok());
@@ -350,7 +352,8 @@ fn counting_code_stays_in_this_process() {
     assert!(refusal(Pass::for_jit(&counting, &*isa.unwrap())).contains("another machine"));
 
     // A function's own policy names its own file.
-    let (folder, (program, inner)) = (Folder::new(), jit(&program("loops.clif")));
+    let folder = Folder::new();
+    let (program, inner) = jit(&program("loops.clif"));
     let mut module = AlignedModule::new(inner, Policy::default()).unwrap();
     let own = format!("-fprofile-generate={}", folder.path("own").display());
     module.set_policy(FuncId::from_u32(0), &own.parse().unwrap()).unwrap();

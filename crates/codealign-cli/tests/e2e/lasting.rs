@@ -19,10 +19,8 @@ pub fn add(suite: &mut Suite) {
 fn function(seed: u64, extra: &str) -> String {
     let mut rng = random::seeded(seed);
     let mut branch = |index: u32| {
-        let (test, limit) = (
-            ["i32.lt_u", "i32.ge_u"][rng.random_range(0..2)],
-            [16, 224][rng.random_range(0..2)] + rng.random_range(0..16),
-        );
+        let test = ["i32.lt_u", "i32.ge_u"][rng.random_range(0..2)];
+        let limit = [16, 224][rng.random_range(0..2)] + rng.random_range(0..16);
         let [yes, no] = [0, 1].map(|way| {
             format!(
                 "(i32.store offset={} (local.get 0) (i32.const {}))",
@@ -70,7 +68,8 @@ fn counts_follow_the_code() {
     folder.write("old.wat", module(0..4, named, ""));
     folder.run("codealign run old.wat -fprofile-generate=old");
     let edit = "(if (i32.gt_u (local.get 0) (i32.const 9999)) (then (i32.store8 (i32.const 0) (i32.const 0))))";
-    let (same, unnamed) = (module(0..4, named, ""), |_| String::new());
+    let same = module(0..4, named, "");
+    let unnamed = |_| String::new();
     let cases = [
         (module(0..4, named, edit), "", 0.9),
         (module((0..4).rev(), unnamed, edit), "", 0.9),

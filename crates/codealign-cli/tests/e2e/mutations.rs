@@ -117,7 +117,8 @@ fn reached(code: &Code, good: &Aligned) -> BTreeSet<usize> {
 
 /// Wrong versions of `good`, each with the name of its error.
 fn mutants(code: &Code, good: &Aligned) -> Vec<(&'static str, Aligned)> {
-    let (arch, mut mutants) = (code.arch, Vec::new());
+    let arch = code.arch;
+    let mut mutants = Vec::new();
     let mut add = |error, change: &dyn Fn(&mut Aligned)| {
         let mut wrong = good.clone();
         change(&mut wrong);
@@ -126,7 +127,8 @@ fn mutants(code: &Code, good: &Aligned) -> Vec<(&'static str, Aligned)> {
     let reached = reached(code, good);
     let branches = new_instructions(arch, good).into_iter().filter(|(at, _)| reached.contains(at));
     for (at, inst) in branches.filter(|(_, it)| matches!(it.flow, Flow::Branch | Flow::Jump)) {
-        let (operand, end) = (inst.operand.unwrap(), at + inst.len as usize);
+        let operand = inst.operand.unwrap();
+        let end = at + inst.len as usize;
         let taken = destination(arch, &good.bytes, at as i64 + operand.distance);
         if taken == destination(arch, &good.bytes, end as i64) {
             continue;
@@ -163,7 +165,8 @@ fn mutants(code: &Code, good: &Aligned) -> Vec<(&'static str, Aligned)> {
         });
         add("a block forgotten", &|wrong| _ = wrong.segments.remove(index));
         add("a block doubled", &|wrong| {
-            let (start, mut copy) = (wrong.bytes.len() as u32, segment.clone());
+            let start = wrong.bytes.len() as u32;
+            let mut copy = segment.clone();
             wrong.bytes.extend_from_within(output.clone());
             (copy.output.start.0, copy.output.end.0) = (start, start + output.len() as u32);
             wrong.segments.push(copy);
@@ -173,7 +176,8 @@ fn mutants(code: &Code, good: &Aligned) -> Vec<(&'static str, Aligned)> {
         let is_kept = good.offsets.ranges(table.range.clone()).next().is_some();
         if is_kept {
             for entry in table.range.clone().step_by(4) {
-                let (old, at) = (code.slice(entry..entry + 4), good.offsets.start(entry) as usize);
+                let old = code.slice(entry..entry + 4);
+                let at = good.offsets.start(entry) as usize;
                 if good.bytes[at..at + 4] != *old {
                     add("a stale table entry", &|wrong| {
                         wrong.bytes[at..at + 4].copy_from_slice(old)
@@ -191,7 +195,8 @@ fn each_error_is_caught(arch: Arch) {
     } else {
         ["-fshuffle-blocks=2 -mshort-branches", "--preset=fit -freorder-blocks"]
     };
-    let (mut checker, mut caught) = (Checker::default(), BTreeMap::<_, u32>::new());
+    let mut checker = Checker::default();
+    let mut caught = BTreeMap::<_, u32>::new();
     for flags in orders.into_iter().chain(["-align-all-blocks=4"]) {
         let [own, demanding] =
             [flags, &format!("{flags} -falign-loops=512")].map(|flags| rules(arch, flags));
@@ -228,7 +233,8 @@ fn each_error_is_caught(arch: Arch) {
 /// Each bit of each test of a case is flipped, ahead of a table and in place of one.
 fn a_wrong_case_test_is_caught(arch: Arch) {
     let target = arch.to_string().parse().unwrap();
-    let (folder, mut flipped) = (crate::support::Folder::new(), 0);
+    let folder = crate::support::Folder::new();
+    let mut flipped = 0;
     let long = [[0, 0], [2, 6], [3, 4]].map(|hot| (hot, crate::hot_cases::switch(hot)));
     let replaced = ([5, 6], crate::hot_cases::switch_of([5, 6], ""));
     for (hot, text) in long.into_iter().chain([replaced]) {
@@ -247,7 +253,8 @@ fn a_wrong_case_test_is_caught(arch: Arch) {
         let mut pass = Pass::new(&flags.parse().unwrap(), &*isa).unwrap();
         pass.run("f", &mut compiled).unwrap();
         let (code, good) = &pass.last();
-        let (rules, mut checker) = (rules(arch, &flags), Checker::default());
+        let rules = rules(arch, &flags);
+        let mut checker = Checker::default();
         checker.check(code, &rules, good, Start::Hidden).unwrap();
         let forbidding = Code { allows_case_tests: false, ..code.clone() };
         assert!(checker.check(&forbidding, &rules, good, Start::Hidden).is_err());

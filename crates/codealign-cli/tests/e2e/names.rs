@@ -20,7 +20,8 @@ fn names(rows: &Value) -> Vec<&str> {
 }
 
 fn wasm_names_are_whole_and_readable() {
-    let (folder, long) = (Folder::new(), format!("pair<char, {}>::get() const", "int ".repeat(40)));
+    let folder = Folder::new();
+    let long = format!("pair<char, {}>::get() const", "int ".repeat(40));
     let function = |name: &str| {
         format!("(func (@name \"{name}\") (param i32) (loop (br_if 0 (local.get 0))))")
     };

@@ -51,7 +51,8 @@ fn random_programs_in_random_orders(arch: Arch) {
 
 /// One test of a bit makes Cranelift put an island of veneers in every 32 KiB.
 fn functions_with_islands_are_never_skipped(arch: Arch) {
-    let (folder, mut rng) = (Folder::new(), random::seeded(1));
+    let folder = Folder::new();
+    let mut rng = random::seeded(1);
     let text =
         format!("set enable_verifier=false\n{}", random::program_of(&mut rng, 1, 1500..1501));
     folder.write("large.clif", &text);

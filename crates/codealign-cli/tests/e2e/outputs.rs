@@ -122,7 +122,8 @@ fn children_end_with_their_parent(arch: Arch) {
         let mut parent =
             folder.command(&format!("codealign {command} spin.clif --target {arch} --timeout 0"));
         let mut parent = parent.env("TMPDIR", folder.path("tmp")).spawn().unwrap();
-        let (id, mut child) = (parent.id(), String::new());
+        let id = parent.id();
+        let mut child = String::new();
         eventually(&mut || {
             child = read(format!("/proc/{id}/task/{id}/children")).trim().to_owned();
             read(format!("/proc/{child}/comm")).starts_with(if arch == Alpha {

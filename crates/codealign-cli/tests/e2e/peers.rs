@@ -18,7 +18,8 @@ pub fn add(suite: &mut Suite) {
 }
 
 pub fn instructions(arch: Arch, text: &[u8]) -> impl Iterator<Item = (u32, Inst)> {
-    let (mut decoder, mut at) = (Decoder::new(arch, text), 0);
+    let mut decoder = Decoder::new(arch, text);
+    let mut at = 0;
     std::iter::from_fn(move || {
         let inst = decoder.decode(at)?;
         at += inst.len;
@@ -46,14 +47,19 @@ fn gas(arch: Arch) {
         Aarch64 => (&[0, 4, 0, 0x91], &[1, 0, 0, 0x54], "add x0, x0, 1", "b.ne"),
     };
     let folder = Folder::new();
-    let (mut identical, mut our_bytes, mut their_bytes) = (0, 0, 0);
+    let mut identical = 0;
+    let mut our_bytes = 0;
+    let mut their_bytes = 0;
     for seed in 0..40 {
         let mut rng = seeded(seed);
-        let (mut function, mut source) = (Builder::new(arch), String::new());
+        let mut function = Builder::new(arch);
+        let mut source = String::new();
         let labels: Vec<_> = (0..12).map(|_| function.label()).collect();
         for (index, &label) in labels.iter().enumerate() {
-            let (log2, skip) = (rng.random_range(0..=5), rng.random_range(1..32));
-            let (count, target) = (rng.random_range(1..30), rng.random_range(0..labels.len()));
+            let log2 = rng.random_range(0..=5);
+            let skip = rng.random_range(1..32);
+            let count = rng.random_range(1..30);
+            let target = rng.random_range(0..labels.len());
             function.align(Request::new(Boundary::from_log2(log2).unwrap()).max_skip(skip));
             function.bind(label);
             function.code(&plain.repeat(count));
@@ -77,7 +83,8 @@ fn gas(arch: Arch) {
             align(&code, "--preset=none").bytes == assemble(&source.replace("jne", "{disp32} jne")),
             "seed {seed}"
         );
-        let (ours, theirs) = (align(&code, "--preset=size").bytes, assemble(&source));
+        let ours = align(&code, "--preset=size").bytes;
+        let theirs = assemble(&source);
         identical += usize::from(ours == theirs);
         our_bytes += ours.len();
         their_bytes += theirs.len();
@@ -140,7 +147,9 @@ fn guard_like_assemblers(source: &str, flags: &str) {
             .collect()
     };
     // Each case is a function of its own, as each began on a boundary.
-    let (plain, mut ours, mut start) = (assemble("as"), Vec::new(), 0);
+    let plain = assemble("as");
+    let mut ours = Vec::new();
+    let mut start = 0;
     for (end, _) in
         instructions(X86_64, &plain).filter(|(_, inst)| inst.flow == Flow::Return && inst.len == 1)
     {

@@ -245,7 +245,8 @@ fn compile_rich(triple: &str) -> (OwnedTargetIsa, CompiledCode) {
 
 fn compile_with_lines(text: &str, triple: &str) -> (OwnedTargetIsa, CompiledCode) {
     let (mut program, isa) = load(text, &triple.parse().unwrap(), Linking::Object);
-    let (isa, mut function) = (with_block_info(&*isa).unwrap(), program.functions.remove(0));
+    let isa = with_block_info(&*isa).unwrap();
+    let mut function = program.functions.remove(0);
     let instructions: Vec<_> =
         function.layout.blocks().flat_map(|block| function.layout.block_insts(block)).collect();
     (100..)
@@ -360,7 +361,8 @@ fn metadata_follows_its_instruction() {
 /// Each record is compared by the bytes that it stands on, with no help from the pass's own map.
 fn metadata_follows_its_block() {
     let describe = |code: &CompiledCode| {
-        let (buffer, bytes) = (&code.buffer, code.code_buffer());
+        let buffer = &code.buffer;
+        let bytes = code.code_buffer();
         let line = |at: u32| {
             buffer
                 .get_srclocs_sorted()
@@ -490,7 +492,8 @@ fn a_hosts_weights_reach_the_planner() {
 }
 
 fn a_jit_aligns_in_batches() {
-    let (target, flags) = (codealign_driver::Target::host().unwrap(), policy("--preset=fit"));
+    let target = codealign_driver::Target::host().unwrap();
+    let flags = policy("--preset=fit");
     let text = crate::random::program(&mut crate::random::seeded(4), 43);
     let program = Program::parse(&text, &target).unwrap();
     let jit = |reads_code: bool| {
@@ -504,7 +507,8 @@ fn a_jit_aligns_in_batches() {
         program.define(&mut module).unwrap();
         module
     };
-    let (mut each, mut batched) = (jit(true), jit(false));
+    let mut each = jit(true);
+    let mut batched = jit(false);
     let placed = batched.report().functions.len();
     assert!((1..43).contains(&placed), "{placed}");
     let [each_ran, batched_ran] = [&mut each, &mut batched].map(|module| {
@@ -531,8 +535,8 @@ fn the_code_is_the_same_without_the_context() {
     for triple in &TRIPLES[..2] {
         let text = crate::support::program("features.clif")
             + &crate::random::program(&mut crate::random::seeded(3), 6);
-        let (target, flags) =
-            (triple.parse().unwrap(), policy("--preset=fit -malign-jumps=4 --strict"));
+        let target = triple.parse().unwrap();
+        let flags = policy("--preset=fit -malign-jumps=4 --strict");
         let program = Program::parse(&text, &target).unwrap();
         let [full, bare] = [true, false].map(|reads_code| {
             let isa = program.settings[0].isa(&target, &flags, Linking::Object).unwrap();

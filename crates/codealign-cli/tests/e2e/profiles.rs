@@ -51,7 +51,9 @@ pub fn counts_of(profile: &Profile, name: &str) -> Vec<u64> {
 /// A walk through a random graph, as CLIF and as a model that counts its own decisions.
 fn counts_equal_a_models(arch: Arch) {
     const FACTOR: u64 = 6364136223846793005;
-    let (folder, mut text, mut expected) = (Folder::new(), String::new(), Vec::new());
+    let folder = Folder::new();
+    let mut text = String::new();
+    let mut expected = Vec::new();
     for seed in 0..25 {
         let mut rng = random::seeded(seed);
         let blocks = rng.random_range(4..12);
@@ -74,7 +76,9 @@ fn counts_equal_a_models(arch: Arch) {
             }
             .unwrap();
         }
-        let (mut block, mut state, mut counts) = (0, seed, BTreeMap::<_, u64>::new());
+        let mut block = 0;
+        let mut state = seed;
+        let mut counts = BTreeMap::<_, u64>::new();
         for fuel in (1..=500).rev() {
             state = state.wrapping_mul(FACTOR).wrapping_add(fuel);
             *counts.entry((block, if fuel > 1 { "goes on" } else { "ends" }, 0)).or_default() += 1;
@@ -92,11 +96,12 @@ fn counts_equal_a_models(arch: Arch) {
     }
     folder.write("walks.clif", text);
     assert_eq!(run(&folder, "walks.clif", arch, "-fprofile-generate=p"), "25 passed, 0 failed");
-    let (profile, sorted) = (load(&folder, "p"), |mut counts: Vec<u64>| {
+    let profile = load(&folder, "p");
+    let sorted = |mut counts: Vec<u64>| {
         counts.retain(|&count| count > 0);
         counts.sort_unstable();
         counts
-    });
+    };
     for (seed, expected) in expected.into_iter().enumerate() {
         assert_eq!(sorted(counts_of(&profile, &format!("f{seed}"))), sorted(expected), "{seed}");
     }
@@ -119,7 +124,8 @@ fn counts_equal_a_models(arch: Arch) {
 }
 
 fn a_profile_is_only_advice(arch: Arch) {
-    let (folder, mut rng) = (Folder::new(), random::seeded(5));
+    let folder = Folder::new();
+    let mut rng = random::seeded(5);
     folder.write("random.clif", program("features.clif") + &random::program(&mut rng, 12));
     let expected = run(&folder, "random.clif", arch, "");
     assert_eq!(run(&folder, "random.clif", arch, "-fprofile-generate=true --preset=fit"), expected);
@@ -309,7 +315,8 @@ fn a_wasmtime_host_counts_in_memory_on_many_threads() {
           (local.set $steps (i64.add (local.get $steps) (i64.const 1)))
           (br_if $again (i64.ne (local.get $n) (i64.const 1))))
         (local.get $steps)))"#;
-    let (config, wasm) = (wasmtime::Config::new(), wat::parse_str(text).unwrap());
+    let config = wasmtime::Config::new();
+    let wasm = wat::parse_str(text).unwrap();
     let engine = wasmtime::Engine::new(&config).unwrap();
     let work = |module: &wasmtime::Module, times| {
         let mut store = wasmtime::Store::new(&engine, ());
@@ -343,8 +350,8 @@ fn a_wasmtime_host_counts_in_memory_on_many_threads() {
 }
 
 fn people_get_answers() {
-    let (folder, flags) =
-        (Folder::new(), "loops.clif --target x86_64 -fprofile-use=loops-1.profile");
+    let folder = Folder::new();
+    let flags = "loops.clif --target x86_64 -fprofile-use=loops-1.profile";
     let audit = crate::audit::audit(&folder, &format!("{flags} -malign-loops=5"));
     assert_eq!(
         (&audit["hot_functions"][0]["function"], &audit["hot_padding"][0]["runs"]),

@@ -110,7 +110,8 @@ impl Writer<'_> {
             let salt = self.rng.random::<i64>() >> self.rng.random_range(0..64);
             let salt = self.value(format!("iconst.i64 {salt}"));
             let salted = self.value(format!("bxor {a}, {salt}"));
-            (a, b) = (b, self.value(format!("iadd {result}, {salted}")));
+            a = b;
+            b = self.value(format!("iadd {result}, {salted}"));
         }
         let fuel = self.value(format!("isub {fuel}, {one}"));
         let sum = self.value(format!("iadd {a}, {b}"));
@@ -124,8 +125,8 @@ impl Writer<'_> {
         let terminator = match self.rng.random_range(0..5) {
             0 => format!("jump {}", targets[0]),
             1 => {
-                let (low, mask) =
-                    (self.value(format!("ireduce.i32 {choice}")), self.value("iconst.i32 3"));
+                let low = self.value(format!("ireduce.i32 {choice}"));
+                let mask = self.value("iconst.i32 3");
                 format!(
                     "br_table {}, {}, [{}]",
                     self.value(format!("band {low}, {mask}")),

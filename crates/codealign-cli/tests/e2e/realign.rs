@@ -176,7 +176,9 @@ fn what_leaves_no_trace_survives() {
         format!(".globl {name}\n.type {name},@function\n{name}: {body}\n.size {name},.-{name}\n")
     };
     let plain = |name: &str| format!(".align 4\n{}", function(name, "lda $0,7\nret"));
-    let (a, b, c) = (plain("a"), plain("b"), plain("c"));
+    let a = plain("a");
+    let b = plain("b");
+    let c = plain("c");
     let cases = [
         // A second function that asked for 64 bytes, and by chance needed few.
         (

@@ -150,9 +150,10 @@ fn purposeful_filler_is_no_padding() {
         (arm_clang, "-fpatchable-function-entry=3,1 -mbranch-protection=bti"),
         (arm_clang, "-fxray-instrument -fxray-instruction-threshold=1"),
     ] {
-        let off = match compiler.starts_with("clang") {
-            true => "-Os",
-            false => "-O2 -fno-align-functions -fno-align-loops -fno-align-jumps",
+        let off = if compiler.starts_with("clang") {
+            "-Os"
+        } else {
+            "-O2 -fno-align-functions -fno-align-loops -fno-align-jumps"
         };
         folder.run(&format!("{compiler} {off} {flags} -c leaves.c -o off.o"));
         folder.run(&format!("{compiler} {off} {flags} -falign-functions=32 -c leaves.c -o on.o"));
@@ -272,7 +273,8 @@ fn our_objects_read_as_reported(arch: Arch) {
         folder.run(&format!(
             "codealign compile random.clif --target {arch} {flags} -o out.o --report report.json"
         ));
-        let (found, reported) = (audit(&folder, "out.o"), folder.json("report.json"));
+        let found = audit(&folder, "out.o");
+        let reported = folder.json("report.json");
         for key in ["text_bytes", "padding_bytes"] {
             assert_eq!(
                 number(&found[key]),
@@ -368,7 +370,8 @@ fn a_zero_entry_does_not_end_pdata() {
     folder.write("p.s", function("main", "pop %rbx\nret") + &function("other", ".byte 6, 6"));
     folder.run("clang-19 --target=x86_64-pc-windows-msvc -c p.s");
     folder.run(&format!("{LINK_PE} p.o /out:p.exe"));
-    let (mut file, expected) = (folder.read("p.exe"), audit(&folder, "p.exe")["unread"].clone());
+    let mut file = folder.read("p.exe");
+    let expected = audit(&folder, "p.exe")["unread"].clone();
     let (at, _) = object::File::parse(&*file)
         .unwrap()
         .section_by_name(".pdata")

@@ -97,9 +97,10 @@ fn read_as_coff(folder: &Folder, name: &str, triple: &str, entry_words: usize) -
     );
     for (index, &word) in pdata.data().unwrap().as_chunks().0.iter().enumerate() {
         let address = u64::from(u32::from_le_bytes(word));
-        assembly += &match index % entry_words == entry_words - 1 {
-            true => format!(".rva rules+{}\n", address - text.size()),
-            false => format!(".rva code+{address}\n"),
+        assembly += &if index % entry_words == entry_words - 1 {
+            format!(".rva rules+{}\n", address - text.size())
+        } else {
+            format!(".rva code+{address}\n")
         };
     }
     folder.write("tables.s", assembly);

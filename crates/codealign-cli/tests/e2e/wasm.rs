@@ -21,7 +21,8 @@ fn module() -> Vec<u8> {
 
 fn the_text_is_stock_without_flags() {
     for target in ["x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"] {
-        let (mut config, module) = (Config::new(), module());
+        let mut config = Config::new();
+        let module = module();
         config.target(target).unwrap();
         let stock = Engine::new(&config).unwrap().precompile_module(&module).unwrap();
         assert!(precompile(&config, &module, &Policy::default()).unwrap().bytes == stock);
@@ -66,7 +67,8 @@ fn observe_module(module: &Module) -> Observed {
 }
 
 fn traps_exceptions_and_gc_survive() {
-    let (config, module) = (Config::new(), module());
+    let config = Config::new();
+    let module = module();
     let mut recording = Recording::new(&config, &module).unwrap();
     let (counting, _) = recording.precompile_counting(&Policy::default(), Detail::Sizes).unwrap();
     assert_eq!(

@@ -93,8 +93,11 @@ pub enum Operation {
 impl Operation {
     /// The operation of `word`.
     pub fn of(word: u32) -> Self {
-        let (ra, rb, rc) = (word >> 21 & 31, word >> 16 & 31, word & 31);
-        let (function, offset) = (word >> 5 & 0x7f, signed_bits(word, 0, 16));
+        let ra = word >> 21 & 31;
+        let rb = word >> 16 & 31;
+        let rc = word & 31;
+        let function = word >> 5 & 0x7f;
+        let offset = signed_bits(word, 0, 16);
         let operand = if word >> 12 & 1 == 1 { ZERO_REGISTER } else { rb };
         match (word >> 26, function) {
             // PALcode returns its result in `$0`.

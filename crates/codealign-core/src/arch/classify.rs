@@ -83,13 +83,17 @@ pub(crate) enum Condition {
     Usual,
 }
 
-/// The register that a branch itself compares, and what with.
-pub(crate) type OwnComparison = (u8, Comparand);
+/// What a conditional branch tests.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct BranchClass {
+    pub condition: Condition,
+    /// The register and what it is compared with, if the branch compares by itself.
+    pub comparison: Option<(u8, Comparand)>,
+}
 
 /// How a target's instructions are classified.
 pub(crate) struct Classifier {
     /// What a whole [`Action::Compare`] instruction compares with.
     pub comparand: fn(&[u8]) -> Comparand,
-    /// A branch's condition, and the comparison if the branch makes that itself.
-    pub branch: fn(super::Test) -> (Condition, Option<OwnComparison>),
+    pub branch: fn(super::Test) -> BranchClass,
 }

@@ -80,18 +80,19 @@ impl Test {
 pub(crate) struct Form {
     pub len: u8,
     /// The least and greatest distance from its start.
-    pub reach: (i64, i64),
+    least: i64,
+    greatest: i64,
 }
 
 impl Form {
     /// A form whose distance counts from `origin` bytes into it, and has `bits` bits.
     const fn new(len: u8, origin: i64, bits: u32) -> Self {
-        Self { len, reach: (origin - (1 << (bits - 1)), origin + (1 << (bits - 1)) - 1) }
+        Self { len, least: origin - (1 << (bits - 1)), greatest: origin + (1 << (bits - 1)) - 1 }
     }
 
     #[inline]
     pub fn reaches(&self, distance: i64) -> bool {
-        (self.reach.0..=self.reach.1).contains(&distance)
+        (self.least..=self.greatest).contains(&distance)
     }
 }
 

@@ -7,6 +7,17 @@ use super::{Block, Cfg, Edge, EdgeKind, Joint, Terminator};
 use crate::arch::{CaseTest, Test};
 use crate::ids::{BlockId, SourceOffset};
 
+/// A block that was added to test a table's cases. It has no source bytes.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct AddedTest {
+    /// The source offset that it stands before.
+    pub at: SourceOffset,
+    pub block: BlockId,
+    pub test: CaseTest,
+    /// The size of its comparison.
+    pub len: u32,
+}
+
 /// A comparison of `len` bytes, and the branch to its case.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct CaseBranch {
@@ -45,7 +56,8 @@ impl Cfg {
             BlockId::all(blocks).map(move |id| (id, later.next_if(|table| table.dispatch == id)))
         };
         // The new id of each block's first part.
-        let (mut ids, mut next) = (Vec::with_capacity(old.blocks.len() + 1), 0);
+        let mut ids = Vec::with_capacity(old.blocks.len() + 1);
+        let mut next = 0;
         for (_, table) in with_tables(old.blocks.len() + 1) {
             ids.push(BlockId(next));
             next += table.map_or(1, |table| table.branches.len() as u32 + 2);
@@ -65,7 +77,8 @@ impl Cfg {
                 // Ordering drops a block that only jumps, and maps its offsets to where it leads.
                 Some(first_test) => {
                     let terminator = Terminator::Jumps(first_test);
-                    let (body_end, joint) = (block.start, Joint::Leader);
+                    let body_end = block.start;
+                    let joint = Joint::Leader;
                     self.push(Block { body_end, data: None, terminator, joint, ..block }, []);
                     if table.is_none() {
                         stand_in = None;
@@ -87,17 +100,19 @@ impl Cfg {
 
     /// Adds the part of `block` before the dispatch, and then the tests. Returns the rest.
     fn push_tests(&mut self, block: Block, table: &TestedTable, ids: &[BlockId]) -> Block {
-        let (at, first_test) = (table.at, table.first_step(ids));
+        let at = table.at;
+        let first_test = table.first_step(ids);
         let head =
             Block { body_end: at, end: at, terminator: Terminator::Falls(first_test), ..block };
         self.push(head, [(first_test, EdgeKind::Falls)]);
         let mut rest = Block { start: at, is_target: false, joint: Joint::Inner, ..block };
         for (done, &CaseBranch { case, test, len, target }) in (1..).zip(&table.branches) {
-            let (own, taken) = (BlockId(self.blocks.len() as u32), ids[target.index()]);
+            let own = BlockId(self.blocks.len() as u32);
+            let taken = ids[target.index()];
             let default = if done == table.branches.len() { table.default } else { None };
             let otherwise = default.map_or(own.next(), |default| ids[default.index()]);
             let terminator = Terminator::Branches { test, taken, otherwise };
-            self.case_tests.push((at, own, case, len));
+            self.case_tests.push(AddedTest { at, block: own, test: case, len });
             self.push(
                 Block { body_end: at, end: at, terminator, ..rest },
                 [(otherwise, EdgeKind::Falls), (taken, EdgeKind::Taken)],

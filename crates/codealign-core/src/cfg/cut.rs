@@ -84,7 +84,8 @@ impl Outline {
         cfg.edges.clear();
         cfg.fixups.clear();
         let data = std::mem::take(&mut cfg.data);
-        let (mut later_spans, mut sites) = (data.iter().peekable(), self.sites.iter().peekable());
+        let mut later_spans = data.iter().peekable();
+        let mut sites = self.sites.iter().peekable();
         let mut edges = self.edges.iter().peekable();
         let mut sequences = Sequences { later: self.whole.iter().peekable(), furthest: 0..0 };
         let mut start = 0;
@@ -105,7 +106,8 @@ impl Outline {
                     block.end = block.end.min(SourceOffset(data.range.start));
                     block.body_end = block.end;
                 } else {
-                    (block.data, block.terminator) = (Some(data.kind), Terminator::Ends);
+                    block.data = Some(data.kind);
+                    block.terminator = Terminator::Ends;
                     block.joint =
                         if data.kind == DataKind::Constants { Joint::Inner } else { Joint::Glued };
                 }
@@ -154,11 +156,13 @@ fn absorb(cfg: &mut Cfg, id: BlockId, block: &mut Block, site: &Site) -> Option<
         Flow::Trap => Terminator::Traps,
     };
     let (field, target) = site.target.map(|(field, target)| (field, SourceOffset(target)))?;
-    let (is_direct, to) = (matches!(site.flow, Flow::Branch | Flow::Jump), cfg.block_at(target));
+    let is_direct = matches!(site.flow, Flow::Branch | Flow::Jump);
+    let to = cfg.block_at(target);
     let read = cfg.source.arch.target().branching.read;
     let Some(test) = is_direct.then(|| read(cfg.source.slice(site.start..site.end))).flatten()
     else {
-        let (at, len) = (SourceOffset(site.start), (site.end - site.start) as u8);
+        let at = SourceOffset(site.start);
+        let len = (site.end - site.start) as u8;
         cfg.fixups.push(Fixup { at, len, field, target });
         return is_direct.then_some(Edge { from: id, to, kind: EdgeKind::Hidden });
     };

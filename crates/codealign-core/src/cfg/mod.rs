@@ -8,12 +8,12 @@ mod cut;
 mod outline;
 
 use crate::arch::classify::{Class, Comparand};
-use crate::arch::{CaseTest, Decoder, Field, Flow, Test};
+use crate::arch::{Decoder, Field, Flow, Test};
 use crate::code::{Code, Data, DataKind};
 use crate::error::Error;
 use crate::ids::{BlockId, SourceOffset};
 use crate::offset_set::OffsetSet;
-pub(crate) use case_tests::{CaseBranch, TestedTable};
+pub(crate) use case_tests::{AddedTest, CaseBranch, TestedTable};
 pub use outline::{Exit, Outline, Site};
 use std::ops::Range;
 
@@ -162,9 +162,8 @@ pub struct Cfg {
     pub(crate) starts: OffsetSet,
     /// Where instructions start.
     pub(crate) instructions: OffsetSet,
-    /// The blocks that were added to test a table's cases: their offset, id, test and size. They
-    /// have no source bytes.
-    pub(crate) case_tests: Vec<(SourceOffset, BlockId, CaseTest, u32)>,
+    /// In the order of their blocks.
+    pub(crate) case_tests: Vec<AddedTest>,
     /// The places strictly inside a sequence that must stay whole.
     pub(crate) glued: OffsetSet,
 }
@@ -172,7 +171,8 @@ pub struct Cfg {
 impl Cfg {
     /// The CFG of code whose host has stated all its data and indirect jumps.
     pub fn of(source: Code) -> Result<Self, Error> {
-        let (mut cfg, mut outline) = (Self { source, ..Self::default() }, Outline::default());
+        let mut cfg = Self { source, ..Self::default() };
+        let mut outline = Outline::default();
         let code = &cfg.source;
         outline.begin(code)?;
         let mut decoder = Decoder::new(code.arch, &code.bytes);
@@ -195,15 +195,15 @@ impl Cfg {
     /// The block that holds a source offset, or the last before it.
     #[inline]
     pub(crate) fn block_at(&self, offset: SourceOffset) -> BlockId {
-        let added = self.case_tests.partition_point(|&(at, ..)| at <= offset);
+        let added = self.case_tests.partition_point(|it| it.at <= offset);
         BlockId((self.starts.rank(offset.0) + added) as u32)
     }
 
-    /// The test that a block is, and its size, if it is one that was added.
+    /// The test that a block is, if it is one that was added.
     #[inline]
-    pub(crate) fn case_test(&self, block: BlockId) -> Option<(CaseTest, u32)> {
-        let found = self.case_tests.binary_search_by_key(&block, |&(_, id, ..)| id).ok()?;
-        Some((self.case_tests[found].2, self.case_tests[found].3))
+    pub(crate) fn case_test(&self, block: BlockId) -> Option<AddedTest> {
+        let found = self.case_tests.binary_search_by_key(&block, |it| it.block).ok()?;
+        Some(self.case_tests[found])
     }
 
     /// Calls `visit` with the offset of each instruction that starts in `run`, and the class of it.

@@ -81,7 +81,8 @@ impl Outline {
         self.exits.clear();
         self.whole.clone_from(&code.whole);
         self.edges.clone_from(&code.edges);
-        (self.exclusive_load, self.exclusive_end) = (None, None);
+        self.exclusive_load = None;
+        self.exclusive_end = None;
         let Self { instructions, targets, referenced, loaded, relocated, .. } = self;
         for set in [instructions, targets, referenced, loaded, relocated] {
             set.reset(code.size());
@@ -123,11 +124,13 @@ impl Outline {
         decoder: &mut Decoder,
         run: Range<u32>,
     ) -> Result<(u32, Option<Site>), Error> {
-        let (mut at, mut previous) = (run.start, Flow::Jump);
+        let mut at = run.start;
+        let mut previous = Flow::Jump;
         while at < run.end {
             while let Some(len) = decoder.skim(at).filter(|len| at + len < run.end) {
                 self.instructions.insert(at);
-                (at, previous) = (at + len, Flow::Next);
+                at = at + len;
+                previous = Flow::Next;
             }
             let start = at;
             let inst = decoder.decode(at).filter(|inst| at + inst.len <= run.end);

@@ -2,6 +2,8 @@
 //! replace it.
 
 use super::inventory::Inventory;
+use super::inventory::TableJump;
+use super::proof::Passage;
 use super::proof::{MOST_HOPS, Prover};
 use super::{Case, CheckError, Images};
 use crate::arch::Flow;
@@ -31,7 +33,8 @@ impl Images {
         at: SourceOffset,
         table: &Range<u32>,
     ) -> Result<usize, CheckError> {
-        let (index, inside) = (self.starts.rank(at.0), at.0 + 1..table.end);
+        let index = self.starts.rank(at.0);
+        let inside = at.0 + 1..table.end;
         let size = self.segments[self.segments.len() - 1].output.end;
         let image = self.segments[index].output.start;
         let is_whole = [at.0..table.start, table.clone()]
@@ -89,8 +92,8 @@ impl Prover<'_> {
             if !is_allowed {
                 return None;
             }
-            let found = inventory.dispatches.binary_search_by_key(&goal, |&(at, ..)| at).ok()?;
-            let (_, dispatch, table) = inventory.dispatches[found];
+            let found = inventory.dispatches.binary_search_by_key(&goal, |it| it.at).ok()?;
+            let TableJump { dispatch, table, .. } = inventory.dispatches[found];
             if inventory.relocated.contains_any(goal.0..inventory.tables[table].end) {
                 return None;
             }
@@ -111,7 +114,8 @@ impl Prover<'_> {
         let case = target_of(*entries.end())
             .filter(|&last| entries.clone().all(|it| target_of(it) == Some(last)));
         let case = SourceOffset(case.ok_or(CheckError::WrongTarget(goal.0))?);
-        let (after, taken) = (branch_at + branch.len, Self::target(origin, branch_at, branch)?);
+        let after = branch_at + branch.len;
+        let taken = Self::target(origin, branch_at, branch)?;
         // A long form steps over its own jump, which is no jump to a block. On x86-64 it is one instruction.
         let is_long = !code.arch.has_short_branches()
             && self
@@ -145,7 +149,8 @@ impl Prover<'_> {
         table: &Range<u32>,
     ) -> Result<(), CheckError> {
         let Case { code, images, inventory, .. } = self.case;
-        let (jump, wrong) = (SourceOffset(table.start - 1), CheckError::WrongTarget(table.start));
+        let jump = SourceOffset(table.start - 1);
+        let wrong = CheckError::WrongTarget(table.start);
         let entries = (0..).zip(table.clone().step_by(4));
         let left = entries
             .map(|(entry, at)| Some((entry, SourceOffset(code.table_entry(table.start, at)?))));
@@ -153,7 +158,10 @@ impl Prover<'_> {
         if self.proof.glued.contains_any(start.0..table.end) {
             return Err(CheckError::SplitSequence(start.0));
         }
-        let (mut at, mut tests, mut hops, mut has_jumped) = (images.of(start), 0, 0, false);
+        let mut at = images.of(start);
+        let mut tests = 0;
+        let mut hops = 0;
+        let mut has_jumped = false;
         let own_start = start.0..start.0 + 1;
         let needs_test = start.0 == 0
             || inventory.called.contains_any(own_start.clone())
@@ -161,14 +169,17 @@ impl Prover<'_> {
         while (needs_test && tests == 0) || at != images.of(left.first().ok_or(wrong.clone())?.1) {
             let idle = if tests > 0 { self.nop_or_jump(jump, at)? } else { None };
             let (len, next) = match idle {
-                Some((len, next, is_jump)) => {
-                    (hops, has_jumped) = (hops + usize::from(is_jump), has_jumped || is_jump);
+                Some(Passage { len, next, is_jump }) => {
+                    hops += usize::from(is_jump);
+                    has_jumped |= is_jump;
                     (len, next)
                 }
                 None => {
                     let test = self.case_test(jump, at, start)?.ok_or(wrong.clone())?;
                     left.retain(|(entry, _)| !test.entries.contains(entry));
-                    (tests, hops, has_jumped) = (tests + 1, 0, test.jumps_on_miss);
+                    tests += 1;
+                    hops = 0;
+                    has_jumped = test.jumps_on_miss;
                     (test.len, test.on_miss)
                 }
             };

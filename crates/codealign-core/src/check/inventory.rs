@@ -18,6 +18,24 @@ pub(super) struct Naming {
     pub runs: bool,
 }
 
+/// A jump through a table.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct TableJump {
+    /// Where the instructions that read the table start.
+    pub at: SourceOffset,
+    pub dispatch: Dispatch,
+    /// The index of its table.
+    pub table: usize,
+}
+
+/// An exclusive load or store.
+#[derive(Clone, Copy, Debug)]
+struct Exclusive {
+    start: u32,
+    end: u32,
+    role: Role,
+}
+
 /// A straight run of instructions that is being followed.
 #[derive(Clone, Copy)]
 struct Run {
@@ -48,8 +66,8 @@ pub(super) struct Inventory {
     pub edge_ends: OffsetSet,
     /// Along with those, the places that a call leads to.
     pub called: OffsetSet,
-    /// Where each jump through a table starts, its registers, and the index of its table. Sorted.
-    pub dispatches: Vec<(SourceOffset, Dispatch, usize)>,
+    /// Sorted.
+    pub dispatches: Vec<TableJump>,
     /// The host's sequences that must stay whole, and the exclusive accesses.
     pub whole: Vec<Range<u32>>,
     /// Whether an exclusive load has no store close after it.
@@ -59,7 +77,7 @@ pub(super) struct Inventory {
     clamp_interiors: Vec<u32>,
     /// The jumps over an island that lie among those instructions.
     island_jumps: Vec<u32>,
-    exclusives: Vec<(u32, u32, Role)>,
+    exclusives: Vec<Exclusive>,
 }
 
 impl Inventory {
@@ -72,7 +90,7 @@ impl Inventory {
         self.check_clamps_are_straight(code)?;
         self.table_starts.reset(code.size());
         self.tables.iter().for_each(|table| self.table_starts.insert(table.start));
-        self.dispatches.sort_unstable_by_key(|&(at, ..)| at);
+        self.dispatches.sort_unstable_by_key(|it| it.at);
         self.find_exclusive_accesses();
         // A load of code, or of a table by anything but its dispatch, would see its distances change.
         let loads_table =
@@ -173,7 +191,8 @@ impl Inventory {
 
     /// Decodes the straight run of instructions from `start`, and queues where it leads.
     fn follow(&mut self, code: &Code, decoder: &mut Decoder, start: u32) -> Result<(), CheckError> {
-        let (mut at, mut address) = (start, None);
+        let mut at = start;
+        let mut address = None;
         let last_naming = self.namings.last();
         let jump_here = last_naming.filter(|it| it.inst.flow == Flow::Jump && it.target.0 == start);
         let run = Run { start, entered_by: jump_here.map(|jump| jump.at.0) };
@@ -189,7 +208,7 @@ impl Inventory {
                 inst.flow = Flow::Next;
             }
             if matches!(inst.role, Role::LoadExclusive | Role::StoreExclusive) {
-                self.exclusives.push((here, at, inst.role));
+                self.exclusives.push(Exclusive { start: here, end: at, role: inst.role });
             }
             if let Some(target) = self.target_of(code, here, inst)? {
                 // Such a call is there for the address that it leaves.
@@ -266,7 +285,7 @@ impl Inventory {
         {
             *address = None;
             let at = self.namings[naming].at;
-            self.dispatches.push((at, dispatch, self.tables.len()));
+            self.dispatches.push(TableJump { at, dispatch, table: self.tables.len() });
             self.namings[naming].runs = false;
             let entries = self.count_entries(code, run, at.0..jump.end, dispatch);
             return self.add_table(
@@ -275,8 +294,8 @@ impl Inventory {
                 entries.ok_or(CheckError::UnknownJump(jump.start))?,
             );
         }
-        if let Some((at, dispatch, table)) = self.dispatch_to_stated_table(code, jump.end) {
-            self.dispatches.push((at, dispatch, table));
+        if let Some(found) = self.dispatch_to_stated_table(code, jump.end) {
+            self.dispatches.push(found);
             return Ok(());
         }
         let is_stated = code.exits.binary_search(&jump.end).is_ok()
@@ -289,15 +308,12 @@ impl Inventory {
     }
 
     /// The dispatch that ends at `end`, if the host has stated the table there, and so its length.
-    fn dispatch_to_stated_table(
-        &self,
-        code: &Code,
-        end: u32,
-    ) -> Option<(SourceOffset, Dispatch, usize)> {
+    fn dispatch_to_stated_table(&self, code: &Code, end: u32) -> Option<TableJump> {
         let address = self.namings.last().filter(|it| it.target.0 == end && it.at.0 < end)?;
         let table =
             self.tables[..self.stated_tables].binary_search_by_key(&end, |it| it.start).ok()?;
-        Some((address.at, code.arch.read_dispatch(code.slice(address.at.0..end))?, table))
+        let dispatch = code.arch.read_dispatch(code.slice(address.at.0..end))?;
+        Some(TableJump { at: address.at, dispatch, table })
     }
 
     /// The entries that the dispatch at `sequence` may read.
@@ -352,17 +368,19 @@ impl Inventory {
             return;
         }
         let unpaired = self.whole.len()
-            + self.exclusives.iter().filter(|&&(.., role)| role == Role::LoadExclusive).count();
-        self.exclusives.sort_unstable_by_key(|&(at, ..)| at);
-        for &[(load, _, first), (_, end, second)] in self.exclusives.array_windows() {
-            let is_pair = (first, second) == (Role::LoadExclusive, Role::StoreExclusive);
-            self.whole.extend((is_pair && end - load <= EXCLUSIVE_REACH).then_some(load..end));
+            + self.exclusives.iter().filter(|it| it.role == Role::LoadExclusive).count();
+        self.exclusives.sort_unstable_by_key(|it| it.start);
+        for [load, store] in self.exclusives.array_windows() {
+            let is_pair = load.role == Role::LoadExclusive && store.role == Role::StoreExclusive;
+            if is_pair && store.end - load.start <= EXCLUSIVE_REACH {
+                self.whole.push(load.start..store.end);
+            }
         }
         self.has_lone_exclusive = self.whole.len() < unpaired;
         for &Naming { at: SourceOffset(at), inst, target: SourceOffset(top), .. } in &self.namings {
-            let before = self.exclusives.binary_search_by_key(&at, |&(_, end, _)| end);
+            let before = self.exclusives.binary_search_by_key(&at, |it| it.end);
             let retries = inst.flow == Flow::Branch
-                && before.is_ok_and(|found| self.exclusives[found].2 == Role::StoreExclusive)
+                && before.is_ok_and(|found| self.exclusives[found].role == Role::StoreExclusive)
                 && at.checked_sub(top).is_some_and(|len| len <= EXCLUSIVE_REACH);
             self.whole.extend(retries.then_some(top..at + inst.len));
         }
@@ -374,8 +392,9 @@ impl Inventory {
         code: &Code,
         range: Range<SourceOffset>,
     ) -> Result<SourceOffset, CheckError> {
-        let (start, end, changed) =
-            (range.start.0, range.end.0, CheckError::Changed(range.start.0));
+        let start = range.start.0;
+        let end = range.end.0;
+        let changed = CheckError::Changed(range.start.0);
         // Of data, only the zeros that align it may go.
         let is_data = self.data.contains_any(start..end)
             && code.slice(start..end).iter().any(|&byte| byte != 0);
@@ -393,12 +412,13 @@ impl Inventory {
         }
         let mut at = start;
         while at < end {
-            let len = match self.reached.contains(at) {
-                true => decoder
+            let len = if self.reached.contains(at) {
+                decoder
                     .decode(at)
                     .filter(|it| it.role == Role::Nop && code.irregularities.holds_padding)
-                    .map(|it| it.len),
-                false => decoder.fill_at(at),
+                    .map(|it| it.len)
+            } else {
+                decoder.fill_at(at)
             };
             at += len
                 .filter(|len| !self.starts.contains_any(at + 1..at + len))

@@ -15,18 +15,23 @@ pub(super) fn lowest_places(mut places: Vec<u32>, edges: &[(u32, u32)]) -> Vec<u
         edges.iter().map(end).for_each(|(own, other)| lists[own as usize].push(other as usize));
         lists
     };
-    let (successors, predecessors) =
-        (lists(|&(from, to)| (from, to)), lists(|&(from, to)| (to, from)));
+    let successors = lists(|&(from, to)| (from, to));
+    let predecessors = lists(|&(from, to)| (to, from));
     let (preorder, subtrees) = search(&successors);
     let is_under = |upper: usize, lower: usize| subtrees[upper].contains(&subtrees[lower].start);
     // Each node of a finished loop leads to its header, which then stands for them all.
     let mut leaders: Vec<_> = (0..places.len()).collect();
-    let (mut seen_for, mut steps, mut lowest) = (vec![usize::MAX; places.len()], 0, Vec::new());
+    let mut seen_for = vec![usize::MAX; places.len()];
+    let mut steps = 0;
+    let mut lowest = Vec::new();
     for &header in preorder.iter().rev() {
-        let (mut body, mut is_loop) = (Vec::new(), false);
+        let mut body = Vec::new();
+        let mut is_loop = false;
         seen_for[header] = header;
         for &latch in predecessors[header].iter().filter(|&&latch| is_under(header, latch)) {
-            let (kept, mut pending, mut is_natural) = (body.len(), vec![latch], true);
+            let kept = body.len();
+            let mut pending = vec![latch];
+            let mut is_natural = true;
             while is_natural && let Some(node) = pending.pop() {
                 let node = leader_of(&mut leaders, node);
                 steps += 1;
@@ -46,7 +51,8 @@ pub(super) fn lowest_places(mut places: Vec<u32>, edges: &[(u32, u32)]) -> Vec<u
             is_loop |= is_natural;
         }
         for node in body {
-            (leaders[node], places[header]) = (header, places[header].min(places[node]));
+            leaders[node] = header;
+            places[header] = places[header].min(places[node]);
         }
         lowest.extend(is_loop.then_some(places[header]));
     }
@@ -55,7 +61,8 @@ pub(super) fn lowest_places(mut places: Vec<u32>, edges: &[(u32, u32)]) -> Vec<u
 
 /// The nodes that node 0 reaches in preorder, and each one's subtree as places in that.
 fn search(successors: &[Vec<usize>]) -> (Vec<usize>, Vec<std::ops::Range<u32>>) {
-    let (mut preorder, mut subtrees) = (vec![0], vec![NONE..NONE; successors.len()]);
+    let mut preorder = vec![0];
+    let mut subtrees = vec![NONE..NONE; successors.len()];
     let mut path = vec![(0, successors[0].iter())];
     subtrees[0].start = 0;
     while let Some((node, rest)) = path.last_mut() {

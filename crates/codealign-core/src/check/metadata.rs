@@ -19,8 +19,16 @@ pub struct Anchor {
     pub side: Side,
 }
 
-/// The start and end of some code, and what the host says of it.
-pub type Tagged<T> = (u32, u32, T);
+/// Some code, and what the host says of it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tagged {
+    /// The offset of its first byte.
+    pub start: u32,
+    /// The offset after its last.
+    pub end: u32,
+    /// Its source location, or the like.
+    pub tag: u32,
+}
 
 /// The size of the probe at `at`, if one may be there and is.
 pub(super) fn probe_len(code: &Code, aligned: &Aligned, at: OutputOffset) -> Option<u32> {
@@ -51,7 +59,9 @@ impl Checker {
             }
             None => (code, old),
         };
-        let (at, new, inventory) = (SourceOffset(old), OutputOffset(new), &self.inventory);
+        let at = SourceOffset(old);
+        let new = OutputOffset(new);
+        let inventory = &self.inventory;
         let is_between_instructions =
             inventory.starts.contains(old) || !inventory.reached.contains(old);
         let holds = match side {
@@ -117,32 +127,34 @@ impl Checker {
 
     /// Judges moved ranges: each byte that was copied, and each branch, has the tag that it had.
     /// Both lists must be in order, and their ranges must not overlap.
-    pub fn check_ranges<T: PartialEq>(
+    pub fn check_ranges(
         &self,
         aligned: &Aligned,
-        old: &[Tagged<T>],
-        new: &[Tagged<T>],
+        old: &[Tagged],
+        new: &[Tagged],
     ) -> Result<(), CheckError> {
-        let is_tidy = |ranges: &[Tagged<T>]| {
-            ranges.iter().all(|it| it.0 <= it.1)
-                && ranges.array_windows().all(|[first, second]| first.1 <= second.0)
+        let is_tidy = |ranges: &[Tagged]| {
+            ranges.iter().all(|it| it.start <= it.end)
+                && ranges.array_windows().all(|[first, second]| first.end <= second.start)
         };
         let size = self.images.segments.last().map_or(0, |end| end.output.end.0);
-        if !is_tidy(old) || !is_tidy(new) || new.last().is_some_and(|last| last.1 > size) {
+        if !is_tidy(old) || !is_tidy(new) || new.last().is_some_and(|last| last.end > size) {
             return Err(CheckError::MovedMetadata(0));
         }
         if let Some(elision) = aligned.offsets.elision() {
             return self.check_tags_of_paired(elision, old, new);
         }
-        let (mut before, mut after, mut reached) = (old, new, 0);
+        let mut before = old;
+        let mut after = new;
+        let mut reached = 0;
         for Segment { source, output, fate } in
             self.images.kept.iter().map(|&it| &self.images.segments[it as usize])
         {
-            let (start, len) =
-                (source.start.0, if *fate == Fate::Copied { source.end - source.start } else { 1 });
+            let start = source.start.0;
+            let len = if *fate == Fate::Copied { source.end - source.start } else { 1 };
             // In the host's order, the search goes on from where it was.
-            if start < reached || before.get(4).is_some_and(|it| it.1 <= start) {
-                before = &old[old.partition_point(|it| it.1 <= start)..];
+            if start < reached || before.get(4).is_some_and(|it| it.end <= start) {
+                before = &old[old.partition_point(|it| it.end <= start)..];
             }
             let mut done = 0;
             while done < len {
@@ -159,11 +171,11 @@ impl Checker {
     }
 
     /// A move may have gone anywhere, but each other instruction has the tag that it had.
-    fn check_tags_of_paired<T: PartialEq>(
+    fn check_tags_of_paired(
         &self,
         elision: &Elision,
-        old: &[Tagged<T>],
-        new: &[Tagged<T>],
+        old: &[Tagged],
+        new: &[Tagged],
     ) -> Result<(), CheckError> {
         let mut before = old;
         let mut after = new;
@@ -174,8 +186,8 @@ impl Checker {
                 continue;
             }
             let image = self.images.of(edited).0;
-            if image < last_image || after.get(4).is_some_and(|it| it.1 <= image) {
-                after = &new[new.partition_point(|it| it.1 <= image)..];
+            if image < last_image || after.get(4).is_some_and(|it| it.end <= image) {
+                after = &new[new.partition_point(|it| it.end <= image)..];
             }
             last_image = image;
             if tag_at(&mut before, at).0 != tag_at(&mut after, image).0 {
@@ -188,15 +200,15 @@ impl Checker {
 
 /// The tag of the byte at `at`, and how many bytes from there have it. Passes the ranges before.
 #[inline]
-fn tag_at<'a, T>(ranges: &mut &'a [Tagged<T>], at: u32) -> (Option<&'a T>, u32) {
+fn tag_at(ranges: &mut &[Tagged], at: u32) -> (Option<u32>, u32) {
     while let [first, rest @ ..] = ranges
-        && first.1 <= at
+        && first.end <= at
     {
         *ranges = rest;
     }
     match ranges.first() {
         None => (None, u32::MAX),
-        Some((start, _, _)) if *start > at => (None, start - at),
-        Some((_, end, tag)) => (Some(tag), end - at),
+        Some(next) if next.start > at => (None, next.start - at),
+        Some(own) => (Some(own.tag), own.end - at),
     }
 }

@@ -42,7 +42,7 @@ use crate::offset_set::OffsetSet;
 use crate::offsets::{Fate, Segment};
 use crate::policy::Rules;
 use crate::relax::Start;
-use inventory::Inventory;
+use inventory::{Inventory, TableJump};
 pub use metadata::{Anchor, Tagged};
 use std::time::{Duration, Instant};
 
@@ -110,7 +110,8 @@ impl Checker {
         let code = aligned.offsets.elision().map_or(code, |elision| &elision.code);
         self.inventory.make(code)?;
         self.images.make(code, aligned)?;
-        let drops_a_table = self.inventory.dispatches.iter().any(|it| self.images.is_dropped(it.0));
+        let drops_a_table =
+            self.inventory.dispatches.iter().any(|it| self.images.is_dropped(it.at));
         if aligned.is_counting || drops_a_table {
             self.inventory.find_edge_ends(code);
         }
@@ -161,8 +162,8 @@ struct Images {
 
 impl Images {
     fn make(&mut self, code: &Code, aligned: &Aligned) -> Result<(), CheckError> {
-        let (size, new_size) =
-            (SourceOffset(code.size()), OutputOffset(aligned.bytes.len() as u32));
+        let size = SourceOffset(code.size());
+        let new_size = OutputOffset(aligned.bytes.len() as u32);
         self.starts.reset(size.0);
         for Segment { source, .. } in &aligned.segments {
             if source.is_empty() || source.end > size || self.starts.contains(source.start.0) {
@@ -243,7 +244,7 @@ impl Images {
         crate::ids::refill(&mut self.states, self.segments.len(), 0);
         self.path.clear();
         self.replaced.clear();
-        for &(at, _, table) in &inventory.dispatches {
+        for &TableJump { at, table, .. } in &inventory.dispatches {
             if self.is_dropped(at) {
                 let index =
                     self.judge_dropped_table(code, inventory, at, &inventory.tables[table])?;
@@ -251,7 +252,8 @@ impl Images {
             }
         }
         for first in 0..self.segments.len() {
-            let (mut index, mut at) = (first, self.segments[first].source.start);
+            let mut index = first;
+            let mut at = self.segments[first].source.start;
             while self.segments[index].fate == Fate::Dropped && self.states[index] != FOLLOWED {
                 // A cycle of jumps is an endless loop, which must not vanish.
                 if std::mem::replace(&mut self.states[index], FOLLOWING) == FOLLOWING {
@@ -263,7 +265,8 @@ impl Images {
             }
             while let Some(index) = self.path.pop() {
                 let image = self.of(at);
-                (self.segments[index].output, self.states[index]) = (image..image, FOLLOWED);
+                self.segments[index].output = image..image;
+                self.states[index] = FOLLOWED;
             }
         }
         Ok(())

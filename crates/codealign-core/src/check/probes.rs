@@ -13,7 +13,9 @@ pub(super) fn check(
     let (Some(probing), true) = (&code.arch.target().probing, aligned.is_counting) else {
         return if aligned.counter_fields.is_empty() { Ok(()) } else { Err(CheckError::Probes) };
     };
-    let (mut relocated, mut fields, mut at) = (Vec::new(), Vec::new(), 0);
+    let mut relocated = Vec::new();
+    let mut fields = Vec::new();
+    let mut at = 0;
     (probing.write)(&mut relocated, CounterAt::Relocated);
     let kept = images
         .kept
@@ -29,12 +31,11 @@ pub(super) fn check(
         }
         at = output.end.0;
     }
-    let are_listed =
-        aligned.counter_fields.iter().map(|&(offset, field, _)| (offset, field)).eq(fields);
+    let are_listed = aligned.counter_fields.iter().map(|it| (it.offset, it.field)).eq(fields);
     let name_one_counter = aligned
         .counter_fields
         .chunks(probing.fields.len())
-        .all(|own| own.iter().all(|it| it.2 == own[0].2));
+        .all(|own| own.iter().all(|it| it.counter == own[0].counter));
     // A probe's store between an exclusive load and its store could make that fail for ever.
     let is_sound =
         rules.counts() && are_listed && name_one_counter && !inventory.has_lone_exclusive;

@@ -40,6 +40,13 @@ pub(super) struct Proof {
     pub records: bool,
 }
 
+/// An instruction of the output that only passes control on.
+pub(super) struct Passage {
+    pub len: u32,
+    pub next: OutputOffset,
+    pub is_jump: bool,
+}
+
 /// A proof in progress.
 pub(super) struct Prover<'a> {
     pub case: Case<'a>,
@@ -70,9 +77,8 @@ impl Proof {
         prover.cover()?;
         prover.enters()?;
         inventory.namings.iter().try_for_each(|naming| prover.naming(naming))?;
-        for &(at, _, table) in inventory.dispatches.iter().filter(|it| case.images.is_dropped(it.0))
-        {
-            prover.replaced_table(at, &inventory.tables[table])?;
+        for jump in inventory.dispatches.iter().filter(|it| case.images.is_dropped(it.at)) {
+            prover.replaced_table(jump.at, &inventory.tables[jump.table])?;
         }
         for table in inventory.tables.iter().filter(|table| !case.images.is_replaced(table.start)) {
             prover.table(table.clone())?;
@@ -258,7 +264,9 @@ impl Prover<'_> {
     ) -> Result<bool, CheckError> {
         let Case { code, aligned, images, .. } = self.case;
         let image = images.of(goal);
-        let (mut hops, mut tests, mut has_jumped) = (0, 0, false);
+        let mut hops = 0;
+        let mut tests = 0;
+        let mut has_jumped = false;
         while at != image {
             if self.proof.covered.contains(at.0) || hops > MOST_HOPS {
                 return Err(CheckError::WrongTarget(origin.0));
@@ -269,13 +277,16 @@ impl Prover<'_> {
             let (len, next) = match (probe, idle) {
                 (Some(_), _) if !self.allows_probe(origin, goal) => return Err(CheckError::Probes),
                 (Some(len), _) => (len, at + len),
-                (_, Some((len, next, is_jump))) => {
-                    (hops, has_jumped) = (hops + usize::from(is_jump), has_jumped || is_jump);
+                (_, Some(Passage { len, next, is_jump })) => {
+                    hops += usize::from(is_jump);
+                    has_jumped |= is_jump;
                     (len, next)
                 }
                 _ if tests < MOST_HOT_CASES => {
                     let test = self.case_test(origin, at, goal)?.ok_or(strays)?;
-                    (hops, tests, has_jumped) = (0, tests + 1, test.jumps_on_miss);
+                    hops = 0;
+                    tests += 1;
+                    has_jumped = test.jumps_on_miss;
                     (test.len, test.on_miss)
                 }
                 _ => return Err(strays),
@@ -288,18 +299,20 @@ impl Prover<'_> {
         Ok(has_jumped)
     }
 
-    /// If a NOP or a jump is at `at`: its size, where control goes on, and whether it is a jump.
+    /// The NOP or the jump at `at`, if one is there.
     #[inline]
     pub fn nop_or_jump(
         &mut self,
         origin: SourceOffset,
         at: OutputOffset,
-    ) -> Result<Option<(u32, OutputOffset, bool)>, CheckError> {
+    ) -> Result<Option<Passage>, CheckError> {
         Ok(match self.decoder.decode(at.0) {
-            Some(Inst { role: Role::Nop, len, .. }) => Some((len, at + len, false)),
+            Some(Inst { role: Role::Nop, len, .. }) => {
+                Some(Passage { len, next: at + len, is_jump: false })
+            }
             Some(jump @ Inst { flow: Flow::Jump, len, .. }) => {
                 self.record_added_end(at + len);
-                Some((len, self.record_direct(origin, at, jump)?, true))
+                Some(Passage { len, next: self.record_direct(origin, at, jump)?, is_jump: true })
             }
             _ => None,
         })
@@ -347,7 +360,8 @@ impl Prover<'_> {
 
     fn record_indirect(&mut self, origin: SourceOffset, goal: SourceOffset) {
         if self.proof.records {
-            let (from, to) = (self.case.images.of(origin), self.case.images.of(goal));
+            let from = self.case.images.of(origin);
+            let to = self.case.images.of(goal);
             self.proof.transfers.push(Transfer { from, to, len: None });
             self.proof.edges.push((origin, goal));
         }
@@ -370,7 +384,8 @@ impl Prover<'_> {
     #[inline]
     fn naming(&mut self, naming: &Naming) -> Result<(), CheckError> {
         let &Naming { at, inst: old, target, runs } = naming;
-        let (segment, changed) = (self.case.images.segment(at), CheckError::Changed(at.0));
+        let segment = self.case.images.segment(at);
+        let changed = CheckError::Changed(at.0);
         if self.case.images.is_replaced(at.0) {
             return Ok(());
         } else if segment.fate == Fate::Dropped {
@@ -387,8 +402,8 @@ impl Prover<'_> {
         if segment.fate == Fate::Rewritten {
             return self.branch(naming, segment, new);
         }
-        let (operand, new_target) =
-            (old.operand.ok_or(changed.clone())?, Self::target(at, image, new)?);
+        let operand = old.operand.ok_or(changed.clone())?;
+        let new_target = Self::target(at, image, new)?;
         let bytes = self.proof.restored.get_mut(image.0 as usize..(image.0 + old.len) as usize);
         let is_alike =
             new.len == old.len && new.operand.is_some_and(|it| it.field == operand.field);
@@ -409,7 +424,8 @@ impl Prover<'_> {
         segment: &Segment,
         new: Inst,
     ) -> Result<(), CheckError> {
-        let (Case { code, aligned, .. }, image) = (self.case, segment.output.start);
+        let Case { code, aligned, .. } = self.case;
+        let image = segment.output.start;
         let after = image + new.len;
         if after > segment.output.end {
             return Err(CheckError::Changed(at.0));
@@ -426,9 +442,10 @@ impl Prover<'_> {
             SourceOffset::slice(&code.bytes, segment.source.clone()),
             OutputOffset::slice(&aligned.bytes, image..after),
         );
-        let (if_taken, if_not) = match is_same.ok_or(CheckError::Changed(at.0))? {
-            true => (target, segment.source.end),
-            false => (segment.source.end, target),
+        let (if_taken, if_not) = if is_same.ok_or(CheckError::Changed(at.0))? {
+            (target, segment.source.end)
+        } else {
+            (segment.source.end, target)
         };
         if is_long {
             self.falls(at, taken, if_taken)?
@@ -473,9 +490,10 @@ impl Prover<'_> {
 
     fn table(&mut self, table: Range<u32>) -> Result<(), CheckError> {
         let Case { code, aligned, images, .. } = self.case;
-        let (start, jump) =
-            (SourceOffset(table.start), SourceOffset(table.start.saturating_sub(1)));
-        let (segment, image) = (images.segment(start), images.of(start));
+        let start = SourceOffset(table.start);
+        let jump = SourceOffset(table.start.saturating_sub(1));
+        let segment = images.segment(start);
+        let image = images.of(start);
         if table.is_empty() || segment.fate != Fate::Copied || segment.source.end.0 < table.end {
             return Err(CheckError::Changed(table.start));
         } else if images.of(jump) + 1 != image {

@@ -84,8 +84,8 @@ impl Requests {
             let is_open = at > 0
                 && case.inventory.starts.contains(source.start.0)
                 && !proof.glued.contains(source.start.0);
-            let (is_target, is_fallen_into) =
-                (self.targets.contains(at), proof.fallen_into.contains(at));
+            let is_target = self.targets.contains(at);
+            let is_fallen_into = proof.fallen_into.contains(at);
             if is_open {
                 for &request in asked() {
                     let applies = match request.setting {
@@ -214,8 +214,8 @@ fn ends_of_code_before(
     let earlier = &images.kept[..images.kept.partition_point(|it| output(it).start < start)];
     let end = earlier.last().map_or(0, |last| output(last).end.0.min(start.0));
     // The proof does not follow a jump that only dead code leads to.
-    let (mut decoder, mut at) =
-        (Decoder::without_short_cuts(code.arch, &aligned.bytes[..start.0 as usize]), end);
+    let mut decoder = Decoder::without_short_cuts(code.arch, &aligned.bytes[..start.0 as usize]);
+    let mut at = end;
     while let Some(nop) = decoder.decode(at).filter(|inst| inst.role == Role::Nop) {
         at += nop.len;
     }
@@ -245,7 +245,8 @@ fn check_guards(
         inventory.starts.next_from(at + 1)
     });
     for at in sources.filter(|&at| is_open(at)).map(SourceOffset) {
-        let (fate, image) = (images.segment(at).fate, images.of(at));
+        let fate = images.segment(at).fate;
+        let image = images.of(at);
         let is_astray = decoder.decode(image.0).is_some_and(|inst| {
             let is_guarded = (erratum.kind)(inst, &aligned.bytes[image.0 as usize..])
                 .is_some_and(|kind| guards.has(kind));

@@ -178,9 +178,10 @@ fn move_blocks(cfg: &Cfg, map: &EditMap, edited: &mut Cfg) {
         let has_branch = block.body_end < block.end;
         block.start = SourceOffset(if block.is_code() { first.landing } else { first.start });
         block.end = SourceOffset(map.map(block.end.0, Side::End));
-        block.body_end = match has_branch {
-            true => SourceOffset(map.map(block.body_end.0, Side::Start)),
-            false => block.end,
+        block.body_end = if has_branch {
+            SourceOffset(map.map(block.body_end.0, Side::Start))
+        } else {
+            block.end
         };
         edited.starts.insert(block.start.0);
         if let Some(kind) = block.data {

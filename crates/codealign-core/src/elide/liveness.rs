@@ -187,7 +187,7 @@ fn note_uses(
     live_after: Locations,
     sole_uses: &mut [Option<SoleUse>],
 ) {
-    let (_, writes) = instruction.reads_and_writes();
+    let writes = instruction.accesses().writes;
     let mut is_read_again =
         live_after & !writes | Locations::of_registers(instruction.implicit_reads);
     for register in

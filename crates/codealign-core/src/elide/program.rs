@@ -158,9 +158,8 @@ impl Instruction {
         self.operand_count = 0;
     }
 
-    /// The locations that it reads, and those that it writes.
     #[inline]
-    pub fn reads_and_writes(&self) -> (Locations, Locations) {
+    pub fn accesses(&self) -> Accesses {
         let mut reads = Locations::of_registers(self.implicit_reads);
         let mut writes = Locations::of_registers(self.implicit_writes);
         for operand in self.operands() {
@@ -171,8 +170,14 @@ impl Instruction {
                 writes |= Locations::only(operand.location);
             }
         }
-        (reads, writes)
+        Accesses { reads, writes }
     }
+}
+
+/// The locations that an instruction reads, and those that it writes.
+pub(super) struct Accesses {
+    pub reads: Locations,
+    pub writes: Locations,
 }
 
 /// A set of locations.

@@ -1,7 +1,7 @@
 //! Sinks a move past a branch, into the one successor that needs it.
 
 use super::liveness::Liveness;
-use super::program::{History, Instruction, Locations, Program};
+use super::program::{Accesses, History, Instruction, Locations, Program};
 
 /// A run with no work is dropped from the order, so giving it some costs a jump. That pays only where it is this rare.
 const SHARE_OF_EMPTY_RUN: f32 = 0.2;
@@ -28,7 +28,7 @@ impl Sinker {
         let mut written_later = Locations::NONE;
         for index in (0..program.runs()[run].instructions.len()).rev() {
             let instruction = program.runs()[run].instructions[index];
-            let (reads, writes) = instruction.reads_and_writes();
+            let Accesses { reads, writes } = instruction.accesses();
             let can_pass = instruction.is_free_move()
                 && (read_later | written_later) & writes == Locations::NONE
                 && written_later & reads == Locations::NONE;

@@ -117,7 +117,7 @@ impl Values {
             for instruction in &mut run.instructions {
                 clock += 1;
                 self.state.improve(instruction, ages, usable);
-                for register in each(instruction.reads_and_writes().1.registers(registers)) {
+                for register in each(instruction.accesses().writes.registers(registers)) {
                     ages[usize::from(register)] = clock;
                 }
                 self.state.run(instruction);

@@ -51,8 +51,15 @@ struct Copy {
     webs: [u32; 2],
 }
 
+/// The nodes of many linked lists.
 #[derive(Debug)]
-struct Pool<T>(Vec<(T, u32)>);
+struct Pool<T>(Vec<Node<T>>);
+
+#[derive(Debug)]
+struct Node<T> {
+    item: T,
+    next: u32,
+}
 
 impl<T> Default for Pool<T> {
     fn default() -> Self {
@@ -66,7 +73,7 @@ impl<T> Pool<T> {
     #[inline]
     fn push(&mut self, list: &mut List, item: T) {
         let index = self.0.len() as u32;
-        self.0.push((item, list.first));
+        self.0.push(Node { item, next: list.first });
         *list = List {
             first: index,
             last: if list.len == 0 { index } else { list.last },
@@ -79,16 +86,16 @@ impl<T> Pool<T> {
         if first.len == 0 || second.len == 0 {
             return if first.len == 0 { second } else { first };
         }
-        self.0[first.last as usize].1 = second.first;
+        self.0[first.last as usize].next = second.first;
         List { first: first.first, last: second.last, len: first.len + second.len }
     }
 
     #[inline]
     fn iter(&self, list: List) -> impl Iterator<Item = &T> {
         let nodes = std::iter::successors(self.0.get(list.first as usize), |node| {
-            self.0.get(node.1 as usize)
+            self.0.get(node.next as usize)
         });
-        nodes.map(|(item, _)| item)
+        nodes.map(|node| &node.item)
     }
 }
 

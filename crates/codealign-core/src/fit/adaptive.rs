@@ -21,7 +21,8 @@ pub(super) fn choose(arch: Arch, layout: &Layout, stage: &Stage, address: u32) -
     let settles_for_half = arch.target().peer_defaults.ryujit_settles == Some(true)
         && BOUNDARY.padding_at(address) >= limit;
     let boundary = if settles_for_half { Boundary::covering(16) } else { BOUNDARY };
-    let (pad, slack) = (boundary.padding_at(address), chunks * BOUNDARY.bytes() - size);
+    let pad = boundary.padding_at(address);
+    let slack = chunks * BOUNDARY.bytes() - size;
     if size <= MAX_SIZE && pad <= limit && address % boundary.bytes() > slack { pad } else { 0 }
 }
 

@@ -26,10 +26,9 @@ impl Adding {
         };
         // A branch grows by at least three bytes, so more of them than this change nothing.
         let spare = stage.spare.map(|count| count.min(line.bytes() / 3));
-        let pads = self
-            .pads
-            .entry((spare, line))
-            .or_insert_with(|| (0..line.bytes()).map(|bytes| stage.split(bytes).1 as u8).collect());
+        let pads = self.pads.entry((spare, line)).or_insert_with(|| {
+            (0..line.bytes()).map(|bytes| stage.split(bytes).pad as u8).collect()
+        });
         let per_byte = (arch.target().longest_nop as f32).recip();
         let cost = |bytes: f32, pad: f32| {
             let nops = ((pad - 0.5) * per_byte + 1.0) as i32 as f32;

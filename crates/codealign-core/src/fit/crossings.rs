@@ -35,10 +35,13 @@ impl Crossings {
             let part = (piece.traffic.runs / weights.blocks[piece.block]) as f32;
             weights.shares_of_iteration[piece.block] * part * crossing
         };
-        self.costs.extend(sequence.pieces.iter().map(|piece| match weights.is_counted() {
-            true => cost::weight_of_count(piece.traffic.runs, weights) * cost::COUNTED_CROSSING,
-            // Whole numbers add up exactly, so ties fall alike however the code is cut up.
-            false => guessed(piece) as i32 as f32,
+        self.costs.extend(sequence.pieces.iter().map(|piece| {
+            if weights.is_counted() {
+                cost::weight_of_count(piece.traffic.runs, weights) * cost::COUNTED_CROSSING
+            } else {
+                // Whole numbers add up exactly, so ties fall alike however the code is cut up.
+                guessed(piece) as i32 as f32
+            }
         }));
     }
 
@@ -52,10 +55,13 @@ impl Crossings {
         costs: &mut [f32],
     ) {
         let unit = subject.sequence.arch.instruction_boundary().log2();
-        let (mask, log2, mut end) = (costs.len() as u32 - 1, costs.len().ilog2(), 0);
+        let mask = costs.len() as u32 - 1;
+        let log2 = costs.len().ilog2();
+        let mut end = 0;
         // Each piece adds its cost over a range of places, so first note only the steps.
         for position in pieces {
-            let (size, cost) = (layout.slots[position].size >> unit, self.costs[position]);
+            let size = layout.slots[position].size >> unit;
+            let cost = self.costs[position];
             end += size;
             // A boundary at the very end is crossed only by falling through.
             let is_closed = u32::from(!subject.sequence.pieces[position].falls_through);

@@ -81,13 +81,15 @@ impl Planner {
         let after = &self.best.after
             [stage * 2 * columns + ((address >> unit.log2()) as usize & (columns - 1))..]
             [..columns];
-        let mut best = (0, after[0]);
+        let mut best_units = 0;
+        let mut least = after[0];
         for (units, (adding, after)) in (0..).zip(adding.iter().zip(after)) {
-            if adding + after < best.1 {
-                best = (units, adding + after);
+            if adding + after < least {
+                best_units = units;
+                least = adding + after;
             }
         }
-        best.0 << unit.log2()
+        best_units << unit.log2()
     }
 
     /// Fills the tables that do not depend on the modulus.

@@ -125,7 +125,8 @@ impl Fitter {
     /// Replaces the last plan with one for the layout's current sizes. Returns the boundary
     /// that the plan relies on.
     fn plan(&mut self, subject: Subject, fitting: Fitting, layout: &mut Layout) -> Boundary {
-        let (arch, line) = (subject.sequence.arch, fitting.line());
+        let arch = subject.sequence.arch;
+        let line = fitting.line();
         layout.unfit(subject.sequence);
         self.stages.iter_mut().for_each(|stage| stage.measure(subject, layout));
         let boundary = match fitting {
@@ -157,20 +158,18 @@ impl Fitter {
     /// Why each loop of the function last fitted was or was not moved, in layout order.
     pub fn decisions(&self, spans: &LoopSpans, layout: &Layout) -> Vec<LoopDecision> {
         let Some(fitting) = self.fitting else { return Vec::new() };
-        let outcome = |body: Range<usize>| match () {
+        let outcome = |body: Range<usize>| {
             // Its own branches may have widened since it was chosen.
-            () if layout.size_within(body.clone(), fitting.max_size()).is_none() => {
+            if layout.size_within(body.clone(), fitting.max_size()).is_none() {
                 not_whole(fitting, Reason::TooLarge)
+            } else if !may_cross(fitting.line(), layout, body.clone()) {
+                let was_misfit = self.misfits.binary_search(&body.start).is_ok();
+                if was_misfit { Reason::Moved } else { Reason::Fits }
+            } else if fitting == Fitting::Adaptive {
+                Reason::NotWorthIt
+            } else {
+                Reason::NoRoom
             }
-            () if !may_cross(fitting.line(), layout, body.clone()) => {
-                if self.misfits.binary_search(&body.start).is_ok() {
-                    Reason::Moved
-                } else {
-                    Reason::Fits
-                }
-            }
-            () if fitting == Fitting::Adaptive => Reason::NotWorthIt,
-            () => Reason::NoRoom,
         };
         let decide = |((_, span), exemption): ((usize, &LoopSpan), &Option<Reason>)| LoopDecision {
             offset: layout.offset(span.top).0,

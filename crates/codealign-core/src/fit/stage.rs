@@ -35,6 +35,14 @@ pub(super) struct PadSite {
     pub weight: Option<f32>,
 }
 
+/// The means by which a stage adds some bytes.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Split {
+    /// How many `jmp`s and `jcc`s are left long.
+    long_branches: [u32; 2],
+    pub pad: u32,
+}
+
 /// Refills `stages` with those up to the last place that matters, not yet measured.
 pub(super) fn divide(
     subject: Subject,
@@ -52,7 +60,10 @@ pub(super) fn divide(
         .map(|last| last.start)
         .max((0..crossings.costs.len()).rfind(|&it| is_hot(it)));
     let mut candidates = candidates.iter().peekable();
-    let (mut stage, mut next_request, mut whole_until, mut useful) = (Stage::default(), 0, 0, 0);
+    let mut stage = Stage::default();
+    let mut next_request = 0;
+    let mut whole_until = 0;
+    let mut useful = 0;
     stages.clear();
     for position in last.into_iter().flat_map(|last| 0..=last) {
         let candidate = candidates.next_if(|body| body.start == position).cloned();
@@ -103,7 +114,8 @@ pub(super) fn divide(
 /// Whether a pad before `position` would run, if one may go there. One that runs goes only before
 /// a label, where a disassembler or an audit expects it.
 fn takes_pad(Subject { sequence, .. }: Subject, layout: &Layout, position: usize) -> Option<bool> {
-    let (own, runs) = (&sequence.pieces[position], sequence.is_fallen_into(position));
+    let own = &sequence.pieces[position];
+    let runs = sequence.is_fallen_into(position);
     let is_allowed = match position {
         // A section starts with its first function, as object writers and linkers expect.
         0 => layout.has_gap,
@@ -145,25 +157,25 @@ impl Stage {
 
     /// Divides `bytes` between long `jmp`s, long `jcc`s and a pad, leaving the pad the least.
     #[inline]
-    pub fn split(&self, bytes: u32) -> ([u32; 2], u32) {
+    pub fn split(&self, bytes: u32) -> Split {
         let [jumps, conditionals] = self.spare;
         if self.spare == [0, 0] {
-            return ([0, 0], bytes);
+            return Split { long_branches: [0, 0], pad: bytes };
         }
         let with = |long: u32| {
             let rest = bytes - GROWTH[1] * long;
             let short = jumps.min(rest / GROWTH[0]);
-            ([short, long], rest - GROWTH[0] * short)
+            Split { long_branches: [short, long], pad: rest - GROWTH[0] * short }
         };
         // Four `jmp`s make up for three `jcc`s, so no more than three counts need trying.
         let most = conditionals.min(bytes / GROWTH[1]);
         let splits = [0, 1, 2].map(|fewer| with(most.saturating_sub(fewer)));
-        splits.into_iter().min_by_key(|&(_, pad)| pad).unwrap_or_default()
+        splits.into_iter().min_by_key(|split| split.pad).unwrap_or_default()
     }
 
     /// Adds `bytes`, which its means must allow.
     pub fn add(&self, bytes: u32, subject: Subject, layout: &mut Layout) {
-        let (mut wanted, pad) = self.split(bytes);
+        let Split { long_branches: mut wanted, pad } = self.split(bytes);
         if pad > 0
             && let Some(site) = self.site
         {

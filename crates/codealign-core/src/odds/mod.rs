@@ -5,6 +5,7 @@
 
 mod features;
 mod model;
+mod vocabulary;
 mod work;
 
 use crate::arch::Test;
@@ -13,8 +14,8 @@ use crate::ids::{BlockId, refill};
 use crate::loops::Loops;
 use crate::origins;
 use features::Features;
-pub use features::{FEATURES, Facts, Feature};
 pub use model::{BUILT_IN, MOST_RULES, Model, Rule, all_values};
+pub use vocabulary::{FEATURES, Facts, Feature};
 
 /// The probability of a way that should not be taken at all.
 const RARE: f32 = 1e-4;
@@ -70,8 +71,8 @@ impl Odds {
             origins::is_hinted_taken(cfg, block).map(|it| if it { 1.0 - RARE } else { RARE });
         let taken =
             hinted.or_else(|| Some(BUILT_IN.probability(&self.facts_of(cfg, loops, block)?)));
-        let (edges, shares) =
-            (&cfg.edges[cfg.edges_of(block)], &mut self.probabilities[cfg.edges_of(block)]);
+        let edges = &cfg.edges[cfg.edges_of(block)];
+        let shares = &mut self.probabilities[cfg.edges_of(block)];
         for (edge, share) in edges.iter().zip(&mut *shares) {
             *share = match (edge.kind, taken) {
                 (EdgeKind::Taken, Some(taken)) => taken,
@@ -94,9 +95,12 @@ impl Odds {
         cfg.marked_cold().for_each(|block| self.is_rare[block] = true);
         // Going backward finds what lies before its successors, which leaves loops out.
         for id in BlockId::all(cfg.blocks.len()).rev() {
-            let is_rare = |to: BlockId| match to <= id {
-                true => !loops.is_header_around(to, id),
-                false => self.is_rare.get(to.index()) == Some(&true),
+            let is_rare = |to: BlockId| {
+                if to <= id {
+                    !loops.is_header_around(to, id)
+                } else {
+                    self.is_rare.get(to.index()) == Some(&true)
+                }
             };
             self.is_rare[id] |= match cfg.blocks[id].terminator {
                 Terminator::Traps => true,

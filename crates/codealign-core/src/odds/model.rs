@@ -3,7 +3,7 @@
 //! The difference between the points of a branch's two ways is the log of their odds, in hundredths.
 //! So turning a branch round never changes the answer.
 
-use super::features::{FEATURES, Facts};
+use super::vocabulary::{FEATURES, Facts};
 use std::fmt;
 use std::sync::LazyLock;
 
@@ -49,7 +49,8 @@ impl Model {
         let mut model =
             Self { allowing: [[[-1; LANES]; 16]; FEATURES.len()], points: [[0; LANES]; 16] };
         for (index, rule) in rules.iter().enumerate() {
-            let (lane, bit) = (index / 16, index % 16);
+            let lane = index / 16;
+            let bit = index % 16;
             model.points[15 - bit][lane] = rule.points;
             for &(feature, allowed) in &rule.conditions {
                 for value in (0..16).filter(|value| allowed >> value & 1 == 0) {
@@ -68,7 +69,8 @@ impl Model {
 
     #[inline]
     fn points_of(&self, facts: &Facts) -> i32 {
-        let (mut fitting, mut sums) = ([-1i16; LANES], [0i16; LANES]);
+        let mut fitting = [-1i16; LANES];
+        let mut sums = [0i16; LANES];
         for (sets, &value) in self.allowing.iter().zip(facts) {
             let allowed = &sets[usize::from(value & 15)];
             fitting = std::array::from_fn(|lane| fitting[lane] & allowed[lane]);
@@ -115,24 +117,22 @@ impl fmt::Display for Rule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:+4} ", self.points)?;
         self.conditions.iter().try_for_each(|&(index, allowed)| {
-            let (feature, others) = (FEATURES[index], !allowed & all_values(index));
+            let feature = FEATURES[index];
+            let others = !allowed & all_values(index);
             let list = |bits: u16| {
                 let named = (0..).zip(feature.values).filter(|(bit, _)| bits >> bit & 1 == 1);
                 named.map(|(_, &name)| name).collect::<Vec<_>>().join(",")
             };
-            let (name, is_low_run) =
-                (feature.name, |bits: u16| feature.is_ordered && (bits + 1).is_power_of_two());
-            match () {
-                () if is_low_run(allowed) => {
-                    write!(f, " {name}<{}", feature.values[allowed.count_ones() as usize])
-                }
-                () if is_low_run(others) => {
-                    write!(f, " {name}>={}", feature.values[others.count_ones() as usize])
-                }
-                () if others.count_ones() < allowed.count_ones() => {
-                    write!(f, " {name}!={}", list(others))
-                }
-                () => write!(f, " {name}={}", list(allowed)),
+            let name = feature.name;
+            let is_low_run = |bits: u16| feature.is_ordered && (bits + 1).is_power_of_two();
+            if is_low_run(allowed) {
+                write!(f, " {name}<{}", feature.values[allowed.count_ones() as usize])
+            } else if is_low_run(others) {
+                write!(f, " {name}>={}", feature.values[others.count_ones() as usize])
+            } else if others.count_ones() < allowed.count_ones() {
+                write!(f, " {name}!={}", list(others))
+            } else {
+                write!(f, " {name}={}", list(allowed))
             }
         })
     }

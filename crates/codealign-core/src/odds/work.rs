@@ -1,7 +1,7 @@
 //! What one block's instructions do, as far as the model asks.
 
 use crate::arch::classify::{Action, Comparand, NO_REGISTER};
-use crate::cfg::{Cfg, Terminator};
+use crate::cfg::{AddedTest, Cfg, Terminator};
 use crate::ids::BlockId;
 
 /// Counts of instructions, each in a lane of one word so that they add up in one step. In a huge block a lane
@@ -74,9 +74,12 @@ pub(super) struct Summary {
 impl Summary {
     #[inline]
     pub fn of(cfg: &Cfg, block: BlockId) -> Self {
-        let (mut work, mut reads, mut written) = (Work::default(), 0, 0u64);
+        let mut work = Work::default();
+        let mut reads = 0;
+        let mut written = 0u64;
         // An `Option` would be chosen through memory, which takes a tenth of the time.
-        let (mut compare_at, mut compared) = (u32::MAX, NO_REGISTER);
+        let mut compare_at = u32::MAX;
+        let mut compared = NO_REGISTER;
         let mut values = [None; 64];
         cfg.classify_each(cfg.blocks[block].body(), |at, class| {
             use std::hint::select_unpredictable as select;
@@ -96,11 +99,11 @@ impl Summary {
             let Terminator::Branches { test, .. } = cfg.blocks[block].terminator else {
                 return None;
             };
-            if let Some((test, _)) = cfg.case_test(block) {
+            if let Some(AddedTest { test, .. }) = cfg.case_test(block) {
                 let with = if test.first == 0 { Comparand::FirstCase } else { Comparand::Case };
                 return Some(Comparison { register: test.dispatch.index, with, value: None });
             }
-            let own = (cfg.source.arch.target().classifier.as_ref()?.branch)(test).1;
+            let own = (cfg.source.arch.target().classifier.as_ref()?.branch)(test).comparison;
             let last =
                 || Some((compared, cfg.comparand(Some(compare_at).filter(|&at| at != u32::MAX)?)?));
             let (register, with) = own.or_else(last)?;

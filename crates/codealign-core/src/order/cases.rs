@@ -123,8 +123,10 @@ impl Cases {
         if weights.trust != Trust::WithinProgram {
             return;
         }
-        let (mut blocks, mut edges) = (Vec::new(), Vec::new());
-        let (mut tables, mut is_dropped_table) = (self.tables.iter().peekable(), false);
+        let mut blocks = Vec::new();
+        let mut edges = Vec::new();
+        let mut tables = self.tables.iter().peekable();
+        let mut is_dropped_table = false;
         for id in BlockId::all(old.blocks.len()) {
             let mut rest = weights.blocks[id];
             let table = tables.next_if(|table| table.dispatch == id);
@@ -151,7 +153,8 @@ impl Cases {
             }
             is_dropped_table = is_dropped && table.is_some();
         }
-        (weights.blocks, weights.edges) = (blocks, edges);
+        weights.blocks = blocks;
+        weights.edges = edges;
         weights.tables.clear();
         weights.finish_counts();
     }
@@ -192,7 +195,8 @@ fn choose_default(cfg: &Cfg, runs: &[Run]) -> Option<BlockId> {
 
 /// Whether nothing else depends on the dispatch at `at`, or on its table.
 fn can_drop(cfg: &Cfg, dispatch: BlockId, at: SourceOffset) -> bool {
-    let (table, source) = (dispatch.next(), &cfg.source);
+    let table = dispatch.next();
+    let source = &cfg.source;
     let inside = at.0..cfg.blocks[table].end.0;
     let next_relocation =
         source.relocations.get(source.relocations.partition_point(|&it| it < inside.start));

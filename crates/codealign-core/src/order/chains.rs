@@ -3,7 +3,7 @@
 //! Groups are first chained along their heaviest ways (Pettis and Hansen, "Profile guided code
 //! positioning", 1990). That is greedy, so the order is then mended: wherever a heavy way still
 //! jumps, the run that starts at its target is moved behind its origin, if that saves more than
-//! the three new joints lose.
+//! the three new pairs of neighbours lose.
 
 use super::Rank;
 use super::graph::Graph;
@@ -16,16 +16,38 @@ const ROUNDS: usize = 3;
 /// Code that runs this much less than the function's hottest goes after all the rest.
 const RARE: f64 = 1.0 / 1000.0;
 
+/// A way from one group to another, and what is saved if it falls through.
+#[derive(Clone, Copy, Debug)]
+struct Link {
+    gain: f64,
+    from: usize,
+    to: usize,
+}
+
+/// The first group of a chain. These sort into the order that the chains go in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Head {
+    is_rare: bool,
+    group: usize,
+}
+
+/// A change of order that takes the groups from `first` to `last`, and puts them after `behind`.
+struct Splice {
+    saving: f64,
+    first: usize,
+    last: usize,
+    behind: usize,
+}
+
 #[derive(Debug, Default)]
 pub(super) struct Chains {
-    /// Each way's gain, origin and target, the greatest gain first.
-    ways: Vec<(f64, usize, usize)>,
+    /// The greatest gain first.
+    ways: Vec<Link>,
     next: Vec<usize>,
     previous: Vec<usize>,
     /// For the first or last of a chain, the other.
     other_end: Vec<usize>,
-    /// Each chain's sort key and first group.
-    heads: Vec<((bool, usize), usize)>,
+    heads: Vec<Head>,
 }
 
 impl Chains {
@@ -58,19 +80,23 @@ impl Chains {
             let ran = group.ways().filter(|way| {
                 way.weight > 0.0 && way.to != from && groups[way.to].rank == Rank::Warm
             });
-            self.ways.extend(ran.map(|way| (way.gain, from, way.to)));
+            self.ways.extend(ran.map(|way| Link { gain: way.gain, from, to: way.to }));
         }
-        self.ways.sort_unstable_by(|a, b| b.0.total_cmp(&a.0).then((a.1, a.2).cmp(&(b.1, b.2))));
+        self.ways.sort_unstable_by(|a, b| {
+            b.gain.total_cmp(&a.gain).then((a.from, a.to).cmp(&(b.from, b.to)))
+        });
         refill(&mut self.next, groups.len(), NONE);
         refill(&mut self.previous, groups.len(), NONE);
         self.other_end.clear();
         self.other_end.extend(0..groups.len());
         for index in 0..self.ways.len() {
-            let (_, from, to) = self.ways[index];
+            let Link { from, to, .. } = self.ways[index];
             if self.next[from] == NONE && self.previous[to] == NONE && self.other_end[from] != to {
-                let (first, last) = (self.other_end[from], self.other_end[to]);
+                let first = self.other_end[from];
+                let last = self.other_end[to];
                 self.link(from, to);
-                (self.other_end[first], self.other_end[last]) = (last, first);
+                self.other_end[first] = last;
+                self.other_end[last] = first;
             }
         }
     }
@@ -83,39 +109,34 @@ impl Chains {
             .filter(|&it| groups[it].rank == Rank::Warm && self.previous[it] == NONE)
         {
             let is_rare = walk(&self.next, head).all(|group| groups[group].weight < hottest * rare);
-            self.heads.push(((is_rare, head), head));
+            self.heads.push(Head { is_rare, group: head });
         }
         self.heads.sort_unstable();
         let mut last = self.other_end[0];
         for index in 0..self.heads.len() {
-            let head = self.heads[index].1;
+            let head = self.heads[index].group;
             self.link(last, head);
             last = self.other_end[head];
         }
     }
 
     /// Tries to make a way fall through. Returns whether it did.
-    fn mend(
-        &mut self,
-        Graph { groups, .. }: &Graph,
-        (gain, from, to): (f64, usize, usize),
-    ) -> bool {
-        let (after, before) = (self.next[from], self.previous[to]);
+    fn mend(&mut self, Graph { groups, .. }: &Graph, Link { gain, from, to }: Link) -> bool {
+        let after = self.next[from];
+        let before = self.previous[to];
         if after == to {
             return false;
         }
-        let joint = |first: usize, second: usize| groups[first].gain_before(second);
-        let opening = gain - joint(from, after) - joint(before, to);
+        let gain_of_pair = |first: usize, second: usize| groups[first].gain_before(second);
+        let opening = gain - gain_of_pair(from, after) - gain_of_pair(before, to);
         // The run from `to` up to some end goes behind `from`.
         let ends = walk(&self.next, to).take(LONGEST_RUN).take_while(|&end| end != from);
         let forward = ends.map(|end| {
             let beyond = self.next[end];
-            (
-                opening - joint(end, beyond) + joint(end, after) + joint(before, beyond),
-                to,
-                end,
-                from,
-            )
+            let saving = opening - gain_of_pair(end, beyond)
+                + gain_of_pair(end, after)
+                + gain_of_pair(before, beyond);
+            Splice { saving, first: to, last: end, behind: from }
         });
         // Or the run from some start up to `from` goes ahead of `to`.
         let starts = walk(&self.previous, from)
@@ -123,17 +144,18 @@ impl Chains {
             .take_while(|&start| start != to && start != 0);
         let backward = starts.map(|start| {
             let ahead = self.previous[start];
-            (
-                opening - joint(ahead, start) + joint(before, start) + joint(ahead, after),
-                start,
-                from,
-                before,
-            )
+            let saving = opening - gain_of_pair(ahead, start)
+                + gain_of_pair(before, start)
+                + gain_of_pair(ahead, after);
+            Splice { saving, first: start, last: from, behind: before }
         });
-        let best =
-            forward.chain(backward).reduce(|best, own| if own.0 > best.0 { own } else { best });
-        // A move must save a real share of the way, and not just rounding.
-        let Some((_, first, last, behind)) = best.filter(|best| best.0 > gain * 1e-3) else {
+        let best = forward
+            .chain(backward)
+            .reduce(|best, own| if own.saving > best.saving { own } else { best });
+        // A splice must save a real share of the way, and not just rounding.
+        let Some(Splice { first, last, behind, .. }) =
+            best.filter(|best| best.saving > gain * 1e-3)
+        else {
             return false;
         };
         self.link(self.previous[first], self.next[last]);
@@ -171,14 +193,16 @@ mod tests {
 
     #[test]
     fn an_order_saves_at_least_a_third_of_the_best() {
-        let (mut rng, mut shares) = (rand_chacha::ChaCha8Rng::seed_from_u64(1), Vec::new());
+        let mut rng = rand_chacha::ChaCha8Rng::seed_from_u64(1);
+        let mut shares = Vec::new();
         for _ in 0..300 {
             let len = rng.random_range(3..=7);
             let mut way = || {
                 let weight = f64::from(rng.random_range(1..100u32)).powi(2);
                 Some(Way { to: rng.random_range(1..len), weight, gain: weight })
             };
-            let (first, last) = (BlockId::ENTRY, BlockId::ENTRY);
+            let first = BlockId::ENTRY;
+            let last = BlockId::ENTRY;
             let group = |_| Group {
                 first,
                 last,
@@ -187,8 +211,8 @@ mod tests {
                 weight: 1.0,
                 ways: [way(), way()],
             };
-            let (graph, mut order) =
-                (Graph { groups: (0..len).map(group).collect(), ..Graph::default() }, Vec::new());
+            let graph = Graph { groups: (0..len).map(group).collect(), ..Graph::default() };
+            let mut order = Vec::new();
             Chains::default().order(&graph, true, &mut order);
             assert_eq!(
                 (order[0], order.len(), order.iter().sum::<usize>()),

@@ -65,7 +65,8 @@ impl Graph {
             if cfg.is_glued(id)
                 && let Some(group) = self.groups.last_mut()
             {
-                (group.last, group.size) = (id, group.size + size);
+                group.last = id;
+                group.size = group.size + size;
             } else {
                 let rank = match block.data {
                     _ if id == BlockId::ENTRY => Rank::Warm,

@@ -19,7 +19,8 @@ impl Stubs {
     /// Puts each stub that cold code branches to in the nearest break in the cold code.
     pub fn gather(&mut self, cfg: &Cfg, graph: &Graph, order: &mut [usize]) {
         let Self { breaks, users, places } = self;
-        let (groups, mut end) = (&graph.groups, 0);
+        let groups = &graph.groups;
+        let mut end = 0;
         breaks.clear();
         users.clear();
         for (position, &index) in order.iter().enumerate() {

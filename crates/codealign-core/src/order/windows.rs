@@ -19,7 +19,8 @@ pub(super) fn keep_fixups_in_reach(cfg: &Cfg, graph: &Graph, order: &mut [usize]
     let mut loads = vec![(u32::MAX, 0); places.len()];
     for fixup in &cfg.fixups {
         let (first, last) = &mut loads[graph.group_of[cfg.block_at(fixup.target)]];
-        (*first, *last) = (fixup.at.0.min(*first), fixup.at.0.max(*last));
+        *first = fixup.at.0.min(*first);
+        *last = fixup.at.0.max(*last);
     }
     for ((place, group), (first, last)) in places.iter_mut().zip(&graph.groups).zip(loads) {
         if group.rank == Rank::Data && first <= last {

@@ -33,7 +33,8 @@ impl Aligner {
 
     /// Takes the function's counts from the profile that guides the layout, and the one that judges it.
     pub(super) fn read_profiles(&mut self, job: Job, ordering: Option<Ordering>) {
-        let (Job { cfg, rules, extras, .. }, Self { phases, weigher, tally, .. }) = (job, self);
+        let Job { cfg, rules, extras, .. } = job;
+        let Self { phases, weigher, tally, .. } = self;
         if job.needs_loops(ordering) && rules.profile().or(rules.judging_profile()).is_some() {
             phases.find_loops(cfg);
         }

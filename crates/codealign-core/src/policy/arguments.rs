@@ -67,7 +67,8 @@ impl Policy {
         args: impl IntoIterator<Item = A>,
         host: HostFlags,
     ) -> Result<Vec<A>, PolicyError> {
-        let (mut args, mut rest) = (args.into_iter().peekable(), Vec::new());
+        let mut args = args.into_iter().peekable();
+        let mut rest = Vec::new();
         // An earlier call's last `--for` does not reach these flags.
         let earlier_aims = self.overrides.len();
         while let Some(arg) = args.next() {

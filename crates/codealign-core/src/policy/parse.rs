@@ -201,8 +201,8 @@ impl Policy {
             return setter(self, &used).map(|()| true).map_err(invalid);
         };
         setter(flags, &used).map_err(invalid)?;
-        let (overrides, profiles) =
-            (std::mem::take(&mut flags.overrides), std::mem::take(&mut flags.profiles));
+        let overrides = std::mem::take(&mut flags.overrides);
+        let profiles = std::mem::take(&mut flags.profiles);
         self.strict |= std::mem::take(&mut flags.strict);
         self.unchecked |= std::mem::take(&mut flags.unchecked);
         self.overrides.extend(overrides);

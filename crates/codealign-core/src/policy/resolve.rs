@@ -190,7 +190,8 @@ impl<'a> Resolver<'a> {
     }
 
     fn fitting(&mut self) -> Result<(), PolicyError> {
-        let (policy, preset) = (self.policy, self.preset.clone());
+        let policy = self.policy;
+        let preset = self.preset.clone();
         // RyuJIT's rule is its loop alignment, which a flag for loops replaces.
         let default = self
             .defaults
@@ -258,7 +259,8 @@ impl<'a> Resolver<'a> {
     }
 
     fn order(&mut self) -> Result<(), PolicyError> {
-        let (policy, preset) = (self.policy, self.preset.clone());
+        let policy = self.policy;
+        let preset = self.preset.clone();
         let by_profile =
             policy.profile_use.as_ref().map(|it| (Some(Ordering::ByWeight), it.flag.clone()));
         let flagged = policy.ordering.as_ref().map(|it| (it.value, it.flag.clone())).or(by_profile);
@@ -281,10 +283,12 @@ impl<'a> Resolver<'a> {
             let is_unmet = policy.ordering.is_some() && !self.rules.counts;
             self.rules
                 .note(is_unmet, format!("{source} leaves blocks in their order: {reason}"))?;
-            (ordering, source) = (None, reason.into());
+            ordering = None;
+            source = reason.into();
         } else if !explicit && let Some(cause) = self.exception() {
             self.rules.note(false, format!("{cause} drops the block order of {source}"))?;
-            (ordering, source) = (None, format!("{cause}, which drops the preset's"));
+            ordering = None;
+            source = format!("{cause}, which drops the preset's");
         }
         let value = match ordering {
             None => "as compiled",
@@ -412,8 +416,8 @@ impl<'a> Resolver<'a> {
         if flag.is_some() {
             return self.if_given(name, setting, flag);
         }
-        let (requests, preset) =
-            (default.requests(self.rules.arch(), setting), self.preset.clone());
+        let requests = default.requests(self.rules.arch(), setting);
+        let preset = self.preset.clone();
         let has_effect =
             self.keeps_found || requests.iter().any(|request| self.has_effect(request));
         match if has_effect { dropped_by } else { None } {

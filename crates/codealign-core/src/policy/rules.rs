@@ -302,7 +302,8 @@ impl Rules {
             self.note(self.is_explicit(Setting::Order), text)?;
             for line in self.explanations.iter_mut().filter(|it| it.setting == Some(Setting::Order))
             {
-                (line.value, line.source) = ("as compiled".into(), reason.into());
+                line.value = "as compiled".into();
+                line.source = reason.into();
             }
         }
         if let Some(reason) = host.keeps_moves {

@@ -116,9 +116,12 @@ impl Description {
     /// With no `runs` it has no fingerprints.
     pub fn of(cfg: &Cfg, shape: &Shape, identity: Identity, runs: &Runs) -> Self {
         let has_program = identity.program.is_some();
-        let position = |block: BlockId| match has_program {
-            true => origins::position_of_decision(cfg, block),
-            false => Some(cfg.blocks[block].end.0),
+        let position = |block: BlockId| {
+            if has_program {
+                origins::position_of_decision(cfg, block)
+            } else {
+                Some(cfg.blocks[block].end.0)
+            }
         };
         let mut placed: Vec<_> = (0..)
             .zip(&shape.decisions)
@@ -146,8 +149,8 @@ impl Description {
             }
         };
         let describe = |&(position, index): &(u32, usize)| {
-            let (block, mut ways) =
-                (shape.decisions[index], Vec::from_iter(shape.counters_of(index).map(way)));
+            let block = shape.decisions[index];
+            let mut ways = Vec::from_iter(shape.counters_of(index).map(way));
             let is_near_first = match shape.counters[ways[0].counter as usize] {
                 Counter::Outcome(_, is_taken) if has_program => {
                     origins::is_taken_near(cfg, block, position).map(|it| it == is_taken)
@@ -165,8 +168,8 @@ impl Description {
             }
         };
         let describe_added = |index: usize| {
-            let (block, classifier) =
-                (shape.decisions[index], cfg.source.arch.target().classifier.as_ref()?);
+            let block = shape.decisions[index];
+            let classifier = cfg.source.arch.target().classifier.as_ref()?;
             let Terminator::Branches { test, taken, otherwise } = cfg.blocks[block].terminator
             else {
                 return None;
@@ -179,7 +182,7 @@ impl Description {
             let own = origins::of_last_instruction(cfg, block).map(|origin| origin.position);
             let position =
                 own.or_else(|| if has_program { origins::landmark(cfg, taken) } else { None })?;
-            let place = (position, (classifier.branch)(test).0 as u8 / 2);
+            let place = (position, (classifier.branch)(test).condition as u8 / 2);
             Some(AddedBranch { place, counter: shape.counters_of(index).start as u32 })
         };
         let others = (0..shape.decisions.len()).filter(|&index| new_index[index].is_none());
@@ -224,15 +227,16 @@ fn machine_runs(cfg: &Cfg) -> Vec<(u32, Fingerprint)> {
 }
 
 fn fingerprint_block(cfg: &Cfg, block: BlockId) -> Fingerprint {
-    let (mut run, Some(classifier)) =
-        (Fingerprint::default(), &cfg.source.arch.target().classifier)
-    else {
+    let Some(classifier) = &cfg.source.arch.target().classifier else {
         return Fingerprint::default();
     };
-    let (condition, own) = match cfg.blocks[block].terminator {
-        Terminator::Branches { test, .. } => Some((classifier.branch)(test)).unzip(),
-        _ => (None, None),
+    let mut run = Fingerprint::default();
+    let branch = match cfg.blocks[block].terminator {
+        Terminator::Branches { test, .. } => Some((classifier.branch)(test)),
+        _ => None,
     };
+    let condition = branch.map(|it| it.condition);
+    let own = branch.and_then(|it| it.comparison);
     let mut add = |action: Action, with: Option<Comparand>| {
         // These numbers are stored, by way of the hashes.
         let (kind, constant) = match action {
@@ -258,7 +262,9 @@ fn fingerprint_block(cfg: &Cfg, block: BlockId) -> Fingerprint {
     cfg.classify_each(cfg.blocks[block].body(), |at, Class { action, .. }| {
         add(action, (action == Action::Compare).then(|| cfg.comparand(at)).flatten())
     });
-    own.flatten().into_iter().for_each(|(_, with)| add(Action::Compare, Some(with)));
+    if let Some((_, with)) = own {
+        add(Action::Compare, Some(with));
+    }
     if let Some(test) = condition.map(|condition| 16 + condition as u64 / 2) {
         run.add(test, Some(test));
     }

@@ -42,7 +42,8 @@ impl Profile {
 }
 
 fn read(path: &Path) -> Result<Vec<u8>, ProfileError> {
-    let (mut file, mut bytes) = (std::fs::File::open(path)?, Vec::new());
+    let mut file = std::fs::File::open(path)?;
+    let mut bytes = Vec::new();
     // Some other large file is refused at its first word.
     (&mut file).take(8).read_to_end(&mut bytes)?;
     if !could_start_batch(&bytes) {

@@ -27,7 +27,8 @@ impl Batch {
 
     /// The batch of these functions, each with whether it has counts.
     pub fn new<'a>(functions: impl Iterator<Item = (FunctionKey<'a>, bool)>) -> Self {
-        let (mut bytes, mut counts) = (vec![0; 8 * HEADER_WORDS], 0);
+        let mut bytes = vec![0; 8 * HEADER_WORDS];
+        let mut counts = 0;
         for (key, has_counts) in functions {
             counts += if has_counts { key.counters as usize } else { 0 };
             bytes.push(1 + u8::from(has_counts));
@@ -80,7 +81,8 @@ impl Profile {
         if !could_start_batch(bytes) {
             return Err(ProfileError::Foreign);
         }
-        let (mut whole, mut torn) = (0, 0);
+        let mut whole = 0;
+        let mut torn = 0;
         while !bytes.is_empty() {
             let len = match self.add_batch(bytes)? {
                 Some(len) => {
@@ -129,8 +131,8 @@ impl Profile {
         let size = |words: u64| {
             u32::try_from(words).map(|it| 8 * it as usize).map_err(|_| ProfileError::TooLarge)
         };
-        let (keys_len, len) =
-            (size(header[2])?, 8 * HEADER_WORDS + size(header[2])? + size(header[3])?);
+        let keys_len = size(header[2])?;
+        let len = 8 * HEADER_WORDS + size(header[2])? + size(header[3])?;
         // A name may hold the magic number, so the checksum has the last word on a batch that holds it.
         let body =
             bytes.get(8 * HEADER_WORDS..len).filter(|body| words(body).fold(0, stir) == header[5]);

@@ -38,7 +38,19 @@ impl Clue<'_> {
 /// A sorted list of hashes and records for each kind of clue, made when first needed. Hashes may
 /// collide, so whoever looks a record up checks it.
 #[derive(Clone, Default)]
-pub(super) struct Index([OnceLock<Vec<(u32, u32)>>; 5]);
+pub(super) struct Index {
+    names: OnceLock<Vec<Entry>>,
+    shapes: OnceLock<Vec<Entry>>,
+    checksums: OnceLock<Vec<Entry>>,
+    contents: OnceLock<Vec<Entry>>,
+    decisions: OnceLock<Vec<Entry>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Entry {
+    hash: u32,
+    record: u32,
+}
 
 impl Profile {
     /// The records of the functions called `name`, whatever their hashes.
@@ -50,25 +62,25 @@ impl Profile {
     }
 
     pub(super) fn look_up(&self, clue: Clue) -> impl ExactSizeIterator<Item = usize> + Clone {
-        let kind = match clue {
-            Clue::Name(_) => 0,
-            Clue::Shape(_) => 1,
-            Clue::Checksum(_) => 2,
-            Clue::Content(_) => 3,
-            Clue::Decision(..) => 4,
+        let index = self.index.get_or_init(Index::default);
+        let list = match clue {
+            Clue::Name(_) => &index.names,
+            Clue::Shape(_) => &index.shapes,
+            Clue::Checksum(_) => &index.checksums,
+            Clue::Content(_) => &index.contents,
+            Clue::Decision(..) => &index.decisions,
         };
-        let list =
-            self.index.get_or_init(Index::default).0[kind].get_or_init(|| self.list_like(clue));
+        let list = list.get_or_init(|| self.list_like(clue));
         let hash = clue.hash();
-        let found =
-            &list[list.partition_point(|it| it.0 < hash)..list.partition_point(|it| it.0 <= hash)];
-        found.iter().map(|&(_, record)| record as usize)
+        let first = list.partition_point(|it| it.hash < hash);
+        let end = list.partition_point(|it| it.hash <= hash);
+        list[first..end].iter().map(|it| it.record as usize)
     }
 
-    fn list_like(&self, like: Clue) -> Vec<(u32, u32)> {
+    fn list_like(&self, like: Clue) -> Vec<Entry> {
         let mut list = Vec::new();
         for (record, (key, _)) in (0..).zip(self.functions()) {
-            let add = |clue: Clue| (clue.hash(), record);
+            let add = |clue: Clue| Entry { hash: clue.hash(), record };
             match like {
                 Clue::Name(_) => list.extend(key.name.as_deref().map(Clue::Name).map(add)),
                 Clue::Shape(_) => list.push(add(Clue::Shape(key.shape))),

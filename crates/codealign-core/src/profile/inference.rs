@@ -21,14 +21,16 @@ struct Ways {
 impl Ways {
     fn add(&mut self, counter: usize, count: f64) {
         if count.is_nan() {
-            (self.unknown, self.last_unknown) = (self.unknown + 1, self.last_unknown ^ counter);
+            self.unknown = self.unknown + 1;
+            self.last_unknown = self.last_unknown ^ counter;
         } else {
             self.sum += count;
         }
     }
 
     fn learn(&mut self, counter: usize, count: f64) {
-        (self.unknown, self.last_unknown) = (self.unknown - 1, self.last_unknown ^ counter);
+        self.unknown = self.unknown - 1;
+        self.last_unknown = self.last_unknown ^ counter;
         self.sum += count;
     }
 }
@@ -66,17 +68,18 @@ struct Network<'a> {
     pending: Vec<usize>,
 }
 
+/// That of the way which a counter counts.
+pub(super) struct Probability {
+    pub estimated: f64,
+    /// A better one, if the profile has it.
+    pub counted: Option<f64>,
+}
+
 /// Replaces each NaN in `counts`, which are of other machine code, and turns branches back that were turned.
-///
-/// `odds` gives a counter's estimated probability, and a better one if the profile has it.
-pub(super) fn complete(
-    shape: &Shape,
-    odds: impl Fn(usize) -> (f64, Option<f64>),
-    counts: &mut [f64],
-) {
+pub(super) fn complete(shape: &Shape, odds: impl Fn(usize) -> Probability, counts: &mut [f64]) {
     // Handlers have no edge, so they too are taken not to have run.
     for (counter, count) in counts.iter_mut().enumerate() {
-        if count.is_nan() && odds(counter).0 < NEGLIGIBLE {
+        if count.is_nan() && odds(counter).estimated < NEGLIGIBLE {
             *count = 0.0;
         }
     }
@@ -87,7 +90,7 @@ pub(super) fn complete(
     in_order.retain(|&decision| network.junctions[decision].outward.unknown > 0);
     in_order.sort_unstable_by_key(|&decision| shape.decisions[decision]);
     for decision in in_order {
-        network.divide(decision, |way| odds(way).1.unwrap_or(odds(way).0));
+        network.divide(decision, |way| odds(way).counted.unwrap_or(odds(way).estimated));
         network.balance();
     }
 }
@@ -122,7 +125,8 @@ impl<'a> Network<'a> {
     }
 
     fn learn(&mut self, way: usize, count: f64) {
-        let (count, next) = (count.max(0.0).round(), self.next(way));
+        let count = count.max(0.0).round();
+        let next = self.next(way);
         self.counts[way] = count;
         self.junctions[next].inward.learn(way, count);
         self.pending.push(next);
@@ -149,7 +153,8 @@ impl<'a> Network<'a> {
         let mut ways: Vec<_> =
             self.shape.counters_of(decision).filter(|&way| self.counts[way].is_nan()).collect();
         let Some(&first) = ways.first() else { return };
-        let (own, meeting) = (self.junctions[decision], self.junctions[self.next(first)]);
+        let own = self.junctions[decision];
+        let meeting = self.junctions[self.next(first)];
         // If the ways meet again, what follows says how often they ran, even where what leads here is unknown.
         let do_meet = meeting.inward.unknown as usize == ways.len()
             && ways.iter().all(|&way| self.next(way) == self.next(first));
@@ -164,7 +169,8 @@ impl<'a> Network<'a> {
             let share = rest * odds(way) / odds_left.max(odds(way)).max(f64::MIN_POSITIVE);
             let limit = self.junctions[self.next(way)].lacks().unwrap_or(f64::INFINITY);
             self.learn(way, share.min(limit));
-            (rest, odds_left) = (rest - self.counts[way], odds_left - odds(way));
+            rest = rest - self.counts[way];
+            odds_left = odds_left - odds(way);
         }
     }
 

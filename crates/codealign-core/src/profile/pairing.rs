@@ -37,7 +37,8 @@ impl Pairs {
     }
 
     fn join(&mut self, old: usize, new: usize) {
-        (self.of_old[old], self.of_new[new]) = (Some(new as u32), Some(old as u32));
+        self.of_old[old] = Some(new as u32);
+        self.of_new[new] = Some(old as u32);
         self.pending.push((old, new));
     }
 
@@ -133,7 +134,8 @@ pub(super) fn pair_moved(
 }
 
 pub(super) fn pair_by_fingerprint(old: &Description, new: &Description) -> Pairs {
-    let (old, new) = (&old.decisions[..], &new.decisions[..]);
+    let old = &old.decisions[..];
+    let new = &new.decisions[..];
     let mut pairs = Pairs::new(old.len(), new.len());
     let successors = |before: usize, after: usize, found: &mut Vec<(usize, usize)>| {
         let Some((before, after)) = old.get(before).zip(new.get(after)) else { return };

@@ -72,7 +72,8 @@ impl Shape {
         refill(&mut self.counters, 1, Counter::Calls);
         self.hash = cfg.source.arch.target().name.bytes().map(u64::from).fold(0, stir);
         self.follow(cfg, BlockId::ENTRY);
-        let (mut decided, mut handled) = (0, 0);
+        let mut decided = 0;
+        let mut handled = 0;
         loop {
             if let Some(&block) = self.decisions.get(decided) {
                 decided += 1;
@@ -118,7 +119,8 @@ impl Shape {
 
     /// Follows control from `start` to the next decision, and adds that to the hash.
     fn follow(&mut self, cfg: &Cfg, start: BlockId) {
-        let (first, mut block) = (self.passes.len(), start);
+        let first = self.passes.len();
+        let mut block = start;
         let lead = loop {
             match self.leads.get(block.index()) {
                 None => break Lead::End,
@@ -207,13 +209,15 @@ fn step(cfg: &Cfg, block: BlockId) -> Step {
     };
     match cfg.blocks[block].terminator {
         Terminator::Falls(next) | Terminator::Jumps(next) => Step::Passes(next),
-        Terminator::Branches { taken, otherwise, .. } => match () {
-            () if cfg.is_pinned(block) || cfg.is_glued(otherwise) || traps(taken) => {
+        Terminator::Branches { taken, otherwise, .. } => {
+            if cfg.is_pinned(block) || cfg.is_glued(otherwise) || traps(taken) {
                 Step::Passes(otherwise)
+            } else if traps(otherwise) {
+                Step::Passes(taken)
+            } else {
+                Step::Decides
             }
-            () if traps(otherwise) => Step::Passes(taken),
-            () => Step::Decides,
-        },
+        }
         Terminator::Dispatches if cfg.cases_of(block).next().is_some() => Step::Decides,
         // A stack switch goes on from the instruction after it.
         Terminator::Dispatches if cfg.is_glued(block.next()) => Step::Passes(block.next()),

@@ -38,8 +38,8 @@ pub struct FunctionKey<'a> {
 impl FunctionKey<'_> {
     /// The same key, with its own copy of what it borrows.
     pub fn into_owned(self) -> FunctionKey<'static> {
-        let (name, description) =
-            (self.name.map(|name| name.into_owned().into()), self.description.into_owned().into());
+        let name = self.name.map(|name| name.into_owned().into());
+        let description = self.description.into_owned().into();
         FunctionKey { name, description, ..self }
     }
 
@@ -179,9 +179,12 @@ impl Profile {
 
     /// Adds the counts of `other`, each times `weight`. What ran at all still counts once.
     pub fn merge_weighted(&mut self, other: &Self, weight: f64) -> Result<(), ProfileError> {
-        let scale = |&count: &u64| match weight.fract() == 0.0 {
-            true => count.saturating_mul(weight as u64),
-            false => ((count as f64 * weight).round() as u64).max(count.min(1)),
+        let scale = |&count: &u64| {
+            if weight.fract() == 0.0 {
+                count.saturating_mul(weight as u64)
+            } else {
+                ((count as f64 * weight).round() as u64).max(count.min(1))
+            }
         };
         self.warnings.extend_from_slice(&other.warnings);
         other.functions().try_for_each(|(key, counts)| self.add(&key, counts.iter().map(scale)))
@@ -192,7 +195,8 @@ impl Profile {
         if let Some(&index) = self.by_key.find(hash_of(key), is_same) {
             return Ok(index as usize);
         }
-        let (name, index) = (key.name.as_deref().unwrap_or_default(), place(self.len(), 1)?.start);
+        let name = key.name.as_deref().unwrap_or_default();
+        let index = place(self.len(), 1)?.start;
         let &FunctionKey { build, shape, counters, checksum, content, .. } = key;
         let record = Record {
             name: place(self.names.len(), name.len())?,

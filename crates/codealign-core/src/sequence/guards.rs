@@ -18,8 +18,9 @@ pub(super) fn cut(cfg: &Cfg, guards: Guards, mut rest: Piece, pieces: &mut Vec<P
             .filter(|&partner| guards.has(Guarded::Fused) && fuses(code.slice(partner..end)));
         guards.has(Guarded::Jcc).then(|| partner.unwrap_or(start))
     };
-    let (mut decoder, mut at, mut previous) =
-        (Decoder::new(code.arch, &code.bytes), rest.start.0, None);
+    let mut decoder = Decoder::new(code.arch, &code.bytes);
+    let mut at = rest.start.0;
+    let mut previous = None;
     while at < rest.end.0
         && let Some(inst) = decoder.decode(at)
     {

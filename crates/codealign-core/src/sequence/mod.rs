@@ -112,6 +112,15 @@ pub(crate) struct Counting<'a> {
     pub first_counter: CounterAt,
 }
 
+/// Source bytes that are not written, such as a jump to the next piece.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Dropped {
+    pub start: SourceOffset,
+    pub end: SourceOffset,
+    /// The block that control went on to.
+    pub onward: BlockId,
+}
+
 #[derive(Debug, Default)]
 pub(crate) struct Sequence {
     pub arch: Arch,
@@ -122,8 +131,7 @@ pub(crate) struct Sequence {
     /// The CFG's edges, which a report may need after the CFG has gone.
     pub edges: Vec<Edge>,
     pub block_count: usize,
-    /// The start and end of each jump that was dropped, and the block that it went to.
-    pub dropped: Vec<(SourceOffset, SourceOffset, BlockId)>,
+    pub dropped: Vec<Dropped>,
     /// The position of each probe of a table, after its dispatch and first entry. Sorted.
     cases: Vec<((BlockId, u32), u32)>,
     pub is_in_hosts_order: bool,
@@ -144,8 +152,9 @@ pub(crate) struct Parts<'a> {
 impl Sequence {
     pub fn make(&mut self, parts: Parts) {
         let Parts { cfg, order, .. } = parts;
-        (self.arch, self.block_count, self.is_in_hosts_order) =
-            (cfg.source.arch, cfg.blocks.len(), order.is_hosts);
+        self.arch = cfg.source.arch;
+        self.block_count = cfg.blocks.len();
+        self.is_in_hosts_order = order.is_hosts;
         self.pieces.clear();
         self.dropped.clear();
         self.edges.clone_from(&cfg.edges);
@@ -168,7 +177,7 @@ impl Sequence {
             for (id, block) in BlockId::all(cfg.blocks.len()).zip(&cfg.blocks) {
                 if order.destinations[id] != id {
                     self.entries[id] = self.entries[order.destinations[id]];
-                    self.dropped.push((block.start, block.end, id));
+                    self.dropped.push(Dropped { start: block.start, end: block.end, onward: id });
                 }
             }
         }
@@ -197,14 +206,14 @@ impl Sequence {
                 Traffic { runs: weights.blocks[id], taken, falls }
             }
         };
-        let (case_test, added_len) = cfg.case_test(id).unzip();
+        let added = cfg.case_test(id);
         Piece {
             block: id,
             start: block.start,
             end: block.body_end,
             probe: None,
-            case_test,
-            body_len: added_len.unwrap_or(block.body_end - block.start),
+            case_test: added.map(|it| it.test),
+            body_len: added.map_or(block.body_end - block.start, |it| it.len),
             branch: None,
             data: block.data,
             joint: block.joint,
@@ -226,7 +235,9 @@ impl Sequence {
     ) -> Option<Branch> {
         let branching = &self.arch.target().branching;
         let test = if is_inverted { branching.invert(test) } else { test };
-        let (target, source_len, forms) = (entry as u32, source_len as u8, (branching.forms)(test));
+        let target = entry as u32;
+        let source_len = source_len as u8;
+        let forms = (branching.forms)(test);
         Some(Branch {
             test,
             target,
@@ -241,14 +252,15 @@ impl Sequence {
     #[inline]
     fn push_terminated(&mut self, parts: Parts, mut piece: Piece, next: Option<BlockId>) {
         let Parts { cfg, order, .. } = parts;
-        let (id, Traffic { taken: took, falls, .. }) = (piece.block, piece.traffic);
+        let id = piece.block;
+        let Traffic { taken: took, falls, .. } = piece.traffic;
         let len = cfg.blocks[id].end - piece.end;
         let is_next = |to: BlockId| Some(order.destinations[to]) == next;
         let is_free = !order.is_hosts && !cfg.is_pinned(id);
         let onward = match cfg.blocks[id].terminator {
             Terminator::Falls(to) => Some((to, false)),
             Terminator::Jumps(to) if is_free && is_next(to) => {
-                self.dropped.push((piece.end, piece.end + len, to));
+                self.dropped.push(Dropped { start: piece.end, end: piece.end + len, onward: to });
                 piece.falls_through = true;
                 piece.traffic = Traffic { taken: 0.0, falls: took, ..piece.traffic };
                 None

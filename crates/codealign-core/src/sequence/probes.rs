@@ -62,14 +62,16 @@ impl Sequence {
         Counting { shape, .. }: Counting,
         piece: &mut Piece,
     ) -> bool {
-        let (cfg, id) = (parts.cfg, piece.block);
+        let cfg = parts.cfg;
+        let id = piece.block;
         if let Some(counter) = shape.arrivals[id] {
             self.pieces.push(Piece {
                 joint: piece.joint,
                 is_target: true,
                 ..self.added(id, piece.start, Some(counter))
             });
-            (piece.joint, piece.is_target) = (Joint::Inner, false);
+            piece.joint = Joint::Inner;
+            piece.is_target = false;
         }
         self.count_calls_within(parts, piece);
         match (cfg.blocks[id].terminator, shape.outcomes[id]) {

@@ -65,8 +65,9 @@ impl LoopSpans {
             self.live_before[position + 1] =
                 self.live_before[position] + u32::from(loops.is_reached(piece.block));
             if let Some(span) = self.by_region.get_mut(region) {
-                (span.top, span.bottom, span.members) =
-                    (span.top.min(position), position, span.members + 1);
+                span.top = span.top.min(position);
+                span.bottom = position;
+                span.members = span.members + 1;
             }
         }
         for (region, found) in loops.all.iter().enumerate() {
@@ -75,8 +76,8 @@ impl LoopSpans {
                 && self.live_before[own.bottom + 1] - self.live_before[own.top] == own.members;
             let own = *own;
             if let Some(parent) = self.by_region.get_mut(found.parent) {
-                (parent.top, parent.bottom) =
-                    (parent.top.min(own.top), parent.bottom.max(own.bottom));
+                parent.top = parent.top.min(own.top);
+                parent.bottom = parent.bottom.max(own.bottom);
                 parent.members += own.members;
             }
         }

@@ -114,7 +114,8 @@ impl Flow {
 
     #[inline]
     fn leave_block(&mut self, cfg: &Cfg, loops: &Loops, probabilities: &[f32], block: BlockId) {
-        let (region, chance) = (loops.region(block), self.chances[block]);
+        let region = loops.region(block);
+        let chance = self.chances[block];
         for edge in cfg.edges_of(block) {
             self.arrive(loops, region, cfg.edges[edge].to, chance * probabilities[edge]);
         }

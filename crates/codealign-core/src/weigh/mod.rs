@@ -55,7 +55,9 @@ pub(crate) struct Weights {
 impl Weights {
     /// Sets every weight to zero, for whoever has the counts.
     pub fn begin(&mut self, cfg: &Cfg, trust: Trust) {
-        (self.trust, self.calls, self.unit) = (trust, 1.0, 1.0);
+        self.trust = trust;
+        self.calls = 1.0;
+        self.unit = 1.0;
         refill(&mut self.blocks, cfg.blocks.len(), 0.0);
         refill(&mut self.edges, cfg.edges.len(), 0.0);
         self.tables.clear();
@@ -81,14 +83,15 @@ impl Weights {
     /// The weights of a block's taken branch or jump, and of its falling through.
     #[inline]
     pub fn outcomes(&self, cfg: &Cfg, block: BlockId) -> (f64, f64) {
-        let mut outcomes = (0.0, 0.0);
+        let mut taken = 0.0;
+        let mut falls = 0.0;
         for edge in cfg.edges_of(block).take(2) {
             match cfg.edges[edge].kind {
-                EdgeKind::Taken => outcomes.0 = self.edges[edge],
-                EdgeKind::Falls => outcomes.1 = self.edges[edge],
+                EdgeKind::Taken => taken = self.edges[edge],
+                EdgeKind::Falls => falls = self.edges[edge],
                 EdgeKind::Case | EdgeKind::Hidden => {}
             }
         }
-        outcomes
+        (taken, falls)
     }
 }

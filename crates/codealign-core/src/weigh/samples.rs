@@ -103,7 +103,8 @@ fn best_call_rate(runs: &[f64], observed: &[Observation]) -> Option<f64> {
         return None;
     }
     for _ in 0..6 {
-        let (mut slope, mut curvature) = (0.0, 0.0);
+        let mut slope = 0.0;
+        let mut curvature = 0.0;
         for (runs, block) in reached() {
             let expected = rate * runs * block.instructions;
             slope += block.surprise(rate * runs);

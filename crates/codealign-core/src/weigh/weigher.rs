@@ -110,7 +110,8 @@ fn take_hosts_counts(cfg: &Cfg, weights: &mut Weights) {
     weights.begin(cfg, Trust::WithinFunction);
     weights.calls = counts.first().filter(|(at, _)| *at == 0).map_or(1, |&(_, calls)| calls).into();
     weights.unit = weights.calls.max(1.0);
-    let (mut later, mut count) = (counts.iter().peekable(), weights.calls);
+    let mut later = counts.iter().peekable();
+    let mut count = weights.calls;
     for (weight, block) in weights.blocks.iter_mut().zip(&cfg.blocks) {
         while let Some(&(_, next)) = later.next_if(|&&(at, _)| at <= block.start.0) {
             count = next.into();

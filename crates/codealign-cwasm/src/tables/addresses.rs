@@ -5,20 +5,20 @@ use super::{NO_POSITION, Owners, Placed, packed, words};
 use crate::release::Packing;
 
 pub(super) fn read(section: &[u8], packing: Packing, owners: &mut Owners) -> Option<()> {
-    let entries =
-        entries(section, packing).filter(|entries| entries.is_sorted_by_key(|entry| entry.0))?;
+    let entries = entries(section, packing)
+        .filter(|entries| entries.is_sorted_by_key(|&(offset, _)| offset))?;
     let mut rest = &entries[..];
     for (function, metadata) in owners.functions.iter().zip(&mut *owners.metadata) {
         let range = &function.range;
-        let before = rest.partition_point(|entry| entry.0 <= range.start);
+        let before = rest.partition_point(|&(offset, _)| offset <= range.start);
         let at_entry = before.checked_sub(1).map_or(NO_POSITION, |last| rest[last].1);
-        let own = &rest[before..rest.partition_point(|entry| entry.0 < range.end)];
+        let own = &rest[before..rest.partition_point(|&(offset, _)| offset < range.end)];
         let positions = &mut metadata.positions;
         positions.reserve_exact(own.len() + 1);
         positions.push((0, at_entry));
         for (index, &(offset, position)) in own.iter().enumerate() {
-            let is_empty = own.get(index + 1).is_some_and(|next| next.0 == offset);
-            if !is_empty && positions[positions.len() - 1].1 != position {
+            let is_empty = own.get(index + 1).is_some_and(|&(next, _)| next == offset);
+            if !is_empty && positions.last().is_some_and(|&(_, last)| last != position) {
                 positions.push((offset - range.start, position));
             }
         }
@@ -57,7 +57,7 @@ fn entries(mut section: &[u8], packing: Packing) -> Option<Vec<(u32, u32)>> {
 }
 
 pub(super) fn write(functions: &[Placed], packing: Packing) -> Vec<u8> {
-    let mut entries = Vec::with_capacity(functions.iter().map(|it| it.1.positions.len()).sum());
+    let mut entries = Vec::with_capacity(functions.iter().map(|(_, it)| it.positions.len()).sum());
     for (range, metadata) in functions {
         // A trampoline has no entries of its own.
         let inherited = entries.last().map_or(NO_POSITION, |&(_, position)| position);
@@ -73,8 +73,8 @@ pub(super) fn write(functions: &[Placed], packing: Packing) -> Vec<u8> {
     if packing == Packing::Arrays {
         let mut section = Vec::with_capacity(4 + 8 * entries.len());
         words::put(&mut section, [entries.len() as u32]);
-        words::put(&mut section, entries.iter().map(|entry| entry.0));
-        words::put(&mut section, entries.iter().map(|entry| entry.1));
+        words::put(&mut section, entries.iter().map(|&(offset, _)| offset));
+        words::put(&mut section, entries.iter().map(|&(_, position)| position));
         return section;
     }
     packed::write(&entries, |block, body| {

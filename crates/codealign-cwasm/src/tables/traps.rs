@@ -38,7 +38,7 @@ pub(super) fn write(functions: &[Placed], packing: Packing) -> Vec<u8> {
         let mut section = Vec::new();
         words::put(&mut section, [traps.len() as u32]);
         words::put(&mut section, traps.iter().map(|trap| trap.0));
-        section.extend(traps.iter().map(|trap| trap.1));
+        section.extend(traps.iter().map(|&(_, code)| code));
         return section;
     }
     packed::write(&traps, |block, body| {

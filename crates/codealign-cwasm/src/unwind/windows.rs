@@ -116,7 +116,8 @@ fn prologue_offsets(xdata: &[u8], start: usize) -> Option<Vec<usize>> {
     let end = Some(at + 2 * usize::from(slots)).filter(|&end| end <= xdata.len())?;
     while at < end {
         offsets.push(at);
-        let (operation, detail) = (xdata[at + 1] & 15, xdata[at + 1] >> 4);
+        let operation = xdata[at + 1] & 15;
+        let detail = xdata[at + 1] >> 4;
         let slots = match operation {
             // A push, a small allocation, or the setting of the frame pointer.
             0 | 2 | 3 => 1,

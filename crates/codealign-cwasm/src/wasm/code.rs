@@ -75,10 +75,12 @@ impl<'a> WasmCode<'a> {
 
     /// Sets the origins of `code`, from the offset in it and the offset in the file at which each starts.
     pub fn describe_origins(self, starts: impl Iterator<Item = (u32, u32)>, code: &mut Code) {
-        let (mut starts, size, first) = (starts.peekable(), code.size(), self.first_position());
+        let mut starts = starts.peekable();
+        let size = code.size();
+        let first = self.first_position();
         while let Some((start, in_file)) = starts.next() {
-            let (end, position) =
-                (starts.peek().map_or(size, |next| next.0), in_file.wrapping_sub(self.offset));
+            let end = starts.peek().map_or(size, |next| next.0);
+            let position = in_file.wrapping_sub(self.offset);
             let kind = match self.opcode_at(position, first) {
                 // Inlined code has no position in this body.
                 None => continue,
@@ -126,7 +128,8 @@ impl Program for WasmCode<'_> {
     }
 
     fn runs(&self) -> Vec<(u32, Fingerprint)> {
-        let (mut runs, mut run) = (Vec::new(), Fingerprint::default());
+        let mut runs = Vec::new();
+        let mut run = Fingerprint::default();
         for (position, operator) in self.operators() {
             if !matches!(operator[0], BLOCK | LOOP | ELSE | END | BR) {
                 run.add(strict_word(operator), loose_word(operator[0]));

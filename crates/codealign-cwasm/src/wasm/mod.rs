@@ -56,8 +56,11 @@ impl<'a> Cwasm<'a> {
             {
                 return Err(format!("{name} is called {other:?} there"));
             }
-            let positions =
-                metadata.positions.iter().map(|it| it.1).filter(|&it| it != NO_POSITION);
+            let positions = metadata
+                .positions
+                .iter()
+                .map(|&(_, position)| position)
+                .filter(|&it| it != NO_POSITION);
             if !body.code.has_operators_at(positions) {
                 return Err(format!("{name} has other instructions there"));
             }

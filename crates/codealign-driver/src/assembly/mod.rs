@@ -290,9 +290,9 @@ impl Resolver<'_> {
         // In a macro the default directive serves every function, and stays as a floor unless all replace it.
         let replaces_default = opening.default.is_some()
             && !found.is_empty()
-            && found
-                .iter()
-                .all(|it| it.as_ref().is_some_and(|it| !it.2.keeps_found(Setting::Functions)));
+            && found.iter().all(|it| {
+                it.as_ref().is_some_and(|(.., rules)| !rules.keeps_found(Setting::Functions))
+            });
         if let Some(default) = opening.default
             && replaces_default
             && is_first
@@ -393,9 +393,11 @@ impl Resolver<'_> {
 
     /// The object, and the assembler's warnings.
     fn run_assembler(&self, text: &[u8]) -> Result<(Vec<u8>, Vec<String>)> {
-        let (mut input, folder) = (crate::temporary_file()?, crate::temporary_folder()?);
+        let mut input = crate::temporary_file()?;
+        let folder = crate::temporary_folder()?;
         input.write_all(text).and_then(|()| input.rewind())?;
-        let (mut command, output) = (Command::new(&self.assembler), folder.path().join("out.o"));
+        let mut command = Command::new(&self.assembler);
+        let output = folder.path().join("out.o");
         let ended =
             tied_to_parent(command.arg("-o").arg(&output).env("LC_ALL", "C").stdin(input)).output();
         let ended = ended.with_context(|| {

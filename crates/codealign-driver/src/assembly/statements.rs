@@ -26,7 +26,9 @@ impl Statement<'_> {
 
 /// `source` in ASCII, with a space for each byte of a comment. Offsets stay the same.
 pub(super) fn without_comments(source: &[u8], arch: Arch) -> String {
-    let (mut text, mut at, mut is_line_start) = (Vec::with_capacity(source.len()), 0, true);
+    let mut text = Vec::with_capacity(source.len());
+    let mut at = 0;
+    let mut is_line_start = true;
     while at < source.len() {
         let rest = &source[at..];
         let end_of_line = || rest.iter().position(|&it| it == b'\n').unwrap_or(rest.len());
@@ -76,8 +78,8 @@ pub(super) fn statements(text: &str) -> Vec<Statement<'_>> {
                 rest.find(|it: char| it == ':' || it.is_whitespace()).unwrap_or(rest.len()),
             );
             let after_label = tail.trim_start().strip_prefix(':');
-            let (start, after) =
-                (rest.as_ptr().addr() - text.as_ptr().addr(), after_label.unwrap_or_default());
+            let start = rest.as_ptr().addr() - text.as_ptr().addr();
+            let after = after_label.unwrap_or_default();
             let statement = Statement {
                 line,
                 range: start..start + rest.len() - after.len(),

@@ -30,7 +30,8 @@ pub struct Settings {
 
 /// Returns the settings for `target`, and `text` with its header lines emptied.
 pub(super) fn split(text: &str, target: &Target) -> Result<(Vec<Settings>, String)> {
-    let (mut shared, mut matching) = (Vec::new(), Vec::new());
+    let mut shared = Vec::new();
+    let mut matching = Vec::new();
     let mut body = String::with_capacity(text.len());
     let mut in_header = true;
     for (number, line) in (1..).zip(text.lines()) {

@@ -96,7 +96,8 @@ pub fn die_plainly() {
 
 impl Machine for Jit {
     fn execute(&self, calls: &[Call], seconds: u32) -> Result<(Vec<u8>, ExitStatus)> {
-        let ((mut reader, mut writer), parent) = (std::io::pipe()?, std::process::id());
+        let (mut reader, mut writer) = std::io::pipe()?;
+        let parent = std::process::id();
         // SAFETY: the child takes no lock that another thread could hold, other than the
         // allocator's, which fork resets; and it leaves through `_exit`.
         let child = unsafe { libc::fork() };
@@ -118,7 +119,8 @@ impl Machine for Jit {
         }
         ensure!(child > 0, "cannot start a process: {}", std::io::Error::last_os_error());
         drop(writer);
-        let (mut output, mut status) = (Vec::new(), 0);
+        let mut output = Vec::new();
+        let mut status = 0;
         reader.read_to_end(&mut output)?;
         // SAFETY: `status` is a live integer, and `child` is our own child.
         unsafe { libc::waitpid(child, &mut status, 0) };

@@ -91,7 +91,8 @@ impl Linked {
         );
         let toolchain = Toolchain(target.arch).require()?;
         let compiled = compile_program(program, settings, target, policy, Detail::Sizes)?;
-        let (object, program) = (Scratch::new(&compiled.file)?, Scratch::new(&[])?);
+        let object = Scratch::new(&compiled.file)?;
+        let program = Scratch::new(&[])?;
         let harness = Scratch::new(include_bytes!("harness.c"))?;
         let mut linker = toolchain.linker("gcc");
         linker

@@ -34,7 +34,13 @@ pub struct Arrangement {
 pub struct Relinker<'a> {
     program: &'a Program,
     isa: OwnedTargetIsa,
-    functions: Vec<(Function, CompiledCode, BlockMarks)>,
+    functions: Vec<Compiled>,
+}
+
+struct Compiled {
+    function: Function,
+    code: CompiledCode,
+    marks: BlockMarks,
 }
 
 impl<'a> Relinker<'a> {
@@ -56,7 +62,7 @@ impl<'a> Relinker<'a> {
                     .map_err(|it| explain(it.inner))
             })?;
             let code = context.take_compiled_code().expect("just compiled");
-            Ok((context.func, code, marks))
+            Ok(Compiled { function: context.func, code, marks })
         };
         let functions = program.functions.iter().enumerate().map(compile).collect::<Result<_>>()?;
         Ok(Self { program, isa, functions })
@@ -66,12 +72,14 @@ impl<'a> Relinker<'a> {
     pub fn link(&self, policy: &Policy, arrangement: &Arrangement) -> Result<(Jit, u64)> {
         let mut pass = Pass::new(policy, &*self.isa)?;
         pass.set_spacing(arrangement.spacing.clone());
-        let (mut aligned, mut end, mut layout) =
-            (Vec::new(), arrangement.lead, DefaultHasher::new());
+        let mut aligned = Vec::new();
+        let mut end = arrangement.lead;
+        let mut layout = DefaultHasher::new();
         for &index in &arrangement.order {
-            let mut code = self.functions[index].1.clone();
-            pass.set_marks(self.functions[index].2.clone());
-            pass.set_function(&self.functions[index].0);
+            let stock = &self.functions[index];
+            let mut code = stock.code.clone();
+            pass.set_marks(stock.marks.clone());
+            pass.set_function(&stock.function);
             pass.run(self.program.name(index), &mut code)?;
             let start = end.next_multiple_of(code.buffer.alignment as usize);
             (start, code.code_buffer()).hash(&mut layout);
@@ -95,7 +103,8 @@ impl<'a> Relinker<'a> {
             module.define_function_bytes(spacer, 1, &vec![0; skipped + arrangement.lead], &[])?;
         }
         for (index, code) in &aligned {
-            let (id, function) = (FuncId::from_u32(*index as u32), &self.functions[*index].0);
+            let id = FuncId::from_u32(*index as u32);
+            let function = &self.functions[*index].function;
             let relocs: Vec<_> = code
                 .buffer
                 .relocs()

@@ -108,9 +108,10 @@ impl Loaded {
     /// Loads code that was just compiled with counters under `options`.
     pub(super) fn counting(options: WasmtimeOptions, code: &CountingCode) -> Result<Self> {
         let engine = Engine::new(&options.config)?;
-        let code = match code.is_component() {
-            true => Code::Component(code.component(&engine)?),
-            false => Code::Module(code.module(&engine)?),
+        let code = if code.is_component() {
+            Code::Component(code.component(&engine)?)
+        } else {
+            Code::Module(code.module(&engine)?)
         };
         Ok(Self { options, engine, code })
     }
@@ -125,7 +126,8 @@ impl Loaded {
             sender.send(crate::without_panics(run))
         })?;
         ended.recv_timeout(limit.unwrap_or(Duration::MAX)).unwrap_or_else(|_| {
-            let (status, time) = (Err(wasmtime::Trap::Interrupt.into()), limit.unwrap_or_default());
+            let status = Err(wasmtime::Trap::Interrupt.into());
+            let time = limit.unwrap_or_default();
             Ok(Exit { status, results: Vec::new(), time })
         })
     }
@@ -204,8 +206,8 @@ impl Loaded {
         )?;
         let signature =
             exported(call.name).with_context(|| format!("exports no function {}", call.name))?;
-        let (arguments, mut results) =
-            (call.arguments::<Val>(&signature)?, vec![Val::I32(0); signature.results().len()]);
+        let arguments = call.arguments::<Val>(&signature)?;
+        let mut results = vec![Val::I32(0); signature.results().len()];
         Ok(linked.instantiate(&mut *store).and_then(|instance| {
             // A reactor must be set up before any of its exports is called.
             if call.name != "_initialize"

@@ -10,9 +10,10 @@ use super::cranelift_codegen::ir::{Function, SourceLoc, ValueLabel};
 use super::cranelift_codegen::isa::TargetIsa;
 use super::cranelift_codegen::isa::unwind::UnwindInst;
 use super::cranelift_codegen::{CompiledCode, Context, LabelValueLoc, VERSION, ValueLocRange};
-use super::machine_code::{CallSite, Handler, MachineCode, Relocation, Target};
+use super::machine_code::{CallSite, Handler, MachineCode, Relocation, StackMap, Target, Trap};
 use super::release;
 use crate::Error;
+use codealign_core::front_end::Tagged;
 use std::borrow::Cow;
 use std::sync::LazyLock;
 
@@ -89,11 +90,11 @@ fn survives_round_trip() -> Option<bool> {
         bytes: Cow::Borrowed(&[0xc3; 32]),
         alignment: 64,
         relocations: vec![relocation],
-        traps: vec![(3, 4)],
-        source_ranges: vec![(10, 11, 12)],
+        traps: vec![Trap { offset: 3, code: 4 }],
+        source_ranges: vec![Tagged { start: 10, end: 11, tag: 12 }],
         call_sites: vec![CallSite { return_address: 5, frame_offset: None, handlers: 0..1 }],
         handlers: vec![Handler::Default(9)],
-        stack_maps: vec![(14, 15, &stack_map)],
+        stack_maps: vec![StackMap { offset: 14, frame_size: 15, map: &stack_map }],
         unwind: vec![(16, UnwindInst::StackAlloc { size: 0 })],
         value_labels: vec![(ValueLabel::from_u32(0), vec![range])],
         block_starts: vec![19],

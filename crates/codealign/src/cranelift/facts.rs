@@ -55,7 +55,7 @@ fn describe(machine: &MachineCode, code: &mut Code) {
     );
     // Where a call returns to a poll, a stack map may be either's. It suits both while nothing comes between them.
     for &index in &machine.maps_of_polls {
-        let poll = machine.stack_maps[index].0;
+        let poll = machine.stack_maps[index].offset;
         if machine.call_sites.binary_search_by_key(&poll, |call| call.return_address).is_ok() {
             code.whole.push(poll - 1..poll + 1);
         }

@@ -4,7 +4,7 @@ use super::cranelift_codegen::ExceptionContextLoc;
 use super::cranelift_codegen::binemit::Reloc;
 use super::cranelift_codegen::ir::{ExternalName, Function, LibCall, Opcode, StackSlot};
 use super::cranelift_codegen::isa::{CallConv, TargetIsa};
-use super::machine_code::{Handler, MachineCode, Target};
+use super::machine_code::{Handler, MachineCode, StackMap, Target};
 use super::release;
 use codealign_core::front_end::{Convention, Conventions, Frame, Moves};
 
@@ -128,7 +128,7 @@ fn find_frame(
     }
 
     let mut observed = Vec::new();
-    for (.., map) in &machine.stack_maps {
+    for StackMap { map, .. } in &machine.stack_maps {
         observed.extend(
             map.entries().flat_map(|(ty, offset)| (offset..offset + ty.bytes()).step_by(8)),
         );
@@ -151,6 +151,6 @@ fn find_frame(
         first_private: declarations.and_then(|it| it.first_private(machine)).unwrap_or(0),
         observed,
         only_compares_stack_pointer: false,
-        traps: machine.traps.iter().map(|&(offset, _)| offset).collect(),
+        traps: machine.traps.iter().map(|trap| trap.offset).collect(),
     })
 }

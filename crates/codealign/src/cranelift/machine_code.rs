@@ -8,7 +8,7 @@ use super::cranelift_codegen::ir::{ExceptionTag, ExternalName, UserStackMap, Val
 use super::cranelift_codegen::isa::unwind::UnwindInst;
 use super::cranelift_codegen::{CompiledCode, ExceptionContextLoc, ValueLocRange};
 use super::release::{self, ExceptionHandler};
-use codealign_core::front_end::is_interrupt_poll;
+use codealign_core::front_end::{Tagged, is_interrupt_poll};
 use codealign_core::{Arch, Side};
 use serde::Serialize;
 use std::borrow::Cow;
@@ -24,17 +24,13 @@ pub struct MachineCode<'a> {
     pub relocations: Vec<Relocation<'a>>,
     /// Where it names constants that lie apart from it. These keep Cranelift's order too.
     pub constant_references: Vec<u32>,
-    /// Offset and code. This and the source ranges are most of the metadata, and serde inlines
-    /// tuples where it would call a function for each struct.
-    pub traps: Vec<(u32, u8)>,
-    /// Start, end and location.
-    pub source_ranges: Vec<(u32, u32, u32)>,
+    pub traps: Vec<Trap>,
+    pub source_ranges: Vec<Tagged>,
     pub call_sites: Vec<CallSite>,
     pub handlers: Vec<Handler>,
     pub patchable_calls: Vec<PatchableCall>,
     pub debug_tags: Vec<(u32, Side)>,
-    /// Return address, size of the frame, and map.
-    pub stack_maps: Vec<(u32, u32, &'a UserStackMap)>,
+    pub stack_maps: Vec<StackMap<'a>>,
     /// The offsets, as Cranelift gave them, of the loads that may be an `interrupt_poll`. The pass finds these.
     pub polls: Vec<u32>,
     /// The indices of the stack maps that are those loads', and not a call's.
@@ -60,6 +56,20 @@ pub enum Target<'a> {
     External(&'a ExternalName),
     /// An offset in the function itself.
     Own(u32),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct Trap {
+    pub offset: u32,
+    pub code: u8,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct StackMap<'a> {
+    /// A call's return address, or the start of a poll.
+    pub offset: u32,
+    pub frame_size: u32,
+    pub map: &'a UserStackMap,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -112,15 +122,21 @@ impl<'a> MachineCode<'a> {
             alignment: release::alignment(stock),
             relocations: relocations.collect(),
             constant_references: release::constant_references(stock).unwrap_or_default(),
-            traps: buffer.traps().iter().map(|it| (it.offset, it.code.as_raw().get())).collect(),
+            traps: buffer
+                .traps()
+                .iter()
+                .map(|it| Trap { offset: it.offset, code: it.code.as_raw().get() })
+                .collect(),
             source_ranges: source_ranges
-                .map(|it| (it.start, it.end, release::location(it)))
+                .map(|it| Tagged { start: it.start, end: it.end, tag: release::location(it) })
                 .collect(),
             call_sites: call_sites.collect(),
             handlers,
             patchable_calls: release::patchable_calls(stock),
             debug_tags: release::debug_tags(stock),
-            stack_maps: stack_maps.map(|(offset, size, map)| (*offset, *size, map)).collect(),
+            stack_maps: stack_maps
+                .map(|&(offset, frame_size, ref map)| StackMap { offset, frame_size, map })
+                .collect(),
             polls: Vec::new(),
             maps_of_polls: Vec::new(),
             unwind: release::unwind(stock),
@@ -131,16 +147,21 @@ impl<'a> MachineCode<'a> {
         }
     }
 
+    /// The source ranges as Cranelift stores them, each with the `location` of its tag.
+    pub fn stored_ranges<L: Serialize>(&self, location: fn(u32) -> L) -> impl Serialize {
+        Vec::from_iter(self.source_ranges.iter().map(|it| (it.start, it.end, location(it.tag))))
+    }
+
     /// Finds [`polls`](Self::polls), and their stack maps.
     pub fn find_polls(&mut self, arch: Arch) {
         if !release::HAS_INTERRUPT_POLLS {
             return;
         }
-        let traps = self.traps.iter().map(|&(offset, _)| offset);
+        let traps = self.traps.iter().map(|trap| trap.offset);
         self.polls.extend(traps.filter(|&it| is_interrupt_poll(arch, &self.bytes, it)));
         self.polls.sort_unstable();
         let is_of_poll =
-            |&index: &usize| self.polls.binary_search(&self.stack_maps[index].0).is_ok();
+            |&index: &usize| self.polls.binary_search(&self.stack_maps[index].offset).is_ok();
         self.maps_of_polls = (0..self.stack_maps.len()).filter(is_of_poll).collect();
     }
 
@@ -175,7 +196,7 @@ impl<'a> MachineCode<'a> {
             }
         }
         constant_references.iter_mut().for_each(|offset| visit(offset, Side::Within));
-        traps.iter_mut().for_each(|(offset, _)| visit(offset, Side::Start));
+        traps.iter_mut().for_each(|trap| visit(&mut trap.offset, Side::Start));
         call_sites.iter_mut().for_each(|call| visit(&mut call.return_address, Side::End));
         patchable_calls.iter_mut().for_each(|call| visit(&mut call.return_address, Side::End));
         for handler in handlers {
@@ -184,7 +205,7 @@ impl<'a> MachineCode<'a> {
             }
         }
         debug_tags.iter_mut().for_each(|(offset, side)| visit(offset, *side));
-        for (index, (offset, ..)) in stack_maps.iter_mut().enumerate() {
+        for (index, StackMap { offset, .. }) in stack_maps.iter_mut().enumerate() {
             let is_of_poll = maps_of_polls.binary_search(&index).is_ok();
             visit(offset, if is_of_poll { Side::Start } else { Side::End });
         }
@@ -195,10 +216,10 @@ impl<'a> MachineCode<'a> {
 
     /// Puts the tables back in the order of their offsets, which hosts rely on.
     pub fn sort(&mut self) {
-        self.traps.sort_by_key(|&(offset, _)| offset);
+        self.traps.sort_by_key(|trap| trap.offset);
         self.call_sites.sort_by_key(|call| call.return_address);
         self.patchable_calls.sort_by_key(|call| call.return_address);
-        self.stack_maps.sort_by_key(|&(return_address, ..)| return_address);
+        self.stack_maps.sort_by_key(|map| map.offset);
         self.block_starts.sort();
         self.block_starts.dedup();
     }

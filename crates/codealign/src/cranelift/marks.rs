@@ -8,6 +8,7 @@ use super::cranelift_codegen::ir::{Block, Function, Inst, SourceLoc};
 use super::machine_code::MachineCode;
 use super::release::FIRST_MARK;
 use codealign_core::Code;
+use codealign_core::front_end::Tagged;
 
 /// The `cold` marks and the weights of a function's blocks, on their way to a [`Pass`](super::Pass).
 ///
@@ -32,7 +33,8 @@ impl BlockMarks {
     pub fn place(function: &mut Function, weights: &[(Block, u32)]) -> Self {
         let mut weight_of = SecondaryMap::<Block, Option<u32>>::new();
         weights.iter().for_each(|&(block, weight)| weight_of[block] = Some(weight));
-        let (layout, dfg) = (&function.layout, &function.dfg);
+        let layout = &function.layout;
+        let dfg = &function.dfg;
         let blocks =
             layout.blocks().filter(|&block| layout.is_cold(block) || weight_of[block].is_some());
         let stays = |&inst: &Inst| {
@@ -80,8 +82,10 @@ impl BlockMarks {
     /// Adds to `code` what the marks in `machine` say.
     pub(super) fn describe(&self, machine: &MachineCode, code: &mut Code) {
         code.weights.extend(self.calls.map(|calls| (0, calls)));
-        for &(start, _, location) in machine.source_ranges.iter().take_while(|_| !self.is_empty()) {
-            let Some(mark) = self.at(location) else { continue };
+        for &Tagged { start, tag, .. } in
+            machine.source_ranges.iter().take_while(|_| !self.is_empty())
+        {
+            let Some(mark) = self.at(tag) else { continue };
             let block = machine.block_starts
                 [..machine.block_starts.partition_point(|&it| it <= start)]
                 .last()
@@ -96,7 +100,9 @@ impl BlockMarks {
 
     /// Gives the source ranges of `machine` their own locations again.
     pub(super) fn remove_from_ranges(&self, machine: &mut MachineCode) {
-        for (.., location) in machine.source_ranges.iter_mut().take_while(|_| !self.is_empty()) {
+        for Tagged { tag: location, .. } in
+            machine.source_ranges.iter_mut().take_while(|_| !self.is_empty())
+        {
             *location = self.at(*location).map_or(*location, |mark| mark.location.bits());
         }
     }

@@ -10,7 +10,7 @@ use std::ops::Range;
 #[derive(Debug, Default)]
 pub(super) struct Mover {
     anchors: Vec<u32>,
-    source_ranges: Vec<Tagged<u32>>,
+    source_ranges: Vec<Tagged>,
     /// In the host's order, each bound of a value label's range.
     value_bounds: Vec<Anchor>,
     /// In any other, each such range, and its parts as indices of `parts`.
@@ -71,7 +71,8 @@ impl Mover {
         aligned: &Aligned,
         checker: &Checker,
     ) -> Result<(), CheckError> {
-        let (mut olds, mut verdict) = (self.anchors.iter(), Ok(()));
+        let mut olds = self.anchors.iter();
+        let mut verdict = Ok(());
         machine.for_each_offset(|&mut new, side| {
             let &old = olds.next().expect("the same offsets were visited before");
             if let Err(error) = checker.check_anchor(code, aligned, Anchor { old, new, side }) {
@@ -139,7 +140,7 @@ mod tests {
         ("relocation", |new, old| {
             revert(&mut new.relocations[0].offset, old.relocations[0].offset)
         }),
-        ("trap", |new, old| revert(&mut new.traps[0].0, old.traps[0].0)),
+        ("trap", |new, old| revert(&mut new.traps[0].offset, old.traps[0].offset)),
         ("call", |new, old| {
             revert(&mut new.call_sites[0].return_address, old.call_sites[0].return_address)
         }),
@@ -147,7 +148,7 @@ mod tests {
             matches!(old.handlers[0], Handler::Default(_))
                 && revert(&mut new.handlers[0], old.handlers[0])
         }),
-        ("stack map", |new, old| revert(&mut new.stack_maps[0].0, old.stack_maps[0].0)),
+        ("stack map", |new, old| revert(&mut new.stack_maps[0].offset, old.stack_maps[0].offset)),
         ("source ranges", |new, old| {
             std::mem::replace(&mut new.source_ranges, old.source_ranges.clone())
                 != old.source_ranges
@@ -174,7 +175,8 @@ mod tests {
             let mut context = Context::for_function(function);
             let stock = context.compile(&*isa, &mut Default::default()).unwrap();
             let old = MachineCode::read(stock);
-            let (mut cfg, mut aligner) = (Cfg::default(), Aligner::default());
+            let mut cfg = Cfg::default();
+            let mut aligner = Aligner::default();
             cfg.source.arch = crate::arch_of(isa.triple()).unwrap();
             Lifter::default().lift(&old, &mut cfg).unwrap();
             for (kind, make_stale) in STALE {
@@ -187,8 +189,9 @@ mod tests {
                             Start::Hidden,
                         )
                         .unwrap();
-                    let ((aligned, checker), mut mover, mut new) =
-                        (aligner.last(), Mover::default(), old.clone());
+                    let (aligned, checker) = aligner.last();
+                    let mut mover = Mover::default();
+                    let mut new = old.clone();
                     mover.follow(&mut new, aligned);
                     mover.check(&mut new, &cfg.source, aligned, checker).unwrap();
                     let is_stale = make_stale(&mut new, &old);

@@ -6,6 +6,7 @@ use super::cranelift_object::ObjectModule;
 use super::release::PAGE_RELOCATIONS;
 use super::runtime::{self, PATH_MAX, Runtime};
 use crate::{Arch, Error, arch_of};
+use codealign_core::CounterRelocation;
 use codealign_core::arch::CounterField;
 use codealign_core::profile::{Batch, FunctionKey};
 use std::path::Path;
@@ -58,16 +59,17 @@ impl Counting {
         &mut self,
         module: &mut ObjectModule,
         key: &FunctionKey<'static>,
-        fields: &[(u32, CounterField, u32)],
+        fields: &[CounterRelocation],
     ) -> ModuleResult<Vec<ModuleReloc>> {
         let counters =
             self.counters.map_or_else(|| module.declare_anonymous_data(true, false), Ok)?;
         let first = self.len as i64;
-        (self.counters, self.len) = (Some(counters), self.len + key.counters as usize);
+        self.counters = Some(counters);
+        self.len += key.counters as usize;
         self.keys.push(key.clone());
         let page_relocations =
             || PAGE_RELOCATIONS.expect("an object that lacks them does not count");
-        let relocation = |&(offset, field, counter): &(u32, CounterField, u32)| {
+        let relocation = |&CounterRelocation { offset, field, counter }: &_| {
             let (kind, bias) = match field {
                 CounterField::Relative32 => (Reloc::X86PCRel4, -4),
                 CounterField::Page => (page_relocations()[0], 0),

@@ -68,7 +68,8 @@ pub fn write_eh_frame<F: FnOnce(Address) -> FrameDescriptionEntry>(
         };
         let flags = RelocationFlags::Generic { kind, encoding: RelocationEncoding::Generic, size };
         // A global symbol could be preempted in a shared library, so name its section.
-        let (mut symbol, mut addend) = (symbols[index], addend);
+        let mut symbol = symbols[index];
+        let mut addend = addend;
         if object.format() == BinaryFormat::Elf
             && let Some(text) = object.symbol(symbol).section.id()
         {

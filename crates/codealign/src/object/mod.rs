@@ -194,6 +194,7 @@ fn locate(product: &ObjectProduct, reported: &[FuncId], report: &mut Report) {
         let place = (symbol.section.id(), symbol.value);
         let previous = ends[..ends.partition_point(|&end| end <= place)].last();
         let free = previous.filter(|(section, _)| *section == place.0).map_or(0, |&(_, end)| end);
-        (function.address, function.gap) = (symbol.value, (symbol.value - free) as u32);
+        function.address = symbol.value;
+        function.gap = (symbol.value - free) as u32;
     }
 }

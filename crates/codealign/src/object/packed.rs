@@ -19,7 +19,14 @@ pub(super) struct PackedText {
 struct Part {
     bytes: Vec<u8>,
     alignment: u64,
-    functions: Vec<(FuncId, Range<usize>, Vec<ModuleReloc>)>,
+    functions: Vec<Function>,
+}
+
+struct Function {
+    id: FuncId,
+    /// Its bytes in its part.
+    range: Range<usize>,
+    relocs: Vec<ModuleReloc>,
 }
 
 /// The size of each function that was packed, without the gap after it.
@@ -48,7 +55,11 @@ impl PackedText {
         part.bytes.extend_from_slice(gap);
         let start = part.bytes.len();
         part.bytes.extend_from_slice(bytes);
-        part.functions.push((id, start..part.bytes.len(), relocs.to_vec()));
+        part.functions.push(Function {
+            id,
+            range: start..part.bytes.len(),
+            relocs: relocs.to_vec(),
+        });
         part.alignment = part.alignment.max(alignment);
         Ok(start as u64)
     }
@@ -56,22 +67,20 @@ impl PackedText {
     /// Hands every function to `module`.
     pub fn define(self, module: &mut ObjectModule, fill: Fill) -> Sizes {
         let [mut text, cold] = self.parts;
-        let (end, arch) = (
-            text.bytes.len(),
-            crate::arch_of(module.isa().triple()).expect("the policy was resolved for it"),
-        );
+        let end = text.bytes.len();
+        let arch = crate::arch_of(module.isa().triple()).expect("the policy was resolved for it");
         let base = end.next_multiple_of(cold.alignment.max(1) as usize);
         arch.write_fill(&mut text.bytes, fill, end as u32, (base - end) as u32);
         text.bytes.extend(cold.bytes);
         text.functions.extend(
             cold.functions
                 .into_iter()
-                .map(|(id, range, relocs)| (id, base + range.start..base + range.end, relocs)),
+                .map(|it| Function { range: base + it.range.start..base + it.range.end, ..it }),
         );
         let mut sizes = SecondaryMap::new();
-        for (index, (id, range, relocs)) in text.functions.iter().enumerate() {
+        for (index, Function { id, range, relocs }) in text.functions.iter().enumerate() {
             // Each function carries the gap after it, so that its symbol is already right.
-            let end = text.functions.get(index + 1).map_or(range.end, |(_, next, _)| next.start);
+            let end = text.functions.get(index + 1).map_or(range.end, |next| next.range.start);
             let alignment = if index == 0 { text.alignment.max(cold.alignment) } else { 1 };
             let defined =
                 module.define_function_bytes(*id, alignment, &text.bytes[range.start..end], relocs);

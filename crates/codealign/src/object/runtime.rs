@@ -248,8 +248,8 @@ impl Runtime {
             (".init_array.00000", elf::SHT_INIT_ARRAY, "start"),
             (".fini_array.00000", elf::SHT_FINI_ARRAY, "save"),
         ] {
-            let (symbol, object) =
-                (product.function_symbol(self.functions[function]), &mut product.object);
+            let symbol = product.function_symbol(self.functions[function]);
+            let object = &mut product.object;
             let section = release::add_writable_section(object, name, kind);
             let offset = object.append_section_data(section, &[0; 8], 8);
             let flags = RelocationFlags::Generic {

@@ -17,9 +17,6 @@ pub const FIRST_MARK: u32 = 0x7000_0000;
 
 /// The fields of `MachBufferFinalized` and its `MachBufferInner`, in their order.
 pub fn buffer_fields<'a>(code: &'a MachineCode) -> impl Serialize + 'a {
-    let relative = |&(start, end, location): &(u32, u32, u32)| {
-        (start, end, MaybeRelSourceLoc::rel(RelSourceLoc::new(location)))
-    };
     (
         Bytes::new(&code.bytes),
         &code.traps,
@@ -31,7 +28,7 @@ pub fn buffer_fields<'a>(code: &'a MachineCode) -> impl Serialize + 'a {
         &code.stack_maps,
         &code.unwind,
         code.stock.buffer.frame_layout(),
-        code.source_ranges.iter().map(relative).collect::<Vec<_>>(),
+        code.stored_ranges(|location| MaybeRelSourceLoc::rel(RelSourceLoc::new(location))),
         code.alignment,
         &code.stock.buffer.nop_units,
     )

@@ -26,7 +26,7 @@ pub(super) fn fields<'a>(code: &'a MachineCode) -> impl Serialize + 'a {
         &code.traps,
         calls.collect::<Vec<_>>(),
         &code.handlers,
-        &code.source_ranges,
+        code.stored_ranges(|location| location),
         &code.stack_maps,
         &code.unwind,
         code.alignment,

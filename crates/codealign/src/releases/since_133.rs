@@ -26,7 +26,7 @@ pub(super) fn fields<'a>(code: &'a MachineCode) -> impl Serialize + 'a {
         &code.call_sites,
         &code.patchable_calls,
         &code.handlers,
-        &code.source_ranges,
+        code.stored_ranges(|location| location),
         debug_tag_fields(code),
         &code.stack_maps,
         code.stock.buffer.frame_layout(),

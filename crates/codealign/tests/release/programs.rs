@@ -103,7 +103,8 @@ impl Writer<'_> {
         }
         let one = self.cursor.ins().iconst(I64, 1);
         state[0] = self.cursor.ins().isub(state[0], one);
-        let (rest, passed) = (self.block(0), arguments(&state));
+        let rest = self.block(0);
+        let passed = arguments(&state);
         self.cursor.ins().brif(state[0], rest, &[], exit, &passed);
         self.enter(rest);
         if self.rng.random_ratio(1, 5) {

@@ -7,7 +7,9 @@ use crate::arch::{CaseTest, Dispatch, RecognisedTest, Test, word_at};
 pub(super) fn read_dispatch(sequence: &[u8]) -> Option<Dispatch> {
     let &[adr, load, add, jump] = sequence.as_chunks::<4>().0 else { return None };
     let [adr, load, add, jump] = [adr, load, add, jump].map(u32::from_le_bytes);
-    let (table, entry, index) = (adr & 31, load & 31, load >> 16 & 31);
+    let table = adr & 31;
+    let entry = load & 31;
+    let index = load >> 16 & 31;
     let is_dispatch = adr == 0x1000_0080 | table
         && load & 0xffe0_ffe0 == 0xb8a0_5800 | table << 5
         && add == 0x8b00_0000 | entry << 16 | table << 5 | table
@@ -43,7 +45,8 @@ pub(super) fn recognise_test(bytes: &[u8], dispatch: Dispatch) -> Option<Recogni
     let fields = |at| {
         word_at(bytes, at).map(|it| (it >> 22, it >> 10 & 0xfff, it as u16 >> 5 & 31, it & 31))
     };
-    let (index, scratch) = (u16::from(dispatch.index), u16::from(dispatch.scratch));
+    let index = u16::from(dispatch.index);
+    let scratch = u16::from(dispatch.scratch);
     let (at, bias, compared) = match fields(0)? {
         (0x144, bias, from, to) if from == index && to == scratch.into() => (4, bias, scratch),
         _ => (0, 0, index),

@@ -1,9 +1,9 @@
 //! The instructions that Cranelift uses most, told apart by their encoding's class.
 
-use crate::arch::classify::{Action, Class, Comparand, Condition, NO_REGISTER, OwnComparison};
+use crate::arch::classify::{Action, BranchClass, Class, Comparand, Condition, NO_REGISTER};
 use crate::arch::{Test, word_at};
 
-pub(super) fn branch(Test(word): Test) -> (Condition, Option<OwnComparison>) {
+pub(super) fn branch(Test(word): Test) -> BranchClass {
     use Condition::*;
     const BY_CODE: [Condition; 16] = [
         Equal,
@@ -24,10 +24,11 @@ pub(super) fn branch(Test(word): Test) -> (Condition, Option<OwnComparison>) {
         Usual,
     ];
     if super::is_b_cond(word) {
-        return (BY_CODE[word as usize & 15], None);
+        return BranchClass { condition: BY_CODE[word as usize & 15], comparison: None };
     }
     let with = if word >> 25 & 1 == 1 { Comparand::Bits(1) } else { Comparand::Constant(0) };
-    (if word >> 24 & 1 == 1 { NotEqual } else { Equal }, Some((word as u8 & 31, with)))
+    let condition = if word >> 24 & 1 == 1 { NotEqual } else { Equal };
+    BranchClass { condition, comparison: Some((word as u8 & 31, with)) }
 }
 
 /// The instruction that starts with these eight bytes, which are little-endian.

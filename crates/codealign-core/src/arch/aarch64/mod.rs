@@ -102,7 +102,8 @@ fn decode(word: u32) -> Inst {
 /// A test is the branch with no distance. The conditions `al` and `nv` both mean "always", so
 /// neither can be inverted.
 fn read(inst: &[u8]) -> Option<Test> {
-    let (mut bytes, decoded) = (word(inst).to_le_bytes(), decode(word(inst)));
+    let mut bytes = word(inst).to_le_bytes();
+    let decoded = decode(word(inst));
     decoded.operand?.field.patch(&mut bytes, 0)?;
     match (decoded.flow, u32::from_le_bytes(bytes)) {
         (Flow::Jump, _) => Some(Test::ALWAYS),
@@ -135,7 +136,8 @@ fn write(out: &mut Vec<u8>, test: Test, form: u8, distance: i64) -> Option<()> {
 }
 
 fn compare(old: &[u8], new: &[u8]) -> Option<bool> {
-    let (old, new) = (word_at(old, 0)?, word_at(new, 0)?);
+    let old = word_at(old, 0)?;
+    let new = word_at(new, 0)?;
     let (distance, sense) = match old >> 24 & 0x7f {
         0x54 if old & 0xe != 0xe => (0x00ff_ffe0, 1),
         0x34 | 0x35 => (0x00ff_ffe0, 1 << 24),

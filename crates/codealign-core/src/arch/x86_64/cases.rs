@@ -8,7 +8,9 @@ use iced_x86::{ConditionCode, DecoderOptions, Instruction, Mnemonic, OpKind, Reg
 pub(super) fn read_dispatch(sequence: &[u8]) -> Option<Dispatch> {
     let mut decoder = iced_x86::Decoder::new(64, sequence, DecoderOptions::NONE);
     let [lea, load, add, jump] = [(); 4].map(|()| decoder.decode());
-    let (table, entry, index) = (lea.op0_register(), load.op0_register(), load.memory_index());
+    let table = lea.op0_register();
+    let entry = load.op0_register();
+    let index = load.memory_index();
     let is_dispatch = [&lea, &load, &add, &jump].map(Instruction::mnemonic)
         == [Mnemonic::Lea, Mnemonic::Movsxd, Mnemonic::Add, Mnemonic::Jmp]
         && lea.is_ip_rel_memory_operand()
@@ -27,7 +29,8 @@ pub(super) fn read_dispatch(sequence: &[u8]) -> Option<Dispatch> {
 pub(super) fn write_test(out: &mut Vec<u8>, test: CaseTest) -> Option<Test> {
     const EQUAL: Test = Test(4);
     const BELOW_OR_EQUAL: Test = Test(6);
-    let (CaseTest { first, last, .. }, Dispatch { index, scratch }) = (test, test.dispatch);
+    let CaseTest { first, last, .. } = test;
+    let Dispatch { index, scratch } = test.dispatch;
     if first == last {
         write_compare(out, index, first);
         return Some(EQUAL);
@@ -44,7 +47,8 @@ pub(super) fn write_test(out: &mut Vec<u8>, test: CaseTest) -> Option<Test> {
 }
 
 fn write_compare(out: &mut Vec<u8>, register: u8, value: u32) {
-    let (rex, low) = (0x48 | register >> 3, register & 7);
+    let rex = 0x48 | register >> 3;
+    let low = register & 7;
     match value {
         0 => out.extend([rex | register >> 3 << 2, 0x85, 0xc0 | low << 3 | low]),
         1..128 => out.extend([rex, 0x83, 0xf8 | low, value as u8]),
@@ -57,7 +61,9 @@ pub(super) fn recognise_test(bytes: &[u8], dispatch: Dispatch) -> Option<Recogni
     let is =
         |register: Register, number: u8| register.is_gpr64() && register.number() == number.into();
     let mut decoder = iced_x86::Decoder::new(64, bytes, DecoderOptions::NONE);
-    let (mut compare, mut compared, mut bias) = (decoder.decode(), dispatch.index, 0);
+    let mut compare = decoder.decode();
+    let mut compared = dispatch.index;
+    let mut bias = 0;
     if compare.mnemonic() == Mnemonic::Lea {
         let is_from_index =
             is(compare.memory_base(), dispatch.index) && compare.memory_index() == Register::None;
@@ -65,7 +71,8 @@ pub(super) fn recognise_test(bytes: &[u8], dispatch: Dispatch) -> Option<Recogni
         if !is_from_index || !is(compare.op0_register(), dispatch.scratch) {
             return None;
         }
-        (compare, compared) = (decoder.decode(), dispatch.scratch);
+        compare = decoder.decode();
+        compared = dispatch.scratch;
     }
     let value = match (compare.mnemonic(), compare.op1_kind()) {
         _ if compare.op0_kind() != OpKind::Register || !is(compare.op0_register(), compared) => {
@@ -75,7 +82,8 @@ pub(super) fn recognise_test(bytes: &[u8], dispatch: Dispatch) -> Option<Recogni
         (Mnemonic::Cmp, _) => u32::try_from(compare.try_immediate(1).ok()?).ok()?,
         _ => return None,
     };
-    let (last, branch) = (bias.checked_add(value)?, decoder.decode());
+    let last = bias.checked_add(value)?;
+    let branch = decoder.decode();
     let (first, is_taken_on_hit) = match branch.condition_code() {
         _ if !branch.is_jcc_short_or_near() => return None,
         ConditionCode::e => (last, true),

@@ -1,11 +1,11 @@
 //! The instructions that Cranelift uses most, told apart by their opcode and ModRM byte.
 
 use super::common::table;
-use crate::arch::classify::{Action, Class, Comparand, Condition, NO_REGISTER, OwnComparison};
+use crate::arch::classify::{Action, BranchClass, Class, Comparand, Condition, NO_REGISTER};
 use crate::arch::{Test, window};
 use std::hint::select_unpredictable;
 
-pub(super) fn branch(Test(code): Test) -> (Condition, Option<OwnComparison>) {
+pub(super) fn branch(Test(code): Test) -> BranchClass {
     use Condition::*;
     const BY_CODE: [Condition; 16] = [
         Unusual,
@@ -25,7 +25,7 @@ pub(super) fn branch(Test(code): Test) -> (Condition, Option<OwnComparison>) {
         LessOrEqual,
         Greater,
     ];
-    (BY_CODE[code as usize & 15], None)
+    BranchClass { condition: BY_CODE[code as usize & 15], comparison: None }
 }
 
 /// What the ModRM byte's `rm` field names.
@@ -96,21 +96,35 @@ const fn class(index: usize) -> (Action, Named) {
 /// Mispredicted branches would cost most of the time, so the classes are looked up.
 static CLASSES: [(Action, Named); 512 << 5] = table!(class, 16384);
 
-/// The REX byte or 0, the opcode, and the bytes after that.
+/// An instruction's start, past its other prefixes.
+struct Head {
+    /// The REX byte, or 0.
+    rex: u8,
+    /// With 0x100 added if it is escaped.
+    opcode: usize,
+    /// The bytes after that.
+    rest: u64,
+}
+
 #[inline]
-fn split(mut bytes: u64) -> (u8, usize, u64) {
+fn head(mut bytes: u64) -> Head {
     bytes >>= 8 * u32::from(matches!(bytes as u8, 0x66 | 0xf2 | 0xf3));
     let has_rex = bytes & 0xf0 == 0x40;
     let rex = bytes as u8 * u8::from(has_rex);
     bytes >>= 8 * u32::from(has_rex);
     // VEX stands for the prefixes and the escape. Only its first map holds anything that we know.
     match bytes as u8 {
-        0xc5 => (0, 0x100 | usize::from((bytes >> 16) as u8), bytes >> 24),
-        0xc4 if bytes >> 8 & 3 == 1 => (0, 0x100 | usize::from((bytes >> 24) as u8), bytes >> 32),
+        0xc5 => {
+            Head { rex: 0, opcode: 0x100 | usize::from((bytes >> 16) as u8), rest: bytes >> 24 }
+        }
+        0xc4 if bytes >> 8 & 3 == 1 => {
+            Head { rex: 0, opcode: 0x100 | usize::from((bytes >> 24) as u8), rest: bytes >> 32 }
+        }
         first => {
             let is_escaped = first == 0x0f;
             bytes >>= 8 * u32::from(is_escaped);
-            (rex, usize::from(is_escaped) << 8 | usize::from(bytes as u8), bytes >> 8)
+            let opcode = usize::from(is_escaped) << 8 | usize::from(bytes as u8);
+            Head { rex, opcode, rest: bytes >> 8 }
         }
     }
 }
@@ -118,10 +132,12 @@ fn split(mut bytes: u64) -> (u8, usize, u64) {
 /// The instruction that starts with these eight bytes, which are little-endian.
 #[inline(always)]
 pub(in crate::arch) fn instruction(bytes: u64) -> Class {
-    let (rex, opcode, rest) = split(bytes);
+    let Head { rex, opcode, rest } = head(bytes);
     let [modrm, sib, ..] = rest.to_le_bytes();
-    let (reg, base) = (modrm >> 3 & 7 | (rex & 4) << 1, modrm & 7 | (rex & 1) << 3);
-    let (is_register, has_sib) = (modrm >= 0xc0, modrm & 7 == 4);
+    let reg = modrm >> 3 & 7 | (rex & 4) << 1;
+    let base = modrm & 7 | (rex & 1) << 3;
+    let is_register = modrm >= 0xc0;
+    let has_sib = modrm & 7 == 4;
     let is_stack = has_sib & (sib == 0x24) & (rex & 3 == 0);
     let (operand, rm) = select_unpredictable(
         is_register,
@@ -144,7 +160,7 @@ pub(in crate::arch) fn instruction(bytes: u64) -> Class {
 }
 
 pub(super) fn comparand(bytes: &[u8]) -> Comparand {
-    let (rex, opcode, rest) = split(window(bytes));
+    let Head { rex, opcode, rest } = head(window(bytes));
     let last = bytes.last().map_or(0, |&byte| byte as i8);
     let last_four = bytes.last_chunk().map_or(0, |&word| i32::from_le_bytes(word));
     let is_one_register =

@@ -58,7 +58,8 @@ const fn modrm_len(modrm: usize) -> u8 {
 
 macro_rules! table {
     ($entry:ident, $len:literal) => {{
-        let (mut table, mut index) = ([$entry(0); $len], 0);
+        let mut table = [$entry(0); $len];
+        let mut index = 0;
         while index < $len {
             table[index] = $entry(index);
             index += 1;

@@ -134,7 +134,8 @@ fn compare(old: &[u8], new: &[u8]) -> Option<bool> {
         [opcode, _] => opcode.checked_sub(0x70).filter(|&code| code < 16),
         _ => None,
     };
-    let (old, new) = (code(old)?, code(new)?);
+    let old = code(old)?;
+    let new = code(new)?;
     (old / 2 == new / 2).then_some(old == new)
 }
 
@@ -173,7 +174,8 @@ fn recognise_probe(bytes: &[u8]) -> Option<u32> {
 fn fuses(pair: &[u8]) -> bool {
     use ConditionCode::{e, g, ge, l, le, ne, no, np, ns, o, p, s};
     let mut decoder = iced_x86::Decoder::new(64, pair, DecoderOptions::AMD);
-    let (first, condition) = (decoder.decode(), decoder.decode().condition_code());
+    let first = decoder.decode();
+    let condition = decoder.decode().condition_code();
     let writes_memory = first.op0_kind() == OpKind::Memory;
     let has_immediate = first.try_immediate(1).is_ok();
     let is_on_sign_parity_or_overflow = matches!(condition, o | no | s | ns | p | np);

@@ -123,7 +123,7 @@ impl Pairing {
 
         let prologue = 0..source.probes_from.unwrap_or(0);
         let dispatches =
-            inventory.dispatches.iter().map(|&(at, _, table)| at.0..inventory.tables[table].start);
+            inventory.dispatches.iter().map(|it| it.at.0..inventory.tables[it.table].start);
         for range in inventory.whole.iter().cloned().chain(dispatches).chain([prologue]) {
             self.pinned.insert_all(range.start..range.end.min(source.size()));
         }
@@ -440,7 +440,7 @@ impl Walk<'_> {
             .map(|it| if is_branch { it.near_branch_target() } else { it.ip_rel_memory_address() });
         let target =
             u32::try_from(target).ok().filter(|&it| it < source.size()).ok_or(wrong.clone())?;
-        let is_dispatch = inventory.dispatches.binary_search_by_key(&self.at, |it| it.0.0).is_ok();
+        let is_dispatch = inventory.dispatches.binary_search_by_key(&self.at, |it| it.at.0).is_ok();
         if !is_branch && !is_dispatch && !is_constant(source, target) {
             return Err(wrong);
         }
@@ -578,10 +578,11 @@ impl Walk<'_> {
 
     fn follow_dispatch(&mut self, end: u32) -> Result<(), CheckError> {
         let Case { source, inventory, .. } = self.case;
-        let earlier = inventory.dispatches.partition_point(|it| it.0.0 <= self.at);
-        let found =
-            inventory.dispatches[..earlier].last().filter(|it| inventory.tables[it.2].start == end);
-        let &(_, _, table) = found.ok_or(CheckError::UnknownJump(self.at))?;
+        let earlier = inventory.dispatches.partition_point(|it| it.at.0 <= self.at);
+        let found = inventory.dispatches[..earlier]
+            .last()
+            .filter(|it| inventory.tables[it.table].start == end);
+        let table = found.ok_or(CheckError::UnknownJump(self.at))?.table;
         // Tests of the index may later stand in for the dispatch, and leave other flags.
         self.push(Step::ForgetFlags);
         for at in inventory.tables[table].clone().step_by(4) {

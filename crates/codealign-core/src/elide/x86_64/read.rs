@@ -166,7 +166,7 @@ impl X86_64 {
                     handlers[next_handler..].iter().take_while(|&&(from, _)| from <= end).count();
                 let instruction =
                     self.translate(origin, count > 0, frame).ok_or(UNUSUAL_INSTRUCTION)?;
-                written |= instruction.reads_and_writes().1.registers(program.registers);
+                written |= instruction.accesses().writes.registers(program.registers);
                 program.runs_mut()[run].instructions.push(instruction);
                 origin += 1;
                 if count > 0 {

@@ -81,7 +81,10 @@ impl Matcher {
         let odds = |counter: usize| {
             let estimate =
                 self.shape.counters[counter].edge(cfg).map_or(0.0, |it| probabilities[it]);
-            (f64::from(estimate), self.shares.get(&counter).copied())
+            inference::Probability {
+                estimated: estimate.into(),
+                counted: self.shares.get(&counter).copied(),
+            }
         };
         inference::complete(&self.shape, odds, &mut self.counts);
     }
@@ -154,7 +157,8 @@ impl Matcher {
 
     /// Takes the counts of a record that is this function.
     fn take(&mut self, sought: Sought, profile: &Profile, record: usize) -> Match {
-        let (key, counts) = (profile.key(record), profile.counts(record));
+        let key = profile.key(record);
+        let counts = profile.counts(record);
         if counts.is_empty() {
             (0..self.counts.len()).for_each(|counter| self.add(counter, 0.0));
         } else if self.shape.is_that_of(&key) {
@@ -222,7 +226,8 @@ impl Matcher {
         for (old, new) in moved.into_iter().flatten() {
             let ways = [0, 1].map(|way| counts[old as usize + way] as f64);
             let share = |way: usize| (new as usize + way, ways[way] / (ways[0] + ways[1]));
-            self.shares.extend([share(0), share(1)].into_iter().filter(|it| !it.1.is_nan()));
+            self.shares
+                .extend([share(0), share(1)].into_iter().filter(|(_, share)| !share.is_nan()));
         }
         let added = added.into_iter().map(|(old, new)| (new as usize, counts[old as usize] as f64));
         moves.into_iter().chain(added).for_each(|(counter, count)| self.add(counter, count));

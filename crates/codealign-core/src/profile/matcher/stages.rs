@@ -75,9 +75,12 @@ impl Matcher {
     /// A function that was renamed is still found if no other has its shape. Of several with no name,
     /// the most called stands for all.
     fn by_shape(&self, sought: Sought, profile: &Profile) -> Option<usize> {
-        let is_telling = |key: &FunctionKey| match format_1::is_format_1(key) {
-            true => format_1::has_telling_shape(key),
-            false => key.counters >= DISTINCT_SHAPE,
+        let is_telling = |key: &FunctionKey| {
+            if format_1::is_format_1(key) {
+                format_1::has_telling_shape(key)
+            } else {
+                key.counters >= DISTINCT_SHAPE
+            }
         };
         let same = profile.look_up(Clue::Shape(self.shape.hash)).take(MOST_CANDIDATES);
         let same: Vec<_> = same.filter(|&it| self.shape.is_that_of(&profile.key(it))).collect();
