@@ -492,9 +492,11 @@ fn a_hosts_weights_reach_the_planner() {
 }
 
 fn a_jit_aligns_in_batches() {
+    // These are more than one batch holds.
+    const FUNCTIONS: usize = 170;
     let target = codealign_driver::Target::host().unwrap();
     let flags = policy("--preset=fit");
-    let text = crate::random::program(&mut crate::random::seeded(4), 43);
+    let text = crate::random::program(&mut crate::random::seeded(4), FUNCTIONS);
     let program = Program::parse(&text, &target).unwrap();
     let jit = |reads_code: bool| {
         let isa = program.settings[0].isa(&target, &flags, Linking::Jit).unwrap();
@@ -510,7 +512,7 @@ fn a_jit_aligns_in_batches() {
     let mut each = jit(true);
     let mut batched = jit(false);
     let placed = batched.report().functions.len();
-    assert!((1..43).contains(&placed), "{placed}");
+    assert!((1..FUNCTIONS).contains(&placed), "{placed}");
     let [each_ran, batched_ran] = [&mut each, &mut batched].map(|module| {
         module.finalize_definitions().unwrap();
         let call = |function: &codealign::FunctionReport| {
@@ -521,7 +523,7 @@ fn a_jit_aligns_in_batches() {
         };
         module.report().functions.iter().map(call).collect::<Vec<_>>()
     });
-    assert_eq!((each_ran.len(), &each_ran), (43, &batched_ran));
+    assert_eq!((each_ran.len(), &each_ran), (FUNCTIONS, &batched_ran));
 
     // A function that is defined twice is refused at once, and the module stays usable.
     let mut context = cranelift_codegen::Context::for_function(program.functions[0].clone());

@@ -192,6 +192,12 @@ impl Cfg {
         &self.blocks
     }
 
+    /// Whether it is one block, which does not lead back to itself.
+    #[doc(hidden)]
+    pub fn is_straight_line(&self) -> bool {
+        self.blocks.len() == 1 && self.edges.is_empty()
+    }
+
     /// The block that holds a source offset, or the last before it.
     #[inline]
     pub(crate) fn block_at(&self, offset: SourceOffset) -> BlockId {

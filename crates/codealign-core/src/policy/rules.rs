@@ -183,14 +183,22 @@ impl Rules {
 
     /// Whether the pass would change nothing.
     pub fn changes_nothing(&self) -> bool {
+        self.acts_only_on_branches()
+            && self.all().all(|rules| {
+                rules.branch_sizes != BranchSizes::Short
+                    && rules.fitting.is_none()
+                    && rules.ordering.is_none()
+            })
+    }
+
+    /// Whether it would change nothing in a function that has no branch.
+    #[doc(hidden)]
+    pub fn acts_only_on_branches(&self) -> bool {
         self.all().all(|rules| {
             rules.requests.is_empty()
                 && rules.host.is_none_or(|host| host.default_boundary == rules.hosts_boundary())
-                && rules.branch_sizes != BranchSizes::Short
                 && rules.fill.is_none()
-                && rules.fitting.is_none()
                 && rules.guards.is_empty()
-                && rules.ordering.is_none()
                 && !rules.elides_moves
                 && !rules.counts
                 && !rules.uses_profile

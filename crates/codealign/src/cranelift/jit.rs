@@ -14,7 +14,9 @@ use std::collections::BTreeMap;
 
 /// Functions are aligned once they add up to this much. If Cranelift and the pass take turns on each
 /// small function, each finds its own code gone from the processor's caches and predictors.
-const BATCH_BYTES: usize = 16 << 10;
+const BATCH_BYTES: usize = 64 << 10;
+/// Cranelift's record of even the smallest function takes several kilobytes.
+const BATCH_FUNCTIONS: usize = 512;
 
 /// What the wrapper keeps for a JIT.
 #[derive(Default)]
@@ -77,7 +79,8 @@ impl Placing for JITModule {
         }
         module.tables.batch_bytes += code.code_buffer().len();
         module.tables.batch.push((function, code));
-        if module.tables.batch_bytes >= BATCH_BYTES {
+        if module.tables.batch_bytes >= BATCH_BYTES || module.tables.batch.len() >= BATCH_FUNCTIONS
+        {
             Self::flush(module);
         }
         Ok(())

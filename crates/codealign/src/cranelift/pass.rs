@@ -254,9 +254,12 @@ impl Pass {
 
     /// Whether it would leave a function with these `rules` of its own as it is.
     pub(super) fn is_idle(&self, rules: Option<&Rules>) -> bool {
-        rules.unwrap_or(&self.rules).changes_nothing()
-            && self.detail == Detail::Sizes
-            && self.spacing.is_none()
+        rules.unwrap_or(&self.rules).changes_nothing() && !self.needs_every_layout()
+    }
+
+    /// Whether even a function that its rules leave alone must be laid out, for its report or for a benchmark.
+    fn needs_every_layout(&self) -> bool {
+        self.detail > Detail::Sizes || self.spacing.is_some()
     }
 
     pub(super) fn timed<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
@@ -336,6 +339,11 @@ impl Pass {
         }
         self.lift(workspace, &mut machine, rules, &task.hints)?;
         let Workspace { cfg, aligner, mover, .. } = workspace;
+        // Many of a JIT's functions have no branch, and the phases would only copy them.
+        let has_nothing_to_move = cfg.is_straight_line() && rules.acts_only_on_branches();
+        if has_nothing_to_move && !self.needs_every_layout() && task.hints.marks.is_empty() {
+            return Ok(Outcome::unchanged(machine, task.start));
+        }
 
         let reserved = Cell::new(None);
         let place_counters = |key| {
