@@ -238,11 +238,11 @@ impl Worker {
     }
 
     /// The function's record in a profile, from the samples that `observe` finds for it.
-    pub fn infer_counts(
+    pub fn infer_counts<'a>(
         &mut self,
         job: Job,
         function: usize,
-        observe: impl FnOnce(&Cfg) -> Vec<SampledInstruction>,
+        observe: impl FnOnce(&Cfg) -> Vec<SampledInstruction<'a>>,
         instructions_per_sample: f64,
     ) -> Option<(FunctionKey<'static>, Vec<u64>)> {
         self.lift(job, function).ok()?;

@@ -225,8 +225,9 @@ impl Cfg {
     }
 
     /// Where control goes from `block`, past a few that only jump.
+    #[doc(hidden)]
     #[inline]
-    pub(crate) fn past_jumps(&self, block: BlockId) -> BlockId {
+    pub fn past_jumps(&self, block: BlockId) -> BlockId {
         let hops =
             std::iter::successors(Some(block), |to| self.blocks.get(to.index())?.only_jumps());
         hops.take(4).last().unwrap_or(block)

@@ -7,11 +7,13 @@ use crate::weigh::samples::{self, Observation};
 
 /// An instruction that could have been sampled.
 #[derive(Clone, Copy, Debug)]
-pub struct SampledInstruction {
+pub struct SampledInstruction<'a> {
     /// Its offset in the function, or that of any other in its block.
     pub offset: u32,
     /// Its samples, which may be none.
     pub samples: f64,
+    /// The instruction that falls into it, in the code that ran.
+    pub previous: Option<&'a [u8]>,
 }
 
 impl Aligner {
@@ -29,8 +31,7 @@ impl Aligner {
         for instruction in instructions {
             let block = cfg.blocks.partition_point(|block| block.end.0 <= instruction.offset);
             let observation = observed.get_mut(block)?;
-            observation.instructions += 1.0;
-            observation.samples += instruction.samples;
+            observation.add(cfg.source.arch, instruction.previous, instruction.samples);
         }
         if observed.is_empty() {
             return None;

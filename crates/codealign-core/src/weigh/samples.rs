@@ -5,24 +5,28 @@
 //! say nothing those stand. The posterior is climbed by Adam (Kingma and Ba, 2015), in the logarithms of the odds.
 
 use super::chain::Chain;
+use crate::arch::classify::Action;
+use crate::arch::{Arch, Decoder, Flow};
 use crate::cfg::Cfg;
 use crate::ids::BlockId;
 
 /// The negative binomial's shape, for each instruction of a block: a short block's cost is the least certain. This
-/// and the next were chosen on eight programs, where half or twice as much did about as well.
+/// and the next were chosen on eight programs.
 const SHAPE_PER_INSTRUCTION: f64 = 0.2;
 /// The prior's variance, in the logarithm of an edge's odds.
 const PRIOR_VARIANCE: f64 = 2.0;
 const STEPS: i32 = 150;
 const FIRST_STEP_SIZE: f64 = 0.3;
 /// Adam's decay of the gradient's mean, and of its square's.
-const DECAYS: (f64, f64) = (0.8, 0.95);
+const MEAN_DECAY: f64 = 0.8;
+const SQUARE_DECAY: f64 = 0.95;
 
 /// What was seen of one block.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Observation {
-    pub instructions: f64,
-    pub samples: f64,
+    /// The sum of their sampling weights.
+    instructions: f64,
+    samples: f64,
 }
 
 /// The flow that was fitted.
@@ -39,7 +43,7 @@ pub(crate) struct Fitted {
 pub(crate) fn fit(cfg: &Cfg, prior: &[f32], observed: &[Observation]) -> Option<Fitted> {
     let mut chain = Chain::new(cfg);
     let mut shifts = vec![0.0; cfg.edges.len()];
-    let mut moments = vec![(0.0, 0.0); cfg.edges.len()];
+    let mut moments = vec![Moments::default(); cfg.edges.len()];
     let mut probabilities = vec![0.0; cfg.edges.len()];
     let mut runs = vec![0.0; cfg.blocks.len()];
     let mut values = vec![0.0; cfg.blocks.len()];
@@ -64,7 +68,7 @@ pub(crate) fn fit(cfg: &Cfg, prior: &[f32], observed: &[Observation]) -> Option<
             for edge in cfg.edges_of(block) {
                 let gradient = runs[block] * probabilities[edge] * (value_of(edge) - mean)
                     - shifts[edge] / PRIOR_VARIANCE;
-                shifts[edge] += size * adam(&mut moments[edge], gradient);
+                shifts[edge] += size * moments[edge].step(gradient);
             }
         }
     }
@@ -72,7 +76,36 @@ pub(crate) fn fit(cfg: &Cfg, prior: &[f32], observed: &[Observation]) -> Option<
     Some(Fitted { rates, call_rate, probabilities })
 }
 
+/// How often an instruction is sampled, beside a plain one that runs as often. A sample falls after the instruction
+/// that took the time, so that depends on the `previous` one. The figures are from within the blocks of eight
+/// programs, on Zen 5.
+///
+/// `None` after a branch, where the samples tell more of the processor than of the runs: Zen 5 gives almost none.
+fn sampling_weight(arch: Arch, previous: Option<&[u8]>) -> Option<f64> {
+    const AFTER_JUMP: f64 = 0.6;
+    let Some(previous) = previous else { return Some(AFTER_JUMP) };
+    if Decoder::new(arch, previous).decode(0)?.flow == Flow::Branch {
+        return None;
+    }
+    let mut action = Action::Other;
+    arch.classify_each(previous, std::iter::once(0), |_, class| action = class.action);
+    Some(match action {
+        Action::Load | Action::ByteLoad => 2.5,
+        Action::Store => 1.5,
+        Action::Copy | Action::Spill => 0.7,
+        _ => 1.0,
+    })
+}
+
 impl Observation {
+    /// Takes in an instruction with `samples`, which `previous` falls into.
+    pub fn add(&mut self, arch: Arch, previous: Option<&[u8]>, samples: f64) {
+        if let Some(weight) = sampling_weight(arch, previous) {
+            self.instructions += weight;
+            self.samples += samples;
+        }
+    }
+
     fn shape(self) -> f64 {
         SHAPE_PER_INSTRUCTION * self.instructions.max(1.0)
     }
@@ -116,9 +149,18 @@ fn best_call_rate(runs: &[f64], observed: &[Observation]) -> Option<f64> {
     Some(rate)
 }
 
-/// The direction of one step. A gradient that is too small to matter moves nothing.
-fn adam((mean, square): &mut (f64, f64), gradient: f64) -> f64 {
-    *mean = DECAYS.0 * *mean + (1.0 - DECAYS.0) * gradient;
-    *square = DECAYS.1 * *square + (1.0 - DECAYS.1) * gradient * gradient;
-    *mean / (square.sqrt() + 0.05)
+/// Adam's running means of one gradient, and of its square.
+#[derive(Clone, Copy, Default)]
+struct Moments {
+    mean: f64,
+    square: f64,
+}
+
+impl Moments {
+    /// The direction of one step. A gradient that is too small to matter moves nothing.
+    fn step(&mut self, gradient: f64) -> f64 {
+        self.mean = MEAN_DECAY * self.mean + (1.0 - MEAN_DECAY) * gradient;
+        self.square = SQUARE_DECAY * self.square + (1.0 - SQUARE_DECAY) * gradient * gradient;
+        self.mean / (self.square.sqrt() + 0.05)
+    }
 }

@@ -3,15 +3,15 @@
 //! A profile describes Cranelift's own code. Where the file that ran is our output, its samples are first carried over
 //! to a stock compilation, by the positions in the Wasm that both have.
 
+mod carry;
+
 use crate::function::{Job, Worker};
 use crate::tables::NO_POSITION;
 use crate::{Cwasm, Error, Options, Policy, Profile};
-use codealign_core::arch::{Decoder, Flow, Role};
-use codealign_core::front_end::Terminator;
+use codealign_core::arch::{Decoder, Flow, Inst, Role};
 use codealign_core::profile::FunctionKey;
 use codealign_core::{Cfg, OptLevel, SampledInstruction};
 use rayon::prelude::*;
-use std::borrow::Cow;
 use std::collections::{BTreeMap, HashMap};
 
 /// Where a run's samples fell in a file's text.
@@ -24,9 +24,13 @@ pub struct Samples {
 }
 
 /// An instruction, and where in the Wasm it came from.
-struct Placed {
+struct Located<'a> {
     offsets: std::ops::Range<u32>,
+    /// The instruction that falls into it.
+    previous: Option<&'a [u8]>,
     flow: Flow,
+    /// Where it branches or jumps to.
+    target: Option<u32>,
     position: u32,
 }
 
@@ -45,7 +49,7 @@ impl Cwasm<'_> {
             }
         }
         by_function.into_iter().all(|(function, offsets)| {
-            let instructions = self.placed_instructions(function);
+            let instructions = self.located_instructions(function);
             offsets.into_iter().all(|offset| {
                 let holder = instructions.partition_point(|it| it.offsets.end <= offset);
                 instructions.get(holder).is_none_or(|it| it.offsets.start >= offset)
@@ -55,7 +59,7 @@ impl Cwasm<'_> {
 
     /// The instructions that can be found from the address map alone, which holds under any layout. Each entry starts
     /// at one. Data or fill may follow a jump, so the rest of that entry is left out.
-    fn placed_instructions(&self, function: usize) -> Vec<Placed> {
+    fn located_instructions(&self, function: usize) -> Vec<Located<'_>> {
         let code = self.code_of(function);
         let mut decoder = Decoder::new(self.arch(), code);
         let entries = match &self.metadata[function].positions[..] {
@@ -63,22 +67,36 @@ impl Cwasm<'_> {
             entries => entries,
         };
         let ends = entries.iter().skip(1).map(|&(start, _)| start).chain([code.len() as u32]);
-        let mut placed = Vec::new();
+        let mut located = Vec::new();
+        let mut previous = None;
         for (&(mut offset, position), end) in entries.iter().zip(ends) {
             while offset < end
                 && let Some(instruction) = decoder.decode(offset)
             {
                 if instruction.role != Role::Nop {
                     let offsets = offset..offset + instruction.len;
-                    placed.push(Placed { offsets, flow: instruction.flow, position });
+                    let target = match (instruction.flow, instruction.operand) {
+                        (Flow::Branch | Flow::Jump, Some(operand)) => {
+                            u32::try_from(i64::from(offset) + operand.distance).ok()
+                        }
+                        _ => None,
+                    };
+                    located.push(Located {
+                        offsets,
+                        previous,
+                        flow: instruction.flow,
+                        target,
+                        position,
+                    });
                 }
+                previous = falling_through(code, offset, instruction);
                 offset += instruction.len;
                 if !instruction.flow.falls_through() {
                     break;
                 }
             }
         }
-        placed
+        located
     }
 
     /// The profile that best explains `samples` of this file. It has only the functions with samples.
@@ -105,13 +123,11 @@ impl Cwasm<'_> {
             };
             let index = *in_stock.get(&function.definition?)?;
             let observe = |cfg: &Cfg| match self.provenance {
-                None => own_instructions(cfg, samples_at),
-                Some(_) => self.carried_instructions(
-                    ran,
-                    cfg,
-                    &stock.metadata[index].positions,
-                    samples_at,
-                ),
+                None => own_instructions(cfg, self.code_of(ran), samples_at),
+                Some(_) => {
+                    let positions = &stock.metadata[index].positions;
+                    carry::to_stock(&self.located_instructions(ran), cfg, positions, samples_at)
+                }
             };
             worker.infer_counts(job, index, observe, samples.instructions_per_sample)
         };
@@ -128,97 +144,30 @@ impl Cwasm<'_> {
         }
         Ok(profile)
     }
-
-    /// The instructions of `function` that can be told to be in one block of `cfg`, which is the same function as
-    /// stock, with `stock_positions`. One position may have code in several blocks, so neighbours are taken together
-    /// for as long as some block has the positions of them all.
-    fn carried_instructions(
-        &self,
-        function: usize,
-        cfg: &Cfg,
-        stock_positions: &[(u32, u32)],
-        samples_at: impl Fn(u32) -> f64,
-    ) -> Vec<SampledInstruction> {
-        let holders = blocks_by_position(cfg, stock_positions);
-        let mut carried = Vec::new();
-        let mut carry = |group: &mut Vec<&Placed>, blocks: &[usize]| {
-            let ends_in_branch = group.last().is_some_and(|it| it.flow == Flow::Branch);
-            let has_branch = |block: usize| {
-                matches!(cfg.blocks()[block].terminator, Terminator::Branches { .. })
-            };
-            let mut possible = blocks.iter().filter(|&&it| !ends_in_branch || has_branch(it));
-            if let (Some(&block), None) = (possible.next(), possible.next()) {
-                let offset = cfg.blocks()[block].start.0;
-                let sampled = |it: &&Placed| SampledInstruction {
-                    offset,
-                    samples: samples_at(it.offsets.start),
-                };
-                carried.extend(group.iter().map(sampled));
-            }
-            group.clear();
-        };
-        let instructions = self.placed_instructions(function);
-        let mut group: Vec<&Placed> = Vec::new();
-        let mut blocks = Cow::Borrowed(&[][..]);
-        for instruction in &instructions {
-            let Some(own) = holders.get(&instruction.position) else { continue };
-            match group.last() {
-                None => blocks = own.into(),
-                Some(last) if last.position == instruction.position => {}
-                Some(_) => {
-                    let common = intersection(&blocks, own);
-                    if common.is_empty() {
-                        carry(&mut group, &blocks);
-                        blocks = own.into();
-                    } else {
-                        blocks = common.into();
-                    }
-                }
-            }
-            group.push(instruction);
-            if !matches!(instruction.flow, Flow::Next | Flow::Call) {
-                carry(&mut group, &blocks);
-            }
-        }
-        carried
-    }
 }
 
-/// For each position, the indices of the blocks that have code from it, in order.
-fn blocks_by_position(cfg: &Cfg, positions: &[(u32, u32)]) -> HashMap<u32, Vec<usize>> {
-    let mut holders = HashMap::<_, Vec<_>>::new();
-    for (index, block) in cfg.blocks().iter().enumerate() {
-        if block.data.is_some() || block.terminator == Terminator::Traps {
-            continue;
-        }
-        let first =
-            positions.partition_point(|&(start, _)| start <= block.start.0).saturating_sub(1);
-        for (_, position) in positions[first..].iter().take_while(|(start, _)| *start < block.end.0)
-        {
-            let blocks = holders.entry(*position).or_default();
-            if blocks.last() != Some(&index) {
-                blocks.push(index);
-            }
-        }
-    }
-    holders
+/// The bytes of `instruction`, which is at `offset`, if the next can run after it.
+fn falling_through(code: &[u8], offset: u32, instruction: Inst) -> Option<&[u8]> {
+    let bytes = &code[offset as usize..][..instruction.len as usize];
+    instruction.flow.falls_through().then_some(bytes)
 }
 
-/// Both are sorted.
-fn intersection(a: &[usize], b: &[usize]) -> Vec<usize> {
-    let (fewer, more) = if a.len() < b.len() { (a, b) } else { (b, a) };
-    fewer.iter().copied().filter(|it| more.binary_search(it).is_ok()).collect()
-}
-
-fn own_instructions(cfg: &Cfg, samples_at: impl Fn(u32) -> f64) -> Vec<SampledInstruction> {
-    let mut decoder = Decoder::new(cfg.source.arch, &cfg.source.bytes);
+/// The instructions of `cfg`, which was lifted from `code`.
+fn own_instructions<'a>(
+    cfg: &Cfg,
+    code: &'a [u8],
+    samples_at: impl Fn(u32) -> f64,
+) -> Vec<SampledInstruction<'a>> {
+    let mut decoder = Decoder::new(cfg.source.arch, code);
     let mut instructions = Vec::new();
+    let mut previous = None;
     for block in cfg.blocks().iter().filter(|block| block.data.is_none()) {
         let mut offset = block.start.0;
         while offset < block.end.0
             && let Some(instruction) = decoder.decode(offset)
         {
-            instructions.push(SampledInstruction { offset, samples: samples_at(offset) });
+            instructions.push(SampledInstruction { offset, samples: samples_at(offset), previous });
+            previous = falling_through(code, offset, instruction);
             offset += instruction.len;
         }
     }
