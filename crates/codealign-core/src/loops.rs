@@ -176,7 +176,7 @@ impl Loops {
             let found = &mut self.all[index];
             if let Some(parent) = parent {
                 found.depth = parent.depth + 1;
-                found.first = parent.first + found.first;
+                found.first += parent.first;
             } else {
                 found.parent = count;
                 found.first = numbered;

@@ -129,7 +129,7 @@ impl Outline {
         while at < run.end {
             while let Some(len) = decoder.skim(at).filter(|len| at + len < run.end) {
                 self.instructions.insert(at);
-                at = at + len;
+                at += len;
                 previous = Flow::Next;
             }
             let start = at;

@@ -66,7 +66,7 @@ impl Graph {
                 && let Some(group) = self.groups.last_mut()
             {
                 group.last = id;
-                group.size = group.size + size;
+                group.size += size;
             } else {
                 let rank = match block.data {
                     _ if id == BlockId::ENTRY => Rank::Warm,

@@ -21,16 +21,16 @@ struct Ways {
 impl Ways {
     fn add(&mut self, counter: usize, count: f64) {
         if count.is_nan() {
-            self.unknown = self.unknown + 1;
-            self.last_unknown = self.last_unknown ^ counter;
+            self.unknown += 1;
+            self.last_unknown ^= counter;
         } else {
             self.sum += count;
         }
     }
 
     fn learn(&mut self, counter: usize, count: f64) {
-        self.unknown = self.unknown - 1;
-        self.last_unknown = self.last_unknown ^ counter;
+        self.unknown -= 1;
+        self.last_unknown ^= counter;
         self.sum += count;
     }
 }
@@ -169,8 +169,8 @@ impl<'a> Network<'a> {
             let share = rest * odds(way) / odds_left.max(odds(way)).max(f64::MIN_POSITIVE);
             let limit = self.junctions[self.next(way)].lacks().unwrap_or(f64::INFINITY);
             self.learn(way, share.min(limit));
-            rest = rest - self.counts[way];
-            odds_left = odds_left - odds(way);
+            rest -= self.counts[way];
+            odds_left -= odds(way);
         }
     }
 

@@ -67,7 +67,7 @@ impl LoopSpans {
             if let Some(span) = self.by_region.get_mut(region) {
                 span.top = span.top.min(position);
                 span.bottom = position;
-                span.members = span.members + 1;
+                span.members += 1;
             }
         }
         for (region, found) in loops.all.iter().enumerate() {
