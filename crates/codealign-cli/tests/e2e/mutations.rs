@@ -54,6 +54,7 @@ fn outputs(arch: Arch, flags: &str) -> Vec<(Code, Aligned)> {
             .unwrap()
             .clone();
         let mut pass = Pass::new(&format!("{flags} --strict").parse().unwrap(), &*isa).unwrap();
+        pass.set_detail(Detail::Pads);
         pass.run("f", &mut code).unwrap();
         pass.last()
     };

@@ -233,6 +233,7 @@ impl Pass {
     }
 
     /// The last function that this thread aligned, before and after, for a test that checks it again.
+    /// One with no branch may be passed over, unless the test has asked for [detail](Self::set_detail).
     #[doc(hidden)]
     pub fn last(&self) -> (codealign_core::Code, codealign_core::Aligned) {
         let workspace = WORKSPACE.take().unwrap_or_default();
