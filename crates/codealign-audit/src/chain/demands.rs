@@ -85,8 +85,8 @@ pub(super) fn of_policy(file: &object::File, policy: &Policy) -> Result<Demands>
         coverage.count(&FunctionReport::bare(&symbol.name, 0));
     }
     if arch_of(file).is_none() {
-        let functions =
-            placed_symbols(file).filter(|it| it.is_function && rules.looks_inside_functions());
+        let functions = placed_symbols(file)
+            .filter(|it| it.is_function && rules.for_function(&it.name).looks_inside_functions());
         return Ok(Demands {
             demands: of_symbols(file, &rules),
             unread: functions.map(|it| it.name).collect(),

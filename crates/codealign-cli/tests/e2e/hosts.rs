@@ -29,7 +29,7 @@ pub fn add(suite: &mut Suite) {
         counting_code_stays_in_this_process
     );
     crate::tests!(suite, ["clang-19", "llvm-dwarfdump-19"], debug_scopes_stay_sound);
-    crate::tests!(suite, ["gcc"], a_glob_aims_a_policy);
+    crate::tests!(suite, ["gcc"], a_glob_confines_flags, two_globs_ask_for_what_neither_does_alone);
 }
 
 fn module() -> Vec<u8> {
@@ -231,7 +231,29 @@ fn a_policy_or_weights_by_id() {
     assert!(module.report().to_string().contains("functions: 3"));
 }
 
-fn a_glob_aims_a_policy() {
+fn two_globs_ask_for_what_neither_does_alone() {
+    let folder = Folder::new();
+    let straight =
+        |name| format!("function %{name}(i64) -> i64 {{\nblock0(v0: i64):\nreturn v0\n}}\n");
+    folder.write("straight.clif", ["aa", "ab", "bb"].map(straight).concat());
+    // GCC aligns no function under `-Os`.
+    for base in ["", "--preset=fit"] {
+        let flags = format!("{base} -Os --for=a* --preset=gcc --for=*b -O2 --target x86_64");
+        folder.run(&format!("codealign compile straight.clif {flags} --strict -o straight.o"));
+        let symbols = folder.run("nm straight.o");
+        assert!(symbols.contains("0000000000000010 T ab"), "{symbols}");
+    }
+
+    let elided = |flags: &str| {
+        folder
+            .run(&format!("codealign compile loops.clif --target x86_64 {flags} --report r.json"));
+        number(&folder.json("r.json")["elided_moves"])
+    };
+    assert!(elided("--preset=speed") > 0.0);
+    assert_eq!(elided("-O0 --for=* --preset=speed --for=* -O2"), elided("--preset=speed"));
+}
+
+fn a_glob_confines_flags() {
     let folder = Folder::new();
     let flags = "-falign-functions=16 --for=ha* -falign-functions=256 --for=*h -malign-loops=6";
     folder

@@ -70,7 +70,7 @@ impl Policy {
         let mut args = args.into_iter().peekable();
         let mut rest = Vec::new();
         // An earlier call's last `--for` does not reach these flags.
-        let earlier_aims = self.overrides.len();
+        let earlier_overrides = self.overrides.len();
         while let Some(arg) = args.next() {
             let word = arg.as_ref().to_str().unwrap_or_default();
             let name = match word {
@@ -91,7 +91,7 @@ impl Policy {
                 _ if is_among(host.own) => false,
                 ("-mllvm", next) => next.is_some_and(|next| look_up(next).is_some()),
                 (_, Some(next)) if TAKE_NEXT_WORD.contains(&word) => {
-                    self.set(&OsString::from(format!("{word}={next}")), earlier_aims)?;
+                    self.set(&OsString::from(format!("{word}={next}")), earlier_overrides)?;
                     let value = args.next();
                     if is_among(host.shared) {
                         rest.extend([arg].into_iter().chain(value));
@@ -100,7 +100,7 @@ impl Policy {
                 }
                 _ => self.set(
                     word.strip_prefix("-mllvm=").map_or(arg.as_ref(), OsStr::new),
-                    earlier_aims,
+                    earlier_overrides,
                 )?,
             };
             if !taken || is_among(host.shared) {

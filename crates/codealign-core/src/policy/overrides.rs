@@ -39,7 +39,10 @@ impl std::fmt::Display for Glob {
 
 impl Policy {
     /// The flags before the first `--for`, with those of `overrides` on top.
-    pub(super) fn with_aims<'a>(&self, overrides: impl IntoIterator<Item = &'a Override>) -> Self {
+    pub(super) fn overlaid_with<'a>(
+        &self,
+        overrides: impl IntoIterator<Item = &'a Override>,
+    ) -> Self {
         let mut policy = Self { overrides: Vec::new(), ..self.clone() };
         for Override { flags, .. } in overrides {
             macro_rules! overlay {
@@ -63,7 +66,7 @@ impl Rules {
         }
         let mut overrides = Overrides { policy: policy.clone(), rules: Vec::new() };
         for overriding in &policy.overrides {
-            let rules = policy.with_aims([overriding]).resolve_in(&self.context)?;
+            let rules = policy.overlaid_with([overriding]).resolve_in(&self.context)?;
             let own = rules.explanations.iter().filter(|line| !self.explanations.contains(line));
             let glob = &overriding.glob;
             let lines: Vec<_> = own
@@ -77,11 +80,11 @@ impl Rules {
             overrides.rules.push(rules);
         }
         self.overrides = Some(Box::new(overrides));
-        self.adopt_notes_of_aims();
+        self.adopt_notes_of_overrides();
         Ok(self)
     }
 
-    pub(super) fn adopt_notes_of_aims(&mut self) {
+    pub(super) fn adopt_notes_of_overrides(&mut self) {
         for note in self
             .overrides
             .iter()
@@ -92,11 +95,6 @@ impl Rules {
                 self.notes.push(note.clone());
             }
         }
-    }
-
-    /// These rules, and those of each override.
-    pub(super) fn all(&self) -> impl Iterator<Item = &Self> {
-        std::iter::once(self).chain(self.overrides.iter().flat_map(|overrides| &overrides.rules))
     }
 
     /// Whether they depend on a function's name.
@@ -124,7 +122,7 @@ impl Rules {
             _ => {
                 let lenient = Policy {
                     strict: false,
-                    ..policy.with_aims(matching().map(|(overriding, _)| overriding))
+                    ..policy.overlaid_with(matching().map(|(overriding, _)| overriding))
                 };
                 let mut rules =
                     lenient.resolve_in(&self.context).expect("each override resolved alone");

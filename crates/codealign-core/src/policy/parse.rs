@@ -191,13 +191,17 @@ pub(super) fn look_up(word: &str) -> Option<(Setter, Option<&str>)> {
 
 impl Policy {
     /// Applies `word` if it is one of our flags: to the last override, unless that is among the first
-    /// `closed_aims`.
-    pub(super) fn set(&mut self, word: &OsStr, closed_aims: usize) -> Result<bool, PolicyError> {
+    /// `closed_overrides`.
+    pub(super) fn set(
+        &mut self,
+        word: &OsStr,
+        closed_overrides: usize,
+    ) -> Result<bool, PolicyError> {
         let flag = &*word.to_string_lossy();
         let Some((setter, value)) = look_up(flag) else { return Ok(false) };
         let used = Use { flag, value, raw_value: word.split_once("=").map(|(_, value)| value) };
         let invalid = |problem| PolicyError::Invalid { flag: flag.to_owned(), problem };
-        let Some(Override { flags, .. }) = self.overrides[closed_aims..].last_mut() else {
+        let Some(Override { flags, .. }) = self.overrides[closed_overrides..].last_mut() else {
             return setter(self, &used).map(|()| true).map_err(invalid);
         };
         setter(flags, &used).map_err(invalid)?;

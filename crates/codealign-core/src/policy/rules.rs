@@ -181,29 +181,27 @@ impl Rules {
         self.kept.contains(&setting)
     }
 
-    /// Whether the pass would change nothing.
+    /// Whether the pass is sure to change nothing.
     pub fn changes_nothing(&self) -> bool {
-        self.acts_only_on_branches()
-            && self.all().all(|rules| {
-                rules.branch_sizes != BranchSizes::Short
-                    && rules.fitting.is_none()
-                    && rules.ordering.is_none()
-            })
+        // Two overrides that match one function can ask for what neither does alone.
+        !self.has_overrides()
+            && self.acts_only_on_branches()
+            && self.branch_sizes != BranchSizes::Short
+            && self.fitting.is_none()
+            && self.ordering.is_none()
     }
 
-    /// Whether it would change nothing in a function that has no branch.
+    /// Whether it would change nothing in a function that has no branch, overrides aside.
     #[doc(hidden)]
     pub fn acts_only_on_branches(&self) -> bool {
-        self.all().all(|rules| {
-            rules.requests.is_empty()
-                && rules.host.is_none_or(|host| host.default_boundary == rules.hosts_boundary())
-                && rules.fill.is_none()
-                && rules.guards.is_empty()
-                && !rules.elides_moves
-                && !rules.counts
-                && !rules.uses_profile
-                && rules.judging_profile().is_none()
-        })
+        self.requests.is_empty()
+            && self.host.is_none_or(|host| host.default_boundary == self.hosts_boundary())
+            && self.fill.is_none()
+            && self.guards.is_empty()
+            && !self.elides_moves
+            && !self.counts
+            && !self.uses_profile
+            && self.judging_profile().is_none()
     }
 
     /// Whether needless moves are removed, overrides aside.
@@ -211,10 +209,10 @@ impl Rules {
         self.elides_moves
     }
 
-    /// Whether they are in any function.
+    /// Whether they may be in any function.
     #[doc(hidden)]
-    pub fn elides_any_moves(&self) -> bool {
-        self.all().any(|rules| rules.elides_moves)
+    pub fn may_elide_moves(&self) -> bool {
+        self.elides_moves || self.has_overrides()
     }
 
     /// Whether functions get counters, overrides aside.
@@ -230,7 +228,8 @@ impl Rules {
     /// Whether any function may get counters.
     #[doc(hidden)]
     pub fn counts_any(&self) -> bool {
-        self.all().any(Self::counts)
+        let mut overrides = self.overrides.iter().flat_map(|overrides| &overrides.rules);
+        self.counts || overrides.any(Self::counts)
     }
 
     /// The sum of the policy's profiles, whichever functions they are for.
@@ -336,7 +335,7 @@ impl Rules {
         if hides_offsets {
             self.note_hidden_offsets(name)?;
         }
-        self.adopt_notes_of_aims();
+        self.adopt_notes_of_overrides();
         Ok(self)
     }
 
@@ -392,14 +391,12 @@ impl Rules {
     }
 
     /// Whether it asks for more than a plain boundary for each function, so that code must be
-    /// decoded in order to be judged.
+    /// decoded in order to be judged, overrides aside.
     #[doc(hidden)]
     pub fn looks_inside_functions(&self) -> bool {
-        self.all().any(|rules| {
-            rules.aligns_blocks()
-                || !rules.guards.is_empty()
-                || rules.requests.iter().any(|it| it.extent != Extent::Any)
-        })
+        self.aligns_blocks()
+            || !self.guards.is_empty()
+            || self.requests.iter().any(|it| it.extent != Extent::Any)
     }
 
     /// The line that loops must not cross needlessly, and the size of the largest such loop.

@@ -270,7 +270,7 @@ impl<M: Backend> AlignedModule<M> {
             let problem = "a module has no place for a `separate_constant_pool`: use a `Pass`";
             return Err(CodegenError::Unsupported(problem.into()).into());
         }
-        if rules.as_ref().unwrap_or(self.pass.rules()).elides_any_moves() {
+        if rules.as_ref().unwrap_or(self.pass.rules()).may_elide_moves() {
             hints.declarations = Some(Declarations::of(&context.func));
         }
         let relocs = code.buffer.relocs().iter();

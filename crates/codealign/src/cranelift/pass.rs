@@ -319,7 +319,7 @@ impl Pass {
         let source = &mut cfg.source;
         hints.marks.describe(machine, source);
         hints.marks.remove_from_ranges(machine);
-        if rules.elides_any_moves() {
+        if rules.may_elide_moves() {
             source.moves = frame::describe(machine, self.settings, hints.declarations.as_ref());
         }
         if !hints.weights.is_empty() {
@@ -341,7 +341,8 @@ impl Pass {
         self.lift(workspace, &mut machine, rules, &task.hints)?;
         let Workspace { cfg, aligner, mover, .. } = workspace;
         // Many of a JIT's functions have no branch, and the phases would only copy them.
-        let has_nothing_to_move = cfg.is_straight_line() && rules.acts_only_on_branches();
+        let has_nothing_to_move =
+            cfg.is_straight_line() && rules.for_function(task.extras.name).acts_only_on_branches();
         if has_nothing_to_move && !self.needs_every_layout() && task.hints.marks.is_empty() {
             return Ok(Outcome::unchanged(machine, task.start));
         }

@@ -34,7 +34,7 @@ pub fn precompile(config: &Config, wasm: &[u8], policy: &Policy) -> Result<Preco
     let host = HostConfig::new(config)?;
     // A policy that changes nothing suits a compiler or a target that the pass does not know.
     let rules = host.rules(policy, host.arch().unwrap_or_default())?;
-    if rules.changes_nothing() && !rules.has_overrides() {
+    if rules.changes_nothing() {
         let bytes = host.compile(wasm)?;
         rules.log_unmet_requests();
         return Ok(Precompiled { bytes, report: Report::new(&rules), rules: rules.into() });
