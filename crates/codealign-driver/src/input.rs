@@ -116,6 +116,7 @@ impl Source {
             };
             return wat::parse_str(&text).map(Self::Wasm).map_err(one_line);
         }
-        Ok(Self::Clif(text.replace("\r\n", "\n")))
+        // A comment ends only at a line feed, and would take the rest of the file with it.
+        Ok(Self::Clif(text.replace("\r\n", "\n").replace('\r', "\n")))
     }
 }

@@ -71,6 +71,12 @@ fn each_body_gets_its_boundary(arch: Arch) {
         folder.write("in.s", format!(".data\n.ascii \"; .prefalign \\\" #\"\n.text\n{text}"));
         assert!(text_of(&compile(&folder, arch, "")).starts_with(&expected), "{text}");
     }
+    let marked = format!("\u{feff}{plain}");
+    let utf16 = marked.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for contents in [marked.into_bytes(), utf16] {
+        folder.write("in.s", contents);
+        assert!(text_of(&compile(&folder, arch, "")).starts_with(&expected));
+    }
 }
 
 fn sizes_are_the_assemblers(arch: Arch) {

@@ -232,7 +232,8 @@ fn files_as_people_save_them_work_like_clean_ones() {
         let utf16: Vec<u8> =
             format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect();
         let saved = format!("é dir {}", name.to_uppercase());
-        for contents in [format!("\u{feff}{}", text.replace('\n', "\r\n")).into_bytes(), utf16] {
+        let windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
+        for contents in [windows.into_bytes(), text.replace('\n', "\r").into_bytes(), utf16] {
             folder.write(&saved, contents);
             assert_eq!(
                 folder.run(&format!("codealign compile '{saved}' -S -malign-loops=5")),

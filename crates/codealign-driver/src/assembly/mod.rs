@@ -79,7 +79,7 @@ pub fn assemble(source: &[u8], path: &Path, target: &Target, policy: &Policy) ->
     );
     let rules = policy.resolve_for_binary(target.arch)?;
     refuse_block_flags(&rules)?;
-    let source = source.strip_prefix("\u{feff}".as_bytes()).unwrap_or(source);
+    let source = &*without_byte_order_mark(source);
     let text = statements::without_comments(source, target.arch);
     let statements = statements::statements(&text);
     let mut resolver = Resolver {
@@ -112,6 +112,15 @@ pub fn assemble(source: &[u8], path: &Path, target: &Target, policy: &Policy) ->
     warnings.extend(resolver.judge(&Functions::read(&object)?)?);
     warnings.extend(said);
     Ok(Assembled { text, object, warnings })
+}
+
+/// The assembler reads bytes, so only UTF-16 is decoded: a string in any other encoding keeps its own.
+fn without_byte_order_mark(source: &[u8]) -> Cow<'_, [u8]> {
+    match encoding_rs::Encoding::for_bom(source) {
+        None => source.into(),
+        Some((encoding, mark)) if encoding == encoding_rs::UTF_8 => source[mark..].into(),
+        Some((encoding, _)) => encoding.decode(source).0.into_owned().into_bytes().into(),
+    }
 }
 
 fn changes_functions(rules: &Rules) -> bool {
@@ -430,7 +439,7 @@ impl Resolver<'_> {
             if messages.is_empty() {
                 format!("{} failed ({})", self.assembler, ended.status)
             } else {
-                messages.join("; ")
+                format!("{} (assembled for {})", messages.join("; "), self.rules.arch())
             }
         );
         Ok((std::fs::read(output)?, messages))
