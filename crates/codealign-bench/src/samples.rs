@@ -6,7 +6,7 @@ use crate::{Experiment, Metric};
 use anyhow::{Context, Result, ensure};
 use codealign::Totals;
 use codealign_driver::Target;
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 use std::collections::HashSet;
 
@@ -142,13 +142,22 @@ pub(crate) fn load<T: DeserializeOwned>(text: &str, command: &str) -> Result<T> 
     #[derive(Deserialize)]
     struct Header {
         format_version: u64,
+        setup: Option<IgnoredAny>,
+        sides: Option<IgnoredAny>,
     }
     let foreign = || format!("not samples from `{command} --save`");
-    let Header { format_version } = serde_json::from_str(text).with_context(foreign)?;
+    let Header { format_version, setup, sides } =
+        serde_json::from_str(text).with_context(foreign)?;
     ensure!(
         (1..=FORMAT_VERSION).contains(&format_version),
         "its format is {format_version}, and this release reads only 1 to {FORMAT_VERSION}"
     );
+    let saver = match (setup, sides) {
+        (Some(_), None) => "bench",
+        (None, Some(_)) => "compare",
+        _ => command,
+    };
+    ensure!(saver == command, "these samples are for `{saver} --load`");
     serde_json::from_str(text).with_context(foreign)
 }
 

@@ -7,6 +7,7 @@ use super::mappings::MappedFile;
 use super::{Recording, Weight};
 use anyhow::{Result, bail, ensure};
 use codealign_cwasm::Cwasm;
+use std::borrow::Cow;
 use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
 
@@ -18,9 +19,14 @@ impl Recording {
         let text = file.text_range();
         let mut samples = BTreeMap::<u32, Weight>::new();
         let mut has_other_namesake = false;
+        let mut has_perf_map = false;
         for (mapped, weights) in &self.files {
             let text_starts = match mapped.anonymous_in {
-                Some(process) => find_in_perf_map(&self.perf_map(process), file),
+                Some(process) => {
+                    let map = self.perf_map(process);
+                    has_perf_map |= !map.is_empty();
+                    find_in_perf_map(&map, file)
+                }
                 None if !is_namesake(mapped, path) => continue,
                 None if mapped.offsets == text => vec![text.start],
                 None => {
@@ -36,20 +42,31 @@ impl Recording {
             }
         }
         ensure!(self.total.samples > 0, "the recording holds no samples");
-        if samples.is_empty() && has_other_namesake {
-            bail!(
+        if samples.is_empty() {
+            ensure!(
+                !has_other_namesake,
                 "{name}: the samples are of another file of this name, whose text has another size"
             );
+            let hint = if let Some(other) = self.sampled_cwasm() {
+                format!("Give the file that ran, which may be {other}")
+            } else if has_perf_map {
+                "The host's perf map describes other code".into()
+            } else {
+                "The host must map a file of this name, as `deserialize_file` does, or have Wasmtime's perf map on. That map is looked for in /tmp, and beside the recording".into()
+            };
+            bail!("{name}: none of the recording's samples is in it. {hint}");
         }
-        ensure!(
-            !samples.is_empty(),
-            "{name}: none of the recording's samples is in it. The host must map a file of this name, as `deserialize_file` does, or have Wasmtime's perf map on. That map is looked for in /tmp, and beside the recording"
-        );
         ensure!(
             file.has_instructions_at(samples.keys().copied()),
             "{name}: the samples are of another file, since some fall between the starts of its instructions"
         );
         Ok(samples)
+    }
+
+    /// The path of some `.cwasm` that has samples.
+    fn sampled_cwasm(&self) -> Option<Cow<'_, str>> {
+        let paths = self.files.keys().map(|mapped| &mapped.path);
+        paths.filter(|path| path.ends_with(b".cwasm")).min().map(|it| String::from_utf8_lossy(it))
     }
 
     /// The start and the size of each function that `process` has listed.

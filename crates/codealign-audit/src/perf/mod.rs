@@ -133,11 +133,15 @@ impl Recording {
 
     /// The samples in `subject`, by address. Fails if those under its name are of another build.
     pub(crate) fn samples_in(&self, subject: &Subject) -> Result<BTreeMap<u64, Weight>> {
+        let name = subject.path().display();
         if let Some(file) = subject.cwasm()? {
+            ensure!(
+                subject.report().is_none() || file.provenance().is_none(),
+                "{name}: --perf needs the code that ran, and the policy changes it. Drop the policy, or record the laid-out file and give that"
+            );
             let samples = self.samples_in_cwasm(subject.path(), &file)?.into_iter();
             return Ok(samples.map(|(offset, weight)| (offset.into(), weight)).collect());
         }
-        let name = subject.path().display();
         let file = object::File::parse(subject.bytes())
             .ok()
             .filter(|it| it.kind() != ObjectKind::Relocatable);

@@ -33,7 +33,7 @@ impl Side {
         let revision = format!("{}^{{commit}}", name.display());
         let commit = git_line(&[&"rev-parse", &"--verify", &"--end-of-options", &revision])
             .with_context(|| {
-                format!("{}: with --build, each side is a folder or a git revision", name.display())
+                format!("{}: with --build, each side is a folder or a git revision that has been fetched", name.display())
             })?;
         let repository = git_line(&[&"rev-parse", &"--show-toplevel"])?;
         let checkout = tempfile::tempdir_in(scratch.folder())?.keep();

@@ -26,9 +26,9 @@ pub struct Options {
     /// For a .cwasm that is laid out: Wasmtime's own options, if its Wasm needs any to compile
     #[arg(long, value_name = "FLAGS", allow_hyphen_values = true)]
     wasmtime: Vec<String>,
-    /// Where to write the profile
-    #[arg(short, long, value_name = "OUT", default_value = "default.profile")]
-    pub output: PathBuf,
+    /// The profile to write or replace [default: add to default.profile, as counting does]
+    #[arg(short, long, value_name = "OUT")]
+    pub output: Option<PathBuf>,
 }
 
 impl Options {

@@ -4,6 +4,7 @@ use crate::options::{Format, TopOption};
 use crate::output::{self, printable};
 use anyhow::{Context, Result};
 use codealign::{FunctionSummary, Profile};
+use codealign_core::profile::DEFAULT_PROFILE;
 use serde::Serialize;
 use std::path::{Path, PathBuf};
 
@@ -57,9 +58,15 @@ pub fn run(command: &Command) -> Result<()> {
             output::write_file(output, &sum(files, weighted_input)?.to_bytes())
         }
         Command::Import(options) => {
-            output::check_outputs(options.inputs(), [&options.output])?;
-            ensure_replaceable(&options.output)?;
-            output::write_file(&options.output, &super::import::import(options)?.to_bytes())
+            let path = options.output.as_deref().unwrap_or(DEFAULT_PROFILE.as_ref());
+            output::check_outputs(options.inputs(), [path])?;
+            ensure_replaceable(path)?;
+            let mut profile = super::import::import(options)?;
+            // The user has not named this file, and it may hold counts that took long to get.
+            if options.output.is_none() && path.metadata().is_ok_and(|it| it.len() > 0) {
+                profile.add_path(path).context(DEFAULT_PROFILE)?;
+            }
+            output::write_file(path, &profile.to_bytes())
         }
     }
 }

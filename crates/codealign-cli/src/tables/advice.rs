@@ -92,6 +92,9 @@ impl Findings {
             .map(|cause| (self.total.padding_by_cause.0[cause as usize], cause));
         let (bytes, cause) = sizes.into_iter().max().filter(|&(bytes, _)| bytes > 0)?;
         let cure = self.producer.flag_for_less(cause, self.arch).map(|flag| {
+            if self.producer == Producer::Cranelift {
+                return format!(" {flag} saves much of that.");
+            }
             format!(" {}'s {flag} saves much of that, in the code that it compiles.", self.producer)
         });
         Some(format!(

@@ -75,6 +75,7 @@ fn samples_are_saved_merged_and_judged() {
     let one = json(&folder, "bench --load 1.json");
     let both = json(&folder, "bench --load 1.json 2.json");
     assert_eq!([&one["results"][0]["units"], &both["results"][0]["units"]], [6, 12]);
+    assert!(folder.fail("codealign compare --load 1.json", 2).contains("for `bench --load`"));
     assert!(folder.fail("codealign bench --load 1.json 1.json", 2).contains("same seed"));
     assert!(folder.fail("codealign bench --load 1.json -o 1.json", 2).contains("would replace"));
     assert!(

@@ -81,7 +81,7 @@ fn saved_samples_merge() {
         "{merged}"
     );
     assert!(folder.fail("codealign compare --load 1.json 1.json", 2).contains("same seed"));
-    assert!(folder.fail("codealign bench --load 1.json", 2).contains("bench --save"));
+    assert!(folder.fail("codealign bench --load 1.json", 2).contains("for `compare --load`"));
     folder.write(
         "newer/m.c",
         String::from_utf8(folder.read("newer/m.c")).unwrap().replace("110", "120"),

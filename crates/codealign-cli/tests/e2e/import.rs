@@ -82,7 +82,13 @@ fn samples_of_another_file_are_refused() {
         folder.fail(&format!("codealign profile import perf.data {file} --wasm m.wat -o p"), 2)
     };
     folder.run("cp m.cwasm stock.cwasm");
-    assert!(refusal("stock.cwasm").contains("none of the recording's samples"));
+    let said = refusal("stock.cwasm");
+    assert!(
+        said.contains("none of the recording's samples") && said.contains("/m.cwasm"),
+        "{said}"
+    );
+    let said = folder.fail("codealign audit m.cwasm --preset=speed --perf perf.data", 2);
+    assert!(said.contains("the policy changes it"), "{said}");
     folder.run("codealign compile stock.cwasm -align-all-blocks=10 -o m.cwasm");
     assert!(refusal("m.cwasm").contains("another size"));
     folder.run("codealign compile stock.cwasm --preset=speed -fshuffle-blocks=1 -o m.cwasm");
@@ -108,12 +114,21 @@ shutil.move(f"/tmp/perf-{os.getpid()}.map", ".")
     folder.write("host.py", host);
     record(&folder, "");
     folder.run("cp m.cwasm renamed.cwasm");
-    folder.run("codealign profile import perf.data renamed.cwasm --wasm m.wat");
+    let said = folder.fail("codealign explain m.wat -fprofile-use", 2);
+    assert!(said.contains("default.profile"), "{said}");
+    let import = "codealign profile import perf.data renamed.cwasm --wasm m.wat";
+    folder.run(import);
     folder.run("codealign run m.wat --invoke 'spin(6400)' -fprofile-generate=counted");
     assert!(dispatches(&folder, "-fprofile-use") <= 100.0);
+
+    // The counts in a file that was not named are kept.
+    folder.run("codealign profile merge default.profile counted -o both");
+    folder.run("cp counted default.profile");
+    folder.run(import);
+    assert_eq!(folder.read("default.profile"), folder.read("both"));
     assert!(
         folder
             .fail("codealign profile import perf.data fast.cwasm --wasm m.wat", 2)
-            .contains("perf map")
+            .contains("perf map describes other code")
     );
 }

@@ -6,6 +6,7 @@ use super::{
     Flagged, GccAlignment, Guards, OptLevel, Ordering, Policy, PolicyError, Preset, Spelling,
 };
 use crate::boundary::{Boundary, CACHE_LINE};
+use crate::profile::DEFAULT_PROFILE;
 use clap_lex::OsStrExt;
 use std::ffi::OsStr;
 use std::path::PathBuf;
@@ -28,8 +29,6 @@ macro_rules! set {
     };
 }
 
-/// What `-fprofile-generate` and `-fprofile-use` name when they have no value.
-const DEFAULT_PROFILE: &str = "default.profile";
 const OFF: Spelling = Spelling::Gcc(GccAlignment::OFF);
 
 const FLAGS: &[(&str, Setter)] = &[

@@ -102,8 +102,12 @@ fn sum_of(
     sources: &[Flagged<Source>],
     cache: &ProfileCache,
 ) -> Result<Option<(Arc<Profile>, String)>, PolicyError> {
-    let unusable =
-        |source: &Flagged<Source>, error| source.invalid(format!("cannot be used: {error}"));
+    let unusable = |source: &Flagged<Source>, error| match source.value.path() {
+        Some(path) if !source.flag.contains('=') => {
+            source.invalid(format!("cannot use {}: {error}", path.display()))
+        }
+        _ => source.invalid(format!("cannot be used: {error}")),
+    };
     let read_files = || {
         let mut sum = Profile::default();
         for source in sources {

@@ -34,6 +34,9 @@ pub const fn stir(hash: u64, word: u64) -> u64 {
     (hash.rotate_left(STIR_ROTATION) ^ word).wrapping_mul(STIR_FACTOR)
 }
 
+/// The file for counts when none is named.
+pub const DEFAULT_PROFILE: &str = "default.profile";
+
 /// How often a save that is interrupted or cut short is tried.
 pub const SAVE_ATTEMPTS: usize = 8;
 
