@@ -90,6 +90,11 @@ pub(crate) struct Launch {
 }
 
 impl Launch {
+    /// Makes its `argv[0]` the path that it is started from.
+    pub fn name_by_path(&mut self) {
+        self.name.clone_from(&self.program);
+    }
+
     /// Puts `folders` first on the loader's path.
     pub fn prefer_libraries_in(&mut self, folders: impl Iterator<Item = PathBuf>) -> Result<()> {
         const VARIABLE: &str = "LD_LIBRARY_PATH";

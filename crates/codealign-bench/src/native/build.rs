@@ -47,6 +47,9 @@ pub(crate) struct Build {
     /// `None` if the program runs only in its own folder.
     mirror: Option<Mirror>,
     placer: Option<Placer>,
+    /// Whether the program finds its own file by `argv[0]`, as Google Benchmark does to start again without ASLR. It
+    /// must then be told its real path. Any other is told the word in `--run`, so that all sides print the same.
+    finds_itself_by_name: bool,
     pub sizes: Totals,
     pub producer: Producer,
     pub mobility: Mobility,
@@ -125,6 +128,7 @@ impl Build {
             unmirrored: Vec::new(),
             mirror: Some(mirror),
             placer,
+            finds_itself_by_name: false,
             sizes,
             producer,
             mobility,
@@ -140,9 +144,15 @@ impl Build {
     /// new. `built` has the modules of every side.
     pub fn verify(&mut self, site: Site, built: &HashSet<PathBuf>) -> Result<()> {
         let place = self.store.join("trial");
-        let launch = self.place(site, Placement::AS_BUILT, &place)?.launch;
-        let trial = Loads::of(&launch, site.kernel, site.limit)?;
-        std::fs::remove_dir_all(&place)?;
+        let mut trial = self.trace_a_run(site, &place)?;
+        // The word in `--run` leads from the current folder to another build, or to nothing.
+        let namesake = Path::new(site.run.program()).canonicalize();
+        let has_found_namesake = namesake.is_ok_and(|it| trial.files.contains_key(&it));
+        let is_misled = has_found_namesake || trial.status != self.loads.status;
+        if is_misled && own_program(site.run, &self.recipe).is_some() {
+            self.finds_itself_by_name = true;
+            trial = self.trace_a_run(site, &place)?;
+        }
         let mirror = self.mirror.as_ref().expect("it is verified once");
         let name = |file: &Path| self.recipe.name_of(file);
         let is_anothers =
@@ -186,6 +196,14 @@ impl Build {
         }
         self.placer = None;
         Ok(())
+    }
+
+    /// What the program as built loads when it runs at `place`.
+    fn trace_a_run(&mut self, site: Site, place: &Path) -> Result<Loads> {
+        let launch = self.place(site, Placement::AS_BUILT, place)?.launch;
+        let loads = Loads::of(&launch, site.kernel, site.limit)?;
+        std::fs::remove_dir_all(place)?;
+        Ok(loads)
     }
 
     /// Fails if a later build has replaced a file that a run of this one reads.
@@ -244,7 +262,11 @@ impl Build {
             None => file.strip_prefix(&self.recipe.folder).ok().map(|within| place.join(within)),
         };
         let image_of = |file: &Path| image_of(file).unwrap_or(file.into());
-        Ok(Placed { launch: launch(site, &self.recipe, &self.library_folders, image_of)?, layout })
+        let mut launch = launch(site, &self.recipe, &self.library_folders, image_of)?;
+        if self.finds_itself_by_name {
+            launch.name_by_path();
+        }
+        Ok(Placed { launch, layout })
     }
 }
 
@@ -312,8 +334,9 @@ fn find_loads(site: Site, recipe: &Recipe, links: &[Link]) -> Result<(Loads, BTr
     let mut folders = BTreeSet::new();
     // Terminates: each round but the last adds one of the folders that the links read from.
     loop {
-        let loads =
-            Loads::of(&launch(site, recipe, &folders, Path::to_owned)?, site.kernel, site.limit)?;
+        let mut launch = launch(site, recipe, &folders, Path::to_owned)?;
+        launch.name_by_path();
+        let loads = Loads::of(&launch, site.kernel, site.limit)?;
         let is_new = |file: &Path| {
             file.starts_with(&recipe.folder)
                 || file.metadata().is_ok_and(|it| Stamp::of_last_change(&it) >= site.scratch.made)

@@ -100,6 +100,7 @@ pub fn add(suite: &mut Suite) {
         a_library_that_was_not_built_is_named,
         each_policy_has_its_own_files,
         a_daemon_outlives_the_build,
+        a_program_may_start_itself_again,
     );
     crate::tests!(suite, ["gcc", "python3"], a_library_that_a_host_opens_is_placed);
     crate::tests!(suite, ["gcc", "git"], a_side_may_be_a_revision);
@@ -205,6 +206,22 @@ print(ctypes.string_at(kind()).decode(), kind() % 4096, file=open('log', 'a'))";
     }
     assert!(compare(&folder, "--run 'python3 {dir}/host.py'")["ratio"].is_number());
     assert_is_right_and_moves(&folder);
+}
+
+fn a_program_may_start_itself_again() {
+    let folder = project("gcc -DKIND=right main.c kind.c -o p");
+    let again = "int main(int count, char **words) { if (count == 1) return execl(words[0], words[0], \"again\", NULL);";
+    let main = MAIN.replace("int main(void) {", &format!("#include <unistd.h>\n{again}"));
+    for side in ["old", "newer"] {
+        folder.write(&format!("{side}/main.c"), &main);
+    }
+    // First the current folder has no program of that name, and then it has another.
+    for _ in 0..2 {
+        assert!(compare(&folder, "--run ./p")["ratio"].is_number());
+        assert_is_right_and_moves(&folder);
+        folder.run("cp /bin/true p");
+        folder.write("log", "");
+    }
 }
 
 fn a_side_may_be_a_revision() {
