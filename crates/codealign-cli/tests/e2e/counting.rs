@@ -119,9 +119,11 @@ fn run_saves_on_each_signal() {
     folder.write("m.wat", crate::profiles::counting_module(crate::profiles::PRINT_AND_SPIN));
     for signal in [libc::SIGHUP, libc::SIGUSR1, libc::SIGALRM, libc::SIGXCPU, libc::SIGRTMIN() + 1]
     {
-        // A signal that was ignored stays so, and the next one ends the run.
+        // A signal that was ignored stays so, and the next one ends the run. The tests may themselves run with that
+        // one ignored, as under `nohup`. The limit on CPU time ends a run that no signal did.
         let script = format!(
-            "ulimit -c 0; trap '' USR2; exec \"$CODEALIGN\" run m.wat -fprofile-generate={signal}"
+            "ulimit -c 0; ulimit -t 60; exec env --default-signal={signal} --ignore-signal=USR2 \
+             \"$CODEALIGN\" run m.wat -fprofile-generate={signal}"
         );
         let mut child = folder.shell(&script).stdout(std::process::Stdio::piped()).spawn().unwrap();
         std::io::Read::read_exact(child.stdout.as_mut().unwrap(), &mut [0]).unwrap();
