@@ -2,7 +2,7 @@
 
 use crate::policy::{Glob, Rules};
 use crate::profile::{Match, Profile};
-use crate::report::Counts;
+use crate::report::FunctionReport;
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
@@ -264,11 +264,18 @@ impl Coverage {
         }
     }
 
-    pub(crate) fn add(&mut self, name: &str, matches: &[Vec<Match>; 2], counts: Counts) {
+    /// Counts one more function.
+    #[doc(hidden)]
+    pub fn count(&mut self, function: &FunctionReport) {
+        let FunctionReport { name, matches, counts, .. } = function;
         self.missed_globs.retain(|glob| !glob.matches(name));
-        for (reach, matches) in [&mut self.guiding, &mut self.judging].into_iter().zip(matches) {
-            reach.iter_mut().for_each(|reach| reach.add(name, matches));
+        if let Some(reach) = &mut self.guiding {
+            reach.add(name, &matches.guiding);
         }
+        if let Some(reach) = &mut self.judging {
+            reach.add(name, &matches.judging);
+        }
+        let counts = counts.unwrap_or_default();
         self.taken_branches = self.taken_branches.saturating_add(counts.taken_branches);
         self.dispatches = self.dispatches.saturating_add(counts.dispatches);
         self.instructions = self.instructions.saturating_add(counts.instructions);

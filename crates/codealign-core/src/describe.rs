@@ -28,7 +28,7 @@ impl Aligner {
             elided_moves: if is_elided { elider.elided_moves } else { 0 },
             unelided: unelided.clone(),
             counts: tally.counts,
-            matches: [tally.matches.clone(), tally.judged_matches.clone()],
+            matches: tally.matches.clone(),
             branches: tally.branches.clone(),
             ..FunctionReport::default()
         };

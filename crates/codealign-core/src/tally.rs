@@ -8,16 +8,14 @@ use crate::odds::Facts;
 use crate::order::Cases;
 use crate::phases::Phases;
 use crate::policy::Rules;
-use crate::profile::{Identity, Match};
-use crate::report::Counts;
+use crate::profile::Identity;
+use crate::report::{Counts, Matches};
 use crate::weigh::{Trust, Weigher, Weights};
 use std::ops::Range;
 
 #[derive(Debug, Default)]
 pub(crate) struct Tally {
-    /// The records of the profile that guides the layout, and of the one that only judges it.
-    pub matches: Vec<Match>,
-    pub judged_matches: Vec<Match>,
+    pub matches: Matches,
     judging: Weights,
     is_judged: bool,
     never_ran: bool,
@@ -47,10 +45,10 @@ impl Tally {
             };
         self.is_judged = rules.judging_profile().is_some();
         let for_judging = identity.map(|identity| Identity { foreign_builds: &[], ..identity });
-        self.judged_matches = look_up(rules.judging_profile(), for_judging, &mut self.judging);
-        self.matches = look_up(rules.profile(), identity, weights);
+        self.matches.judging = look_up(rules.judging_profile(), for_judging, &mut self.judging);
+        self.matches.guiding = look_up(rules.profile(), identity, weights);
 
-        self.never_ran = !self.matches.is_empty()
+        self.never_ran = !self.matches.guiding.is_empty()
             && weights.calls == 0.0
             && weights.blocks.iter().all(|&it| it == 0.0);
         if self.never_ran {
@@ -61,7 +59,7 @@ impl Tally {
 
     /// Notes the facts and counts of each branch that ran, to fit the model on.
     pub fn keep_branches(&mut self, weigher: &mut Weigher, cfg: &Cfg, loops: &Loops) {
-        if self.judged_matches.is_empty() {
+        if self.matches.judging.is_empty() {
             return;
         }
         weigher.find_odds(cfg, loops);
@@ -77,7 +75,7 @@ impl Tally {
     }
 
     pub fn divide_weights(&mut self, cases: &Cases, hosts_cfg: &Cfg) {
-        if !self.judged_matches.is_empty() {
+        if !self.matches.judging.is_empty() {
             cases.divide_weights(hosts_cfg, &mut self.judging);
         }
     }
@@ -85,9 +83,9 @@ impl Tally {
     /// `bytes` are the function as `phases` have laid it out.
     pub fn sum_up(&mut self, cfg: &Cfg, phases: &Phases, bytes: &[u8]) {
         self.counts = match self.is_judged {
-            true if self.judged_matches.is_empty() => None,
+            true if self.matches.judging.is_empty() => None,
             true => Some(sum(cfg, phases, bytes, &self.judging)),
-            false if self.matches.is_empty() => None,
+            false if self.matches.guiding.is_empty() => None,
             false if self.never_ran => Some(Counts::default()),
             false => Some(sum(cfg, phases, bytes, &phases.weights)),
         };

@@ -1,17 +1,14 @@
-//! What the pass did: each pad and why, each loop and where it lies, and the totals.
+//! What the pass did to one function: each pad and why, each edit, and each loop and where it lies.
 
-use crate::arch::Arch;
 use crate::boundary::{Boundary, CACHE_LINE, LARGEST_COUNTED_LOOP};
 use crate::code::Data;
-use crate::coverage::Coverage;
 use crate::names;
 use crate::odds::Facts;
-use crate::policy::{Note, PolicyError, Rules};
+use crate::policy::Rules;
 use crate::profile::Match;
 use crate::request::Setting;
 use serde::Serialize;
 use std::fmt;
-use std::time::Duration;
 
 /// What a pad aligns.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
@@ -298,6 +295,15 @@ pub enum Detail {
     Blocks,
 }
 
+/// The records that a function was found in.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Matches {
+    /// Those of the profile that guides the layout.
+    pub guiding: Vec<Match>,
+    /// Those of the profile that only judges it.
+    pub judging: Vec<Match>,
+}
+
 /// One function's layout.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 #[non_exhaustive]
@@ -345,10 +351,10 @@ pub struct FunctionReport {
     /// What the profile says of it, if that has it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub counts: Option<Counts>,
-    /// The records that it was found in: of the profile that guided it, and of the one that judged it.
+    /// The records of the profiles that it was found in.
     #[serde(skip)]
     #[doc(hidden)]
-    pub matches: [Vec<Match>; 2],
+    pub matches: Matches,
     /// Under [`Policy::keeping_branches`](crate::Policy::keeping_branches), the facts and the counts of
     /// the two ways of each branch.
     #[serde(skip)]
@@ -372,13 +378,13 @@ impl FunctionReport {
     /// Whether it took counts that were made on other machine code. Those do not reach what is inlined in it.
     #[doc(hidden)]
     pub fn has_inexact_counts(&self) -> bool {
-        self.matches[0].iter().any(|found| !found.is_exact)
+        self.matches.guiding.iter().any(|found| !found.is_exact)
     }
 
     /// Says that it is inlined in such a function, so that its counts are as good as lost.
     #[doc(hidden)]
     pub fn note_unguided_copy(&mut self) {
-        self.matches[0].iter_mut().for_each(|found| found.is_inlined = true);
+        self.matches.guiding.iter_mut().for_each(|found| found.is_inlined = true);
     }
 
     /// Its name, as its source language writes it.
@@ -401,213 +407,4 @@ fn is_zero<T: Default + PartialEq>(count: &T) -> bool {
 
 fn name_and_symbol<S: serde::Serializer>(symbol: &str, serializer: S) -> Result<S::Ok, S::Error> {
     serializer.collect_map([("name", names::readable(symbol)), ("symbol", symbol.into())])
-}
-
-/// Sums over functions.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, serde::Deserialize)]
-#[non_exhaustive]
-pub struct Totals {
-    /// The number of functions.
-    pub functions: u64,
-    /// How many of them kept their source bytes.
-    pub skipped_functions: u64,
-    /// The instructions that `-felide-moves` removed from them.
-    #[serde(default)]
-    pub elided_moves: u64,
-    /// How many of them that flag applies to, but left alone.
-    #[serde(default)]
-    pub unelided_functions: u64,
-    /// Their sizes and gaps.
-    pub text_bytes: u64,
-    /// Their pads and gaps.
-    pub padding_bytes: u64,
-    /// The pads that control can fall into.
-    pub executed_padding_bytes: u64,
-    /// The counted loops.
-    pub loops: u64,
-    /// The innermost loops that span too much to be counted.
-    #[serde(default)]
-    pub uncounted_loops: u64,
-    /// The loops that touch more lines than their size needs.
-    pub needless_crossings: u64,
-    /// Those of them that would fit in one line.
-    pub small_needless_crossings: u64,
-}
-
-impl std::ops::Add for Totals {
-    type Output = Self;
-
-    fn add(self, other: Self) -> Self {
-        Self {
-            functions: self.functions + other.functions,
-            skipped_functions: self.skipped_functions + other.skipped_functions,
-            elided_moves: self.elided_moves + other.elided_moves,
-            unelided_functions: self.unelided_functions + other.unelided_functions,
-            text_bytes: self.text_bytes + other.text_bytes,
-            padding_bytes: self.padding_bytes + other.padding_bytes,
-            executed_padding_bytes: self.executed_padding_bytes + other.executed_padding_bytes,
-            loops: self.loops + other.loops,
-            uncounted_loops: self.uncounted_loops + other.uncounted_loops,
-            needless_crossings: self.needless_crossings + other.needless_crossings,
-            small_needless_crossings: self.small_needless_crossings
-                + other.small_needless_crossings,
-        }
-    }
-}
-
-impl Totals {
-    /// Those of padding that belongs to no function.
-    #[doc(hidden)]
-    pub fn of_padding(bytes: u64, executed: u64) -> Self {
-        Self {
-            text_bytes: bytes,
-            padding_bytes: bytes,
-            executed_padding_bytes: executed,
-            ..Self::default()
-        }
-    }
-
-    /// Counts one more function.
-    pub fn count(&mut self, function: &FunctionReport) {
-        self.functions += 1;
-        self.skipped_functions += u64::from(function.skipped.is_some());
-        self.elided_moves += u64::from(function.elided_moves);
-        self.unelided_functions += u64::from(function.unelided.is_some());
-        self.text_bytes += u64::from(function.gap) + u64::from(function.size);
-        self.padding_bytes += u64::from(function.gap);
-        for pad in &function.pads {
-            self.padding_bytes += u64::from(pad.len);
-            self.executed_padding_bytes += if pad.executed { pad.len.into() } else { 0 };
-        }
-        self.loops += function.loops.len() as u64;
-        self.uncounted_loops += u64::from(function.uncounted_loops);
-        for crossing in
-            function.loops.iter().filter(|found| found.crosses_needlessly(function.address))
-        {
-            self.needless_crossings += 1;
-            self.small_needless_crossings += u64::from(crossing.size <= CACHE_LINE);
-        }
-    }
-}
-
-/// What the pass did to a module.
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct Report {
-    /// The instruction set.
-    pub arch: Arch,
-    /// The functions, in address order within an object or a Wasm module.
-    pub functions: Vec<FunctionReport>,
-    /// Exceptions that applied, and requests that the host cannot honour.
-    pub notes: Vec<Note>,
-    /// What the profile and the `--for` flags reached.
-    pub coverage: Coverage,
-    /// Time in the code generator, summed over threads.
-    pub codegen_time: Duration,
-    /// Time in the pass, with serialisation.
-    pub pass_time: Duration,
-    /// Time in the checker.
-    pub check_time: Duration,
-}
-
-impl Coverage {
-    /// Counts one more function.
-    #[doc(hidden)]
-    pub fn count(&mut self, function: &FunctionReport) {
-        self.add(&function.name, &function.matches, function.counts.unwrap_or_default());
-    }
-}
-
-impl Report {
-    /// A report with no functions yet.
-    #[doc(hidden)]
-    pub fn new(rules: &Rules) -> Self {
-        Self {
-            arch: rules.arch(),
-            notes: rules.notes().to_vec(),
-            coverage: Coverage::new(rules),
-            ..Self::default()
-        }
-    }
-
-    /// Counts `function`, and lists it if `detail` asks for that or it was skipped. Returns whether
-    /// it was listed.
-    #[doc(hidden)]
-    pub fn add(&mut self, function: FunctionReport, detail: Detail) -> bool {
-        self.coverage.count(&function);
-        let is_listed = detail > Detail::Sizes || function.skipped.is_some();
-        self.functions.extend(is_listed.then_some(function));
-        is_listed
-    }
-
-    /// Under `--strict`, refuses a profile or a `--for` that has reached no function. Call it once
-    /// every function is in.
-    pub fn judge(&self, rules: &Rules) -> Result<(), PolicyError> {
-        self.coverage
-            .misses()
-            .find(|_| rules.is_strict())
-            .map_or(Ok(()), |miss| Err(PolicyError::Unmet(miss)))
-    }
-
-    /// The sums over all functions.
-    pub fn totals(&self) -> Totals {
-        let mut totals = Totals::default();
-        self.functions.iter().for_each(|function| totals.count(function));
-        totals
-    }
-
-    /// What a user should be told even if they asked for no report: each explicit flag
-    /// that could not be honoured, and each skipped function.
-    pub fn warnings(&self) -> impl Iterator<Item = String> {
-        let unmet =
-            self.notes.iter().filter(|note| note.is_unmet_request).map(|note| note.text.clone());
-        let skipped = |function: &FunctionReport| {
-            let reason = function.skipped.as_ref()?;
-            Some(format!("{} was left unaligned: {reason}", function.readable_name()))
-        };
-        unmet.chain(self.coverage.warnings()).chain(self.functions.iter().filter_map(skipped))
-    }
-}
-
-/// A few lines for a host's log: the totals if functions are listed, the profile, notes and warnings.
-impl fmt::Display for Report {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "codealign for {}: {:.1?} in the pass, {:.1?} in the checker",
-            self.arch, self.pass_time, self.check_time
-        )?;
-        let Totals {
-            functions,
-            skipped_functions,
-            text_bytes,
-            padding_bytes,
-            loops,
-            needless_crossings,
-            ..
-        } = self.totals();
-        if functions > skipped_functions {
-            write!(
-                f,
-                "\nfunctions: {functions}, in {text_bytes} bytes of which {padding_bytes} are padding"
-            )?;
-            write!(
-                f,
-                "\ninner loops: {loops}, of which {needless_crossings} cross a line needlessly"
-            )?;
-        }
-        if let Some(totals) = self.coverage.profile() {
-            write!(
-                f,
-                "\nprofile: {} functions matched, {} stale, {:.1}% of its counts used",
-                totals.profiled_functions,
-                totals.stale_functions,
-                100.0 * totals.profile_coverage
-            )?;
-        }
-        for note in self.notes.iter().filter(|note| !note.is_unmet_request) {
-            write!(f, "\nnote: {}", note.text)?;
-        }
-        self.warnings().try_for_each(|warning| write!(f, "\nwarning: {warning}"))
-    }
 }
